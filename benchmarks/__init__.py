@@ -1,0 +1,1 @@
+"""Measurements beside peers. Run them from the repository root with `python -m`."""

@@ -1,0 +1,1 @@
+"""Programs that use the package. Run them from the repository root with `python -m`."""

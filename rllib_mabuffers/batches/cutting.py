@@ -1,0 +1,118 @@
+"""Cuts one policy's fragment into items: steps, slices, sequences or fragments."""
+
+from collections.abc import Hashable
+
+import numpy as np
+
+from ..core.data import PRIVATE, Array, assign, map_leaves, select, spread
+from ..core.errors import Warner
+from ..core.kernel import kernel
+from ..core.spans import Lengths, expand
+from ..core.table import Items, Part
+from .fragment import BEGINS, STATE_IN, Fragment, check_states, flat_column, row_weights
+from .settings import Settings
+
+REAL = PRIVATE + "real"
+"""False in the zero rows that stand in for burn-in before a run's first step."""
+
+
+def run_begins(fragment: Fragment) -> Array:
+    """Marks the rows that begin a run: one agent's consecutive steps in one episode."""
+    begins = np.zeros(fragment.rows, bool)
+    begins[0] = True
+    episodes, agents, t = (flat_column(fragment, n) for n in ("eps_id", "agent_index", "t"))
+    for column in (episodes, agents):
+        if column is not None:
+            begins[1:] |= column[1:] != column[:-1]
+    if t is not None:
+        begins |= t == 0
+    elif episodes is None:  # Otherwise flags do not cut: n-step returns flag the last n rows.
+        for name in ("terminateds", "truncateds"):
+            if (ended := flat_column(fragment, name)) is not None:
+                begins[1:] |= ended[:-1].astype(bool)
+    return begins
+
+
+@kernel
+def split(begins: Array, limit: int) -> tuple[Array, Array]:
+    """(starts, lengths) of the pieces that begin where marked and have at most `limit` rows."""
+    starts, lengths = np.empty(len(begins), np.int64), np.zeros(len(begins), np.int64)
+    last = -1
+    for row in range(len(begins)):
+        if last < 0 or begins[row] or lengths[last] == limit:
+            last += 1
+            starts[last] = row
+        lengths[last] += 1
+    return starts[: last + 1], lengths[: last + 1]
+
+
+def cut(policy_id: Hashable, fragment: Fragment, settings: Settings, warn: Warner) -> Items:
+    """The fragment's items, each with the mean of its rows' `weights` as its priority."""
+    if settings.storage_unit == "sequences":
+        return _sequences(policy_id, fragment, settings, warn)
+    in_sequences = BEGINS in fragment.data
+    sliced = settings.storage_unit == "timesteps"
+    if sliced and settings.replay_sequence_length == 1 and not in_sequences:
+        return as_items(policy_id, fragment, None, settings)
+    begins, limit = run_begins(fragment), fragment.rows
+    if sliced and in_sequences:
+        begins |= fragment.data[BEGINS]
+    elif sliced:
+        limit = settings.replay_sequence_length
+    starts, lengths = split(begins, limit)
+    check_states(fragment, starts, warn)
+    return as_items(policy_id, fragment, lengths, settings)
+
+
+def as_items(
+    policy_id: Hashable, fragment: Fragment, lengths: Lengths, settings: Settings
+) -> Items:
+    """The fragment's rows as they are, in items of `lengths`."""
+    number = fragment.rows if lengths is None else len(lengths)
+    priorities = _mean_weights(fragment, lengths, settings)
+    return Items(
+        number, {policy_id: Part(fragment.data, fragment.rows, lengths)}, lengths, priorities
+    )
+
+
+def _mean_weights(fragment: Fragment, lengths: Lengths, settings: Settings) -> Array | None:
+    if "weights" not in fragment.data or settings.ranking is None:
+        return None
+    weights = row_weights(fragment)
+    if weights is None or lengths is None:
+        return weights
+    shares: Array = weights / lengths.repeat(lengths)
+    return np.add.reduceat(shares, lengths.cumsum() - lengths)
+
+
+def _sequences(policy_id: Hashable, fragment: Fragment, settings: Settings, warn: Warner) -> Items:
+    """Each sequence is stored whole: its burn-in, then its own steps."""
+    length, burn_in = settings.replay_sequence_length, settings.replay_burn_in
+    begins = run_begins(fragment)
+    if settings.replay_sequence_override or BEGINS not in fragment.data:
+        starts, own = split(begins, length - burn_in)
+    else:
+        starts, own = split(begins | fragment.data[BEGINS], fragment.rows)
+        if own.max() + burn_in > length:
+            raise ValueError(
+                f"column 'seq_lens' has a sequence of {own.max()} steps, expected at most "
+                f"{length - burn_in} (replay_sequence_length less replay_burn_in); "
+                "set replay_sequence_override=True to recut"
+            )
+    lengths = own + burn_in
+    rows, firsts = int(lengths.sum()), starts
+    data = {name: values for name, values in fragment.data.items() if name != BEGINS}
+    if burn_in:
+        run_starts = np.flatnonzero(begins)[begins.cumsum()[starts] - 1]
+        firsts = np.maximum(starts - burn_in, run_starts)
+        real = starts + own - firsts
+        data = select(data | {REAL: np.ones(fragment.rows, bool)}, expand(firsts, real))
+        data = spread(data, expand(lengths.cumsum() - real, real), rows)
+    for name in data:
+        if name.startswith(STATE_IN):
+            data[name] = map_leaves(np.zeros_like, data[name])
+            if not settings.replay_zero_init_states:
+                check_states(fragment, firsts, warn)
+                assign(data[name], lengths.cumsum() - lengths, select(fragment.data[name], firsts))
+    priorities = _mean_weights(fragment, own, settings)
+    return Items(len(own), {policy_id: Part(data, rows, lengths)}, lengths, priorities)

@@ -1,0 +1,45 @@
+"""Turns stored rows back into `SampleBatch`es."""
+
+import numpy as np
+from ray.rllib.policy.sample_batch import SampleBatch
+
+from ..core.data import Array, Data, map_leaves, select, spread
+from ..core.spans import Lengths, expand
+from ..plugin.sample_batches import make_batch
+from .cutting import REAL
+from .fragment import BEGINS, STATE_IN
+
+
+def plain_batch(data: Data, count: int, lengths: Lengths) -> SampleBatch:
+    """Rows end to end, with `seq_lens` if they came with it."""
+    if BEGINS in data:
+        begins = data.pop(BEGINS)
+        if lengths is None:
+            begins[:] = True
+        else:
+            begins[(lengths.cumsum() - lengths)[lengths > 0]] = True
+        starts = np.flatnonzero(begins)
+        data |= _states(data, starts)
+        data["seq_lens"] = np.diff(starts, append=count).astype(np.int32)
+    return make_batch(data, count)
+
+
+def padded_batch(data: Data, lengths: Array, width: int, ids: Array | None) -> SampleBatch:
+    """Each item as a sequence, zero-padded to `width` rows."""
+    count = int(lengths.sum())
+    states = _states(data, lengths.cumsum() - lengths)
+    data = {"weights": np.ones(count, np.float32), REAL: np.ones(count, bool)} | data
+    if count < len(lengths) * width:
+        rows = {name: values for name, values in data.items() if name not in states}
+        data = spread(rows, expand(np.arange(len(lengths)) * width, lengths), len(lengths) * width)
+    padding = ~data.pop(REAL)
+    map_leaves(lambda weights: weights.__setitem__(padding, 0), data["weights"])
+    if ids is not None:
+        data["batch_indexes"] = ids.repeat(width)
+    batch = make_batch(data | states | {"seq_lens": lengths.astype(np.int32)}, count)
+    batch.zero_padded, batch.max_seq_len = True, width
+    return batch
+
+
+def _states(data: Data, starts: Array) -> Data:
+    return {name: select(v, starts) for name, v in data.items() if name.startswith(STATE_IN)}

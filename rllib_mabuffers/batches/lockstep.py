@@ -1,0 +1,163 @@
+"""Cuts a multi-agent batch into items of whole env steps."""
+
+import copy
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import numpy as np
+from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
+
+from ..core import options
+from ..core.data import PRIVATE, Array, select
+from ..core.errors import Warner, located
+from ..core.table import Items, Part
+from .cutting import split
+from .dressing import plain_batch
+from .fragment import (
+    BEGINS,
+    Fragment,
+    as_multi_agent,
+    check_states,
+    flat_column,
+    label,
+    read_fragments,
+    row_weights,
+)
+
+OFFSET = PRIVATE + "offset"
+"""Which of its item's env steps a row belongs to, where items have several."""
+
+_Episode = tuple[Any, int]  # An eps_id, and how often it has been used before.
+
+
+def timeslices(batch: MultiAgentBatch | SampleBatch, k: int) -> list[MultiAgentBatch]:
+    """Cut `batch` into batches of `k` env steps, as lockstep mode does.
+
+    Env steps are found from `eps_id` and `t`. No slice crosses an episode, so an episode's last
+    may be shorter, and episodes keep their order. The slices share nothing with `batch`.
+    """
+    warn = Warner()
+    fragments = read_fragments(as_multi_agent(batch), warn)
+    if not fragments:
+        return []
+    items = cut_lockstep(fragments, options.integer("k", k), False, warn)
+    assert items.steps is not None
+    slices = [MultiAgentBatch({}, steps) for steps in items.steps.tolist()]
+    for policy_id, part in items.parts.items():
+        assert part.lengths is not None
+        part.data.pop(OFFSET, None)
+        ends = part.lengths.cumsum()
+        for piece, end, rows in zip(slices, ends.tolist(), part.lengths.tolist(), strict=True):
+            if rows:
+                data = copy.deepcopy(select(part.data, slice(end - rows, end)))
+                piece.policy_batches[policy_id] = plain_batch(data, rows, None)
+    return slices
+
+
+def cut_lockstep(
+    fragments: Mapping[Hashable, Fragment], limit: int, weighted: bool, warn: Warner
+) -> Items:
+    """Items of up to `limit` env steps of one episode. Rows are in order of step, then agent."""
+    times, agents, weights = [], [], []
+    runs: list[tuple[list[_Episode], Array]] = []
+    for policy_id, fragment in fragments.items():
+        try:
+            episodes, t, agent = _coordinates(fragment)
+            weights.append(row_weights(fragment) if weighted else None)
+        except ValueError as error:
+            raise located(label(policy_id), error) from None
+        runs.append(_episode_runs(episodes, t, agent))
+        times.append(t)
+        agents.append(agent)
+    rank_of = _ranks([names for names, _ in runs])
+    ranks = [np.array([rank_of[name] for name in names]).repeat(rows) for names, rows in runs]
+    step_of_row, new_episode = _number_steps(np.concatenate(ranks), np.concatenate(times))
+    firsts, steps = split(new_episode, limit)
+    item_of_step = np.arange(len(steps)).repeat(steps)
+
+    parts, done = {}, 0
+    weight_sums, weight_counts = np.zeros((2, len(steps)))
+    for (policy_id, fragment), agent, weight in zip(
+        fragments.items(), agents, weights, strict=True
+    ):
+        step = step_of_row[done : done + fragment.rows]
+        done += fragment.rows
+        item = item_of_step[step]
+        lengths = np.bincount(item, minlength=len(steps))
+        data = dict(fragment.data)
+        if BEGINS in data:  # Rows of different agents alternate, so each is its own sequence.
+            check_states(fragment, slice(None), warn)
+            data[BEGINS] = np.ones(fragment.rows, bool)
+        if limit > 1:
+            data[OFFSET] = (step - firsts[item]).astype(np.int32)
+        if fragment.rows > 1:
+            data = select(data, np.lexsort((step,) if agent is None else (agent, step)))
+        parts[policy_id] = Part(data, fragment.rows, lengths)
+        if weight is not None:
+            weight_sums += np.bincount(item, weight, len(steps))
+            weight_counts += lengths
+    priorities = np.full(len(steps), np.nan)
+    np.divide(weight_sums, weight_counts, out=priorities, where=weight_counts > 0)
+    return Items(len(steps), parts, steps, priorities)
+
+
+def _coordinates(fragment: Fragment) -> tuple[Array, Array, Array | None]:
+    episodes, t = flat_column(fragment, "eps_id"), flat_column(fragment, "t")
+    if episodes is None or t is None:
+        missing = [repr(name) for name in ("eps_id", "t") if name not in fragment.data]
+        raise ValueError(f"column {' and '.join(missing)} is missing, by which env steps are found")
+    if t.dtype.kind not in "iuf":
+        raise ValueError(f"column 't' has dtype {t.dtype}, expected numbers")
+    return episodes, t, flat_column(fragment, "agent_index")
+
+
+def _episode_runs(episodes: Array, t: Array, agents: Array | None) -> tuple[list[_Episode], Array]:
+    """The episode of each run of rows, and the runs' lengths.
+
+    When an agent's `t` goes back under the same `eps_id`, the id has been reused.
+    """
+    if len(t) == 1:
+        return [(episodes.item(), 0)], np.ones(1, np.int64)
+    begins = np.ones(len(t), bool)
+    begins[1:] = episodes[1:] != episodes[:-1]
+    if agents is None:
+        starts, lengths = split(begins, len(t))
+        return [(episode, 0) for episode in episodes[starts].tolist()], lengths
+    begins[1:] |= (agents[1:] != agents[:-1]) | (t[1:] <= t[:-1])
+    starts, lengths = split(begins, len(t))
+    columns = (episodes[starts], agents[starts], t[starts], t[starts + lengths - 1])
+    names: list[_Episode] = []
+    seen: dict[Any, tuple[int, float]] = {}
+    for episode, agent, first, last in zip(*(c.tolist() for c in columns), strict=True):
+        uses, before = seen.get((episode, agent), (0, -np.inf))
+        uses += first <= before
+        seen[episode, agent] = uses, last
+        names.append((episode, uses))
+    return names, lengths
+
+
+def _ranks(orders: list[list[_Episode]]) -> dict[_Episode, int]:
+    """One order of arrival from each policy's, in which some episodes may be missing."""
+    merged = list(dict.fromkeys(orders[0]))
+    for order in orders[1:]:
+        known, unknown = set(merged), []
+        for episode in dict.fromkeys(order):
+            if episode not in known:
+                unknown.append(episode)
+            elif unknown:
+                place = merged.index(episode)
+                merged[place:place], unknown = unknown, []
+        merged += unknown
+    return {episode: rank for rank, episode in enumerate(merged)}
+
+
+def _number_steps(ranks: Array, times: Array) -> tuple[Array, Array]:
+    """The env step of each row, and for each env step whether it is its episode's first."""
+    order = np.lexsort((times, ranks))
+    ranks, times = ranks[order], times[order]
+    new_episode, new_step = np.ones((2, len(order)), bool)
+    new_episode[1:] = ranks[1:] != ranks[:-1]
+    new_step[1:] = new_episode[1:] | (times[1:] != times[:-1])
+    step_of_row = np.empty(len(order), np.int64)
+    step_of_row[order] = new_step.cumsum() - 1
+    return step_of_row, new_episode[new_step]

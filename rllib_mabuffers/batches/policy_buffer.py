@@ -1,0 +1,210 @@
+"""One policy's table, or in lockstep that of all policies, and how it is sampled."""
+
+import threading
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import numpy as np
+from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
+
+from ..core import options
+from ..core.data import Array
+from ..core.errors import located
+from ..core.reports import Reports
+from ..core.selector import check_priorities
+from ..core.storage import Storage
+from ..core.stream import Dump, freeze
+from ..core.table import Group, Table
+from .dressing import padded_batch, plain_batch
+from .fragment import label
+from .lockstep import OFFSET
+from .settings import Settings
+from .whole_episodes import Unfinished
+
+
+class Picks(NamedTuple):
+    """Chosen items, their importance weights, and the steps at which the sample is cut off."""
+
+    ids: Array
+    weights: Array
+    limit: int | None = None
+
+
+class PolicyBuffer:
+    """An entry of `replay_buffers`: what RLlib calls an underlying buffer.
+
+    Users may call `len`, `sample`, `update_priorities`, `stats` and `get_state`.
+    """
+
+    def __init__(
+        self,
+        key: Hashable,
+        settings: Settings,
+        storage: Storage,
+        lock: threading.RLock,
+        rng: np.random.Generator,
+    ) -> None:
+        self.capacity = settings.capacity
+        self._key, self._settings, self._lock, self._rng = key, settings, lock, rng
+        self._ranked = settings.ranking is not None
+        self._padded = settings.storage_unit == "sequences"
+        self._table = Table(
+            self.capacity,
+            storage,
+            label,
+            ranking=settings.ranking,
+            row_per_step=not settings.lockstep,
+        )
+        self._unfinished = Unfinished({})
+        self._reports = Reports()
+        self._sampled = 0
+        self._last_length = 0  # Of the latest padded sample's last item, if that was cut short.
+
+    def __len__(self) -> int:
+        return len(self._table)
+
+    @property
+    def _next_idx(self) -> int:
+        return self._table.selector.tail % self.capacity
+
+    def sample(self, num_items: int, beta: float | None = None, **_: Any) -> Any:
+        """`num_items` items: a `SampleBatch`, or in lockstep a `MultiAgentBatch`."""
+        with self._lock:
+            plan = self._settings.beta if beta is None else options.schedule("beta", beta)
+            number = options.integer("num_items", num_items, 0) if len(self) else 0
+            picks = self._draw(number, options.value_at(plan, self._table.clock.tail))
+            batches, steps = self._serve(picks)
+        if self._settings.lockstep:
+            return MultiAgentBatch(batches, steps)
+        return batches.get(self._key, SampleBatch())
+
+    def update_priorities(self, idxes: Any, priorities: Any) -> None:
+        """Set priorities as they are given, with no eps added."""
+        with self._lock:
+            ids, values = self._check_update(self._key, idxes, priorities)
+            self._table.selector.update(ids, check_priorities(values, "priorities"), eps=0.0)
+
+    def stats(self, debug: bool = False) -> dict[str, Any]:
+        """RLlib's figures, and some more. `debug` adds the spread of the priorities."""
+        with self._lock:
+            table = self._table
+            return {
+                "added_count": table.clock.tail,
+                "added_count_wrapped": table.clock.tail % self.capacity,
+                "eviction_started": table.clock.tail >= self.capacity,
+                "sampled_count": self._sampled,
+                "est_size_bytes": table.nbytes,
+                "num_entries": len(table),
+                "fill": table.steps / self.capacity,
+                "dropped_episodes": self._unfinished.dropped,
+                **table.selector.health(debug),
+            }
+
+    def get_state(self) -> dict[str, Any]:
+        """This part of the buffer's state."""
+        with self._lock:
+            state: dict[str, Any] = freeze(self._dump())
+        return state
+
+    def _draw(self, number: int, beta: float) -> Picks:
+        """`number` items, or as many as give exactly `min_sample_size` steps if that is more."""
+        table, least = self._table, self._settings.min_sample_size if number else None
+        if least and table.clock.one_each:
+            number, least = max(number, least), None
+        picks = Picks(*table.selector.draw(self._rng, number, beta))
+        return self._fill(picks, least, beta) if least and self._steps(picks) < least else picks
+
+    def _steps(self, picks: Picks) -> int:
+        return int(self._table.clock.bounds(picks.ids)[1].sum())
+
+    def _fill(self, picks: Picks, steps: int, beta: float) -> Picks:
+        """`picks`, topped up with draws and cut off to give exactly `steps` steps."""
+        table = self._table
+        while (lacking := steps - self._steps(picks)) > 0:
+            ids, weights = table.selector.draw(
+                self._rng, -(-lacking * len(table) // table.steps), beta
+            )
+            picks = Picks(np.append(picks.ids, ids), np.append(picks.weights, weights))
+        kept = 1 + table.clock.bounds(picks.ids)[1].cumsum().searchsorted(steps)
+        return Picks(picks.ids[:kept], picks.weights[:kept], steps)
+
+    def _serve(self, picks: Picks) -> tuple[dict[Hashable, SampleBatch], int]:
+        """Read a sample, and count it."""
+        batches, steps, self._last_length = self._read(picks)
+        self._sampled += steps
+        self._reports.clear()
+        return batches, steps
+
+    def _read(self, picks: Picks) -> tuple[dict[Hashable, SampleBatch], int, int]:
+        """The rows by policy, their steps, and those of the last item if it is cut short."""
+        table = self._table
+        steps, last_steps = len(picks.ids), 0
+        if not table.clock.one_each:
+            steps = self._steps(picks)
+            if picks.limit is not None and steps > picks.limit:
+                last_steps = int(table.clock.bounds(picks.ids[-1:])[1][0]) - steps + picks.limit
+                steps = picks.limit
+        batches = {}
+        for policy_id, group in table.groups.items():
+            batch = self._batch(group, picks, last_steps)
+            if batch.count or not steps:
+                batches[policy_id] = batch
+        return batches, steps, last_steps
+
+    def _batch(self, group: Group, picks: Picks, last_steps: int) -> SampleBatch:
+        """One policy's rows. The last item is cut to `last_steps`, unless that is 0."""
+        ids, weights, _ = picks
+        positions, lengths = group.locate(ids)
+        if last_steps or self._padded:
+            lengths = np.ones(len(ids), np.int64) if lengths is None else lengths
+        if last_steps and lengths is not None:
+            others, kept = len(positions) - lengths[-1], last_steps
+            if self._settings.lockstep and OFFSET in group.rows.columns:
+                kept = int((group.rows.read(positions[others:], [OFFSET])[OFFSET] < kept).sum())
+            lengths[-1] = min(lengths[-1], kept)
+            positions = positions[: others + lengths[-1]]
+        data = group.rows.read(positions)
+        data.pop(OFFSET, None)
+        if self._ranked:
+            data["weights"] = weights.copy() if lengths is None else weights.repeat(lengths)
+            data["batch_indexes"] = ids.copy() if lengths is None else ids.repeat(lengths)
+        if self._padded and lengths is not None:
+            width = self._settings.replay_sequence_length
+            return padded_batch(data, lengths, width, ids if self._ranked else None)
+        return plain_batch(data, len(positions), lengths)
+
+    def _check_update(self, policy_id: Hashable, ids: Any, errors: Any) -> tuple[Array, Array]:
+        counted = self._real_rows if self._padded else None
+        try:
+            return self._table.selector.check_update(ids, errors, counted)
+        except ValueError as error:
+            raise located(label(policy_id), error) from None
+
+    def _real_rows(self, ids: Array) -> Any:
+        """Where errors come one a padded row, those on neither padding nor burn-in."""
+        width, table = self._settings.replay_sequence_length, self._table
+        items = np.ascontiguousarray(ids[::width])
+        if not len(ids) or not np.array_equal(items.repeat(width), ids):
+            return slice(None)
+        held = (items >= table.selector.head) & (items < table.selector.tail)
+        lengths = np.where(held, table.clock.bounds(items)[1], width)
+        if self._last_length:
+            lengths[-1] = min(lengths[-1], self._last_length)
+        offsets = np.arange(width)
+        return ((offsets >= self._settings.replay_burn_in) & (offsets < lengths[:, None])).ravel()
+
+    def _dump(self) -> Dump:
+        return {
+            "key": self._key,
+            "table": self._table.dump(),
+            "unfinished": self._unfinished.dump(),
+            "reports": self._reports.dump(),
+            "sampled": self._sampled,
+            "last_length": self._last_length,
+        }
+
+    def _restore(self, dump: Dump) -> None:
+        self._table.restore(dump["table"])
+        self._unfinished = Unfinished.restored(dump["unfinished"])
+        self._reports = Reports.restored(dump["reports"], self._table.selector)
+        self._sampled, self._last_length = int(dump["sampled"]), int(dump["last_length"])

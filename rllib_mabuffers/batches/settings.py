@@ -1,0 +1,103 @@
+"""The options of the batch buffers."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from ..core import options
+from ..core.selector import Ranking
+from ..plugin.options import priority_options, warn_of_unknown
+
+ALL_POLICIES = "__all__"
+_UNITS = ("timesteps", "sequences", "episodes", "fragments")
+_UNDERLYING = ("ReplayBuffer", "PrioritizedReplayBuffer")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Checked options, under their constructor names. `capacity` is one shard's."""
+
+    capacity: int
+    storage_unit: str
+    replay_mode: str
+    replay_sequence_override: bool
+    replay_sequence_length: int
+    replay_burn_in: int
+    replay_zero_init_states: bool
+    min_sample_size: int | None
+    underlying_buffer_config: dict[str, Any]
+    alpha: float
+    beta: options.Schedule
+    eps: float
+
+    @property
+    def lockstep(self) -> bool:
+        return self.replay_mode == "lockstep"
+
+    @property
+    def ranking(self) -> Ranking | None:
+        uniform = self.underlying_buffer_config["type"] == "ReplayBuffer"
+        return None if uniform else Ranking(self.alpha, self.eps)
+
+    def as_arguments(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def parse(owner: str, given: Mapping[str, Any], prioritized: bool) -> Settings:
+    """Check all of a constructor's arguments."""
+    warn_of_unknown(owner, given, [*Settings.__annotations__, "num_shards", "seed"])
+    underlying = given["underlying_buffer_config"] or {}
+    kind = _underlying_type(underlying, prioritized)
+    warn_of_unknown("underlying_buffer_config", underlying, ["capacity", "storage_unit"])
+    capacity = options.integer("capacity", given["capacity"])
+    num_shards = options.integer("num_shards", given["num_shards"])
+    if capacity < num_shards:
+        raise ValueError(f"capacity must be at least num_shards, {num_shards}, got {capacity}")
+    length = options.optional_integer("replay_sequence_length", given["replay_sequence_length"], 0)
+    settings = Settings(
+        capacity=options.integer("capacity", underlying.get("capacity", capacity // num_shards)),
+        storage_unit=options.choice("storage_unit", given["storage_unit"], _UNITS),
+        replay_mode=options.choice(
+            "replay_mode", given["replay_mode"], ("independent", "lockstep")
+        ),
+        replay_sequence_length=length or 1,
+        replay_burn_in=options.integer("replay_burn_in", given["replay_burn_in"], 0),
+        min_sample_size=options.optional_integer("min_sample_size", given["min_sample_size"], 0),
+        underlying_buffer_config={"type": kind},
+        **{
+            name: options.flag(name, given[name])
+            for name in ("replay_sequence_override", "replay_zero_init_states")
+        },
+        # RLlib's PrioritizedReplayBuffer, when it is named, has another default alpha.
+        **priority_options(1.0 if underlying and not prioritized else 0.6, given, underlying),
+    )
+    _check_together(settings)
+    return settings
+
+
+def _underlying_type(config: Any, prioritized: bool) -> str:
+    """RLlib's two plain buffers map onto our table. No other class can."""
+    if not isinstance(config, Mapping):
+        raise ValueError(f"underlying_buffer_config must be a dict, got {config!r}")
+    kind = config.get("type", _UNDERLYING[prioritized])
+    path = f"{kind.__module__}.{kind.__name__}" if isinstance(kind, type) else str(kind)
+    module, _, name = path.rpartition(".")
+    if name not in _UNDERLYING or not (module == "" or module.startswith("ray.rllib.")):
+        raise ValueError(
+            "underlying_buffer_config must name RLlib's ReplayBuffer or "
+            f"PrioritizedReplayBuffer as its type, got {path}"
+        )
+    return name
+
+
+def _check_together(settings: Settings) -> None:
+    unit, length = settings.storage_unit, settings.replay_sequence_length
+    if settings.lockstep and unit in ("sequences", "episodes"):
+        raise ValueError(
+            f"replay_mode 'lockstep' needs storage_unit 'timesteps' or 'fragments', got {unit!r}"
+        )
+    if unit == "sequences" and settings.replay_burn_in >= length:
+        raise ValueError(
+            f"replay_burn_in must be less than replay_sequence_length, {length}, "
+            f"got {settings.replay_burn_in}"
+        )

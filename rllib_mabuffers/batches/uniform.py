@@ -1,0 +1,287 @@
+"""`MultiAgentReplayBuffer`, on which the other batch buffers build."""
+
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import numpy as np
+from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
+from ray.rllib.utils.replay_buffers import multi_agent_replay_buffer as rllib
+from ray.rllib.utils.replay_buffers.replay_buffer import StorageUnit
+
+from ..core import options
+from ..core.buffer import Buffer
+from ..core.data import Array, concatenate, select
+from ..core.errors import located
+from ..core.selector import check_priorities
+from ..core.storage import Storage
+from ..core.stream import Dump
+from ..core.table import Items
+from ..plugin.naming import AnswersToItsName
+from ..plugin.options import arguments
+from .cutting import as_items, cut
+from .fragment import Fragment, as_multi_agent, label, read_fragments, row_weights
+from .lockstep import cut_lockstep
+from .policy_buffer import Picks, PolicyBuffer
+from .settings import ALL_POLICIES, parse
+from .whole_episodes import Unfinished
+
+_SHORT_FRAGMENTS = 10  # How many in a row bring a warning.
+
+
+class MultiAgentReplayBuffer(Buffer, rllib.MultiAgentReplayBuffer, metaclass=AnswersToItsName):
+    """Uniform replay of `SampleBatch`es, with one table for each policy.
+
+    Args:
+        capacity: Timesteps for each policy, or env steps in lockstep.
+        storage_unit: What is drawn as one item: "timesteps" (steps, or slices of them),
+            "sequences" (zero-padded), "episodes" or "fragments".
+        num_shards: Divides `capacity`.
+        replay_mode: "independent", or "lockstep" to draw the same env steps for all policies.
+        replay_sequence_override: Recut incoming sequences rather than keep them.
+        replay_sequence_length: The most steps in a slice or sequence, burn-in included.
+        replay_burn_in: How many earlier steps each sequence starts with.
+        replay_zero_init_states: Start sequences from zeros, not from the stored state.
+        underlying_buffer_config: May name RLlib's `ReplayBuffer` or `PrioritizedReplayBuffer`.
+        min_sample_size: A sample that would have fewer rows for a policy (env steps in
+            lockstep) has exactly this many. Set it to the train batch size.
+        seed: Makes samples repeatable. By default it comes from NumPy's global generator.
+
+    Example:
+        >>> buffer = MultiAgentReplayBuffer(capacity=100)
+        >>> buffer.add(SampleBatch({"obs": [1.0, 2.0], "rewards": [0.0, 1.0]}))
+        >>> buffer.sample(8)["default_policy"]["obs"].shape
+        (8,)
+    """
+
+    _prioritized = False
+
+    def __init__(
+        self,
+        capacity: int | float | str = 10000,
+        storage_unit: str | StorageUnit = "timesteps",
+        num_shards: int = 1,
+        replay_mode: str | rllib.ReplayMode = "independent",
+        replay_sequence_override: bool = True,
+        replay_sequence_length: int = 1,
+        replay_burn_in: int = 0,
+        replay_zero_init_states: bool = True,
+        underlying_buffer_config: dict[str, Any] | None = None,
+        *,
+        min_sample_size: int | None = None,
+        seed: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        settings = parse(self._public_name(), arguments(locals()), self._prioritized)
+        self._options = settings
+        super().__init__(capacity=1)  # RLlib allocates by capacity, for storage we do not use.
+        self._start(settings.as_arguments(), seed)
+        self._storage_rules = Storage()
+        self._short_fragments = 0
+        self._num_added = 0
+        self.replay_buffers: dict[Hashable, PolicyBuffer] = {}
+        self.capacity = settings.capacity
+        self.storage_unit = StorageUnit(settings.storage_unit)
+        self.replay_mode = rllib.ReplayMode(settings.replay_mode)
+        self.replay_sequence_override = settings.replay_sequence_override
+        self.replay_sequence_length = settings.replay_sequence_length
+        self.replay_burn_in = settings.replay_burn_in
+        self.replay_zero_init_states = settings.replay_zero_init_states
+        self.underlying_buffer_config = underlying_buffer_config
+
+    def __len__(self) -> int:
+        """The items held, over all policies."""
+        with self._lock:
+            return sum(map(len, self.replay_buffers.values()))
+
+    @property
+    def num_added(self) -> int:
+        """The env steps ever added."""
+        return self._num_added
+
+    def add(self, batch: SampleBatch | MultiAgentBatch | None, **kwargs: Any) -> None:
+        """Store a copy of `batch`, evicting the oldest items to make room.
+
+        In a prioritized buffer, `weight=` sets the priority of all new items: one number, or a
+        dict of them by policy. If anything is wrong a `ValueError` says what, and nothing is
+        stored for any policy.
+        """
+        if batch is None:
+            return
+        with self._lock, self.add_batch_timer:
+            batch = as_multi_agent(batch)
+            fragments = read_fragments(batch, self._storage_rules.warn)
+            if not fragments:
+                return
+            if self._options.lockstep:
+                added = self._add_lockstep(fragments, kwargs.get("weight"))
+            else:
+                self._add_independent(fragments, kwargs.get("weight"))
+                added = batch.count
+            self._num_added += int(added)
+
+    def add_batch(self, batch: SampleBatch | MultiAgentBatch | None, **kwargs: Any) -> None:
+        """RLlib's earlier name for `add`."""
+        self.add(batch, **kwargs)
+
+    def sample(
+        self, num_items: int, policy_id: Hashable | None = None, **kwargs: Any
+    ) -> MultiAgentBatch:
+        """Draw `num_items` items, with replacement, for each policy or for `policy_id` alone.
+
+        In a prioritized buffer, `beta=` overrides the exponent of the importance weights.
+        """
+        number = options.integer("num_items", num_items, 0)
+        beta = kwargs.get("beta")
+        plan = self._options.beta if beta is None else options.schedule("beta", beta)
+        with self._lock, self.replay_timer:
+            sources = self.replay_buffers
+            if policy_id is not None and sources:
+                if self._options.lockstep:
+                    raise ValueError("policy_id cannot be given in lockstep mode")
+                sources = {policy_id: self._policy_buffer(policy_id)}
+            batches, count = {}, 0
+            for source in sources.values():
+                picks = self._pick(source, number, options.value_at(plan, self._num_added))
+                if picks is not None:
+                    served, steps = source._serve(picks)
+                    batches.update(served)
+                    count += steps
+            return MultiAgentBatch(batches, count)
+
+    def priorities(self, policy_id: Hashable | None = None) -> Array:
+        """A policy's priorities before the exponent, oldest item first.
+
+        `policy_id` may be left out where there is just one table, as in lockstep.
+        """
+        with self._lock:
+            if not self.replay_buffers:
+                return np.empty(0)
+            if policy_id is None and len(self.replay_buffers) == 1:
+                (policy_id,) = self.replay_buffers
+            return self._policy_buffer(policy_id)._table.selector.priorities()
+
+    def stats(self, debug: bool = False) -> dict[str, Any]:
+        """Timings, and figures for each policy under ``policy_<id>``."""
+        with self._lock:
+            stats: dict[str, Any] = super().stats(debug)
+        return stats
+
+    def _pick(self, source: PolicyBuffer, number: int, beta: float) -> Picks | None:
+        """The items that one table gives to a sample, if it has any to give."""
+        return source._draw(number, beta) if len(source._table) else None
+
+    def _new_policy_buffer(self, key: Hashable) -> PolicyBuffer:
+        return PolicyBuffer(key, self._options, self._storage_rules, self._lock, self._rng)
+
+    def _policy_buffer(self, policy_id: Hashable) -> PolicyBuffer:
+        """The table that holds a policy's rows."""
+        if (found := self.replay_buffers.get(policy_id)) is not None:
+            return found
+        known = {p: b for b in self.replay_buffers.values() for p in b._table.groups or [b._key]}
+        if policy_id not in known:
+            raise ValueError(f"unknown {label(policy_id)}; the known policies are {list(known)}")
+        return known[policy_id]
+
+    def _add_lockstep(self, fragments: dict[Hashable, Fragment], weight: Any) -> int:
+        settings = self._options
+        whole = settings.storage_unit == "fragments"
+        limit = 2**62 if whole else settings.replay_sequence_length
+        ranked = settings.ranking is not None
+        items = cut_lockstep(fragments, limit, ranked, self._storage_rules.warn)
+        if (target := self.replay_buffers.get(ALL_POLICIES)) is None:
+            target = self._new_policy_buffer(ALL_POLICIES)
+        before = target._table.clock.tail
+        staged = target._table.stage(self._weighted(ALL_POLICIES, items, weight, ranked))
+        self._watch_lengths(items.number if items.steps is None else int(items.steps.sum()))
+        target._table.commit(staged)
+        self.replay_buffers[ALL_POLICIES] = target
+        return target._table.clock.tail - before
+
+    def _add_independent(self, fragments: dict[Hashable, Fragment], weight: Any) -> None:
+        settings, rules = self._options, self._storage_rules
+        if not self.replay_buffers:
+            rules.check_room(self.capacity, [fragment.data for fragment in fragments.values()])
+        plans = []
+        for policy_id, fragment in fragments.items():
+            if (target := self.replay_buffers.get(policy_id)) is None:
+                target = self._new_policy_buffer(policy_id)
+            unfinished = target._unfinished
+            try:
+                if settings.storage_unit == "episodes":
+                    unfinished, items = self._whole_episodes(target, fragment)
+                else:
+                    items = cut(policy_id, fragment, settings, rules.warn)
+            except ValueError as error:
+                raise located(label(policy_id), error) from None
+            items = self._weighted(policy_id, items, weight, target._ranked)
+            plans.append((target, unfinished, target._table.stage(items)))
+        if settings.replay_sequence_length > 1:
+            self._watch_lengths(max(fragment.rows for fragment in fragments.values()))
+        for target, unfinished, staged in plans:
+            target._table.commit(staged)
+            target._unfinished = unfinished
+            self.replay_buffers[target._key] = target
+
+    def _whole_episodes(self, target: PolicyBuffer, fragment: Fragment) -> tuple[Unfinished, Items]:
+        if target._ranked:
+            row_weights(fragment)  # Refuse bad weights now, not when the episode ends.
+        unfinished, finished = target._unfinished.extended(fragment, self.capacity)
+        lengths = np.array([rows for _, rows in finished], np.int64)
+        # With no episode finished, the table still checks the columns.
+        data = concatenate([*finished, (select(fragment.data, slice(0)), 0)])
+        whole = Fragment(data, int(lengths.sum()))
+        return unfinished, as_items(target._key, whole, lengths, self._options)
+
+    def _weighted(self, key: Hashable, items: Items, weight: Any, ranked: bool) -> Items:
+        """Apply `add`'s `weight`. Samples get fresh weights and ids, so none are stored."""
+        if not ranked:
+            return items
+        for part in items.parts.values():
+            part.data.pop("weights", None)
+            part.data.pop("batch_indexes", None)
+        if weight is not None and isinstance(weight, Mapping):
+            weight = weight.get(key)
+        if weight is None:
+            return items
+        checked = check_priorities(weight, f"{label(key)}: weight")
+        if len(checked) != 1:
+            raise ValueError(f"{label(key)}: weight must be one number, got {len(checked)}")
+        return items._replace(priorities=checked.repeat(items.number))
+
+    def _watch_lengths(self, longest: int) -> None:
+        length = self._options.replay_sequence_length
+        short = longest < length and self._options.storage_unit in ("timesteps", "sequences")
+        self._short_fragments = self._short_fragments + 1 if short else 0
+        if self._short_fragments == _SHORT_FRAGMENTS:
+            self._storage_rules.warn(
+                "short",
+                f"Batches keep arriving with fewer steps than replay_sequence_length, {length}. "
+                f"No item spans two batches: set rollout_fragment_length to at least {length}.",
+            )
+
+    def _dump(self) -> Dump:
+        policies = [buffer._dump() for buffer in self.replay_buffers.values()]
+        return {"num_added": self._num_added, "policies": policies}
+
+    def _restore(self, dump: Dump) -> Callable[[], None]:
+        if "policies" not in dump:
+            raise ValueError(f"it is the state of a {dump['class']}, not of a batch buffer")
+        theirs, ours = dump["options"], self._settings
+        same = ["replay_mode"]
+        if "sequences" in (theirs["storage_unit"], ours["storage_unit"]):
+            same += ["storage_unit", "replay_sequence_length", "replay_burn_in"]
+        for name in same:
+            if theirs[name] != ours[name]:
+                raise ValueError(f"it has {name}={theirs[name]!r}, expected {ours[name]!r}")
+        buffers, num_added = {}, int(dump["num_added"])
+        for node in dump["policies"]:
+            buffers[node["key"]] = self._new_policy_buffer(node["key"])
+            try:
+                buffers[node["key"]]._restore(node)
+            except ValueError as error:
+                raise located(label(node["key"]), error) from error
+
+        def adopt() -> None:
+            self.replay_buffers, self._num_added = buffers, num_added
+
+        return adopt

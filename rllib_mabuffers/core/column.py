@@ -1,0 +1,239 @@
+"""One column's slots: typed values, Python objects, or a nest of such columns."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from . import casting, cells, ring
+from .data import Array, objects, row_shape
+from .stream import Dump, Stream
+
+Moves = list[tuple[slice, slice]]
+Maker = Callable[[Array], "Column"]
+"""Makes an empty column, of the right size and kind, for values like the given ones."""
+
+NO_SLOTS = np.empty(0, np.int64)
+
+
+class Column(ABC):
+    """A fixed number of slots, each for one row's value."""
+
+    @abstractmethod
+    def admit(self, values: Any, live: list[slice], make: Maker) -> tuple["Column", Any]:
+        """Check `values`; return the column that can hold them, and what to `put` in it.
+
+        That column is this one, or a wider copy of its `live` slots. Nothing is changed.
+        """
+
+    @abstractmethod
+    def put(self, slots: slice, admitted: Any) -> None:
+        """Copy values into a run of slots."""
+
+    @abstractmethod
+    def take(self, slots: Array) -> Any:
+        """A copy of the values in `slots`."""
+
+    @abstractmethod
+    def resized(self, size: int, moves: Moves) -> "Column":
+        """A column of `size` slots, filled by (old slots, new slots) pairs."""
+
+    @abstractmethod
+    def nbytes(self, rows: int) -> int:
+        """The bytes that the column takes while it holds `rows` rows."""
+
+    @abstractmethod
+    def dump(self, live: list[slice]) -> Dump:
+        """The values in `live`, in order."""
+
+    def _misshapen(self, values: Any) -> ValueError:
+        expected = row_shape(self.take(NO_SLOTS))
+        return ValueError(f"has rows of shape {row_shape(values)}, expected {expected}")
+
+
+class TypedColumn(Column):
+    """Values of one shape and dtype, which is widened when a value would not fit."""
+
+    def __init__(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+        self.shape = shape
+        self.dtype = dtype
+
+    def admit(self, values: Any, live: list[slice], make: Maker) -> tuple[Column, Any]:
+        if type(values) is not np.ndarray or values.shape[1:] != self.shape:
+            raise self._misshapen(values)
+        if values.dtype == self.dtype:
+            return self, values
+        dtype = casting.holding(self.dtype, values)
+        if dtype == self.dtype:
+            return self, values.astype(dtype)
+        wider = make(np.empty((0, *self.shape), dtype))
+        for run in ring.chunks(live, values[:1].nbytes):
+            wider, held = wider.admit(self._cast(self.take(np.r_[run]), dtype), [], make)
+            wider.put(run, held)
+        return wider.admit(self._cast(values, dtype), [], make)
+
+    def _cast(self, values: Array, dtype: np.dtype[Any]) -> Array:
+        if not casting.fits(values, dtype):
+            raise ValueError(f"no dtype holds both these values and the stored {self.dtype} ones")
+        return values.astype(dtype)
+
+
+class ArrayColumn(TypedColumn):
+    """Values side by side in one array."""
+
+    def __init__(self, allocate: Callable[..., Array], size: int, like: Array) -> None:
+        super().__init__(like.shape[1:], like.dtype)
+        self._allocate = allocate
+        self.array = allocate((size, *self.shape), self.dtype)
+
+    def put(self, slots: slice, admitted: Any) -> None:
+        self.array[slots] = admitted
+
+    def take(self, slots: Array) -> Any:
+        return self.array.take(slots, 0)
+
+    def resized(self, size: int, moves: Moves) -> "ArrayColumn":
+        column = ArrayColumn(self._allocate, size, self.array)
+        for old, new in moves:
+            column.array[new] = self.array[old]
+        return column
+
+    def nbytes(self, rows: int) -> int:
+        return rows * self.array[:1].nbytes
+
+    def dump(self, live: list[slice]) -> Dump:
+        return {"kind": "array", "values": Stream.of(self.array, live)}
+
+
+class ObjectColumn(Column):
+    """Python objects, each row's encoded as one cell."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self._shape = shape
+        self._cells: list[bytes] = []
+        self._cell_bytes = 0
+
+    def admit(self, values: Any, live: list[slice], make: Maker) -> tuple[Column, Any]:
+        if type(values) is not np.ndarray or (self._shape and values.shape[1:] != self._shape):
+            raise self._misshapen(values)
+        rows = values.reshape(len(values), -1).tolist() if self._shape and len(values) else values
+        return self, list(map(cells.encode, rows))
+
+    def put(self, slots: slice, admitted: Any) -> None:
+        if slots.stop > len(self._cells):
+            self._cells += [b""] * (slots.stop - len(self._cells))
+        self._cell_bytes += sum(map(len, admitted)) - sum(map(len, self._cells[slots]))
+        self._cells[slots] = admitted
+
+    def take(self, slots: Array) -> Any:
+        if not self._cell_bytes and not self._shape:
+            return np.fromiter(iter(dict, None), object, len(slots))
+        rows = [cells.decode(self._cells[slot]) for slot in slots.tolist()]
+        if self._shape:
+            return objects([value for row in rows for value in row]).reshape(-1, *self._shape)
+        return objects(rows)
+
+    def resized(self, size: int, moves: Moves) -> Column:
+        column = ObjectColumn(self._shape)
+        for old, new in moves:
+            held = self._cells[old]
+            column.put(slice(new.start, new.start + len(held)), held)
+        return column
+
+    def nbytes(self, rows: int) -> int:
+        return 8 * rows + self._cell_bytes
+
+    def dump(self, live: list[slice]) -> Dump:
+        def batches() -> Iterator[list[bytes]]:
+            return (self._cells[run] for run in ring.chunks(live, 256))
+
+        def lengths() -> Iterator[Array]:
+            return (np.fromiter(map(len, batch), np.int64, len(batch)) for batch in batches())
+
+        def contents() -> Iterator[Array]:
+            return (np.frombuffer(b"".join(batch), np.uint8) for batch in batches())
+
+        count = sum(run.stop - run.start for run in live)
+        total = sum(sum(map(len, batch)) for batch in batches())
+        return {
+            "kind": "objects",
+            "shape": list(self._shape),
+            "pickled": total > 0 and any(any(map(cells.is_pickled, b)) for b in batches()),
+            "lengths": Stream(np.dtype(np.int64), (count,), lengths),
+            "cells": Stream(np.dtype(np.uint8), (total,), contents),
+        }
+
+    @staticmethod
+    def read_cells(dump: Dump) -> Iterator[list[bytes]]:
+        """The cells of a dump, in batches."""
+        contents, rest = iter(dump["cells"].chunks()), b""
+        for lengths in dump["lengths"].chunks():
+            bounds = [0, *np.cumsum(lengths).tolist()]
+            if lengths.min() < 0 or bounds[-1] > len(dump["cells"]):
+                raise ValueError("an object column's lengths do not match its cells")
+            pieces, size = [rest], len(rest)
+            while size < bounds[-1]:
+                pieces.append(next(contents).tobytes())
+                size += len(pieces[-1])
+            block = b"".join(pieces)
+            batch = [block[bounds[i] : bounds[i + 1]] for i in range(len(lengths))]
+            if not dump["pickled"] and any(map(cells.is_pickled, batch)):
+                raise ValueError("an object column holds a pickle that it does not declare")
+            rest = block[bounds[-1] :]
+            yield batch
+        if rest or any(len(chunk) for chunk in contents):
+            raise ValueError("an object column's lengths do not match its cells")
+
+
+class NestedColumn(Column):
+    """The values of a Dict or Tuple space: a column for each member."""
+
+    def __init__(self, members: dict[Any, Column], is_tuple: bool) -> None:
+        self._members = members
+        self._is_tuple = is_tuple
+
+    def admit(self, values: Any, live: list[slice], make: Maker) -> tuple[Column, Any]:
+        if not isinstance(values, tuple if self._is_tuple else dict):
+            raise self._misshapen(values)
+        given = dict(enumerate(values)) if isinstance(values, tuple) else values
+        if given.keys() != self._members.keys():
+            raise self._misshapen(values)
+        members, admitted = {}, {}
+        for key, member in self._members.items():
+            try:
+                members[key], admitted[key] = member.admit(given[key], live, make)
+            except ValueError as error:
+                raise ValueError(f"member {key!r} {error}") from None
+        return NestedColumn(members, self._is_tuple), admitted
+
+    def put(self, slots: slice, admitted: Any) -> None:
+        for key, member in self._members.items():
+            member.put(slots, admitted[key])
+
+    def take(self, slots: Array) -> Any:
+        taken = {key: member.take(slots) for key, member in self._members.items()}
+        return tuple(taken.values()) if self._is_tuple else taken
+
+    def resized(self, size: int, moves: Moves) -> Column:
+        members = {key: member.resized(size, moves) for key, member in self._members.items()}
+        return NestedColumn(members, self._is_tuple)
+
+    def nbytes(self, rows: int) -> int:
+        return sum(member.nbytes(rows) for member in self._members.values())
+
+    def dump(self, live: list[slice]) -> Dump:
+        return {
+            "kind": "tuple" if self._is_tuple else "dict",
+            "members": [[key, member.dump(live)] for key, member in self._members.items()],
+        }
+
+
+def new_column(like: Any, make: Maker) -> Column:
+    """An empty column for values with the structure of `like`."""
+    if isinstance(like, dict | tuple):
+        members = like.items() if isinstance(like, dict) else enumerate(like)
+        return NestedColumn({k: new_column(v, make) for k, v in members}, isinstance(like, tuple))
+    if like.dtype.kind in "VT":
+        raise ValueError(f"has dtype {like.dtype}, expected numbers, strings or objects")
+    return ObjectColumn(like.shape[1:]) if like.dtype == object else make(like)

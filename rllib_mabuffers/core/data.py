@@ -1,0 +1,114 @@
+"""Rows in transit: a dict of columns, each an array or a nest of dicts and tuples of arrays."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+Array = npt.NDArray[Any]
+Data = dict[str, Any]
+
+PRIVATE = "@"
+"""Starts the name of a column that a front keeps for itself."""
+
+REQUIRED = frozenset({"obs", "new_obs", "actions", "rewards", "terminateds"})
+"""Columns that every batch must have, once one has had them."""
+
+_READ_AS_ONE = frozenset({"weights", "n_step"})  # 0 would silence the row in the loss.
+
+
+def as_values(raw: Any) -> Any:
+    """One column as arrays, without copying what is an array already."""
+    if type(raw) is np.ndarray:
+        return raw
+    if isinstance(raw, Mapping):
+        return {key: as_values(value) for key, value in raw.items()}
+    if isinstance(raw, tuple):
+        return tuple(as_values(value) for value in raw)
+    if hasattr(raw, "detach"):  # A torch tensor.
+        raw = raw.detach().cpu()
+    try:
+        return np.asarray(raw)
+    except ValueError:  # Ragged rows.
+        return objects(raw)
+
+
+def objects(items: Sequence[Any]) -> Array:
+    """A flat object array of `items`, whatever they are."""
+    return np.fromiter(items, object, len(items))
+
+
+def leaves(values: Any) -> Iterator[Array]:
+    """The arrays of a nest."""
+    if isinstance(values, dict | tuple):
+        for child in values.values() if isinstance(values, dict) else values:
+            yield from leaves(child)
+    else:
+        yield values
+
+
+def map_leaves(function: Callable[..., Any], values: Any, *others: Any) -> Any:
+    """Apply `function` to each array of a nest, and its counterparts in `others`."""
+    if isinstance(values, dict):
+        return {k: map_leaves(function, v, *(o[k] for o in others)) for k, v in values.items()}
+    if isinstance(values, tuple):
+        return tuple(map_leaves(function, *group) for group in zip(values, *others, strict=True))
+    return function(values, *others)
+
+
+def select(values: Any, index: Any) -> Any:
+    """The rows at `index`, of a column or of a dict of columns."""
+    if type(values) is np.ndarray:
+        return values[index]
+    if isinstance(values, dict):
+        return {key: select(child, index) for key, child in values.items()}
+    if isinstance(values, tuple):
+        return tuple(select(child, index) for child in values)
+    return values[index]
+
+
+def row_shape(values: Any) -> Any:
+    """A column's structure, with the shape of one row in place of each array."""
+    return map_leaves(lambda leaf: list(leaf.shape[1:]), values)
+
+
+def blank(name: str, like: Any, count: int) -> Any:
+    """`count` rows of what column `name` reads as in rows that never had it."""
+
+    def fill(leaf: Array) -> Array:
+        if name == "infos" and leaf.dtype == object and leaf.ndim == 1:
+            return np.fromiter(iter(dict, None), object, count)
+        make = np.ones if name in _READ_AS_ONE else np.zeros
+        return make((count, *leaf.shape[1:]), leaf.dtype)
+
+    return map_leaves(fill, like)
+
+
+def assign(target: Any, index: Any, values: Any) -> None:
+    """``target[index] = values``, for nests."""
+    map_leaves(lambda into, leaf: into.__setitem__(index, leaf), target, values)
+
+
+def spread(data: Data, places: Array, count: int) -> Data:
+    """`count` rows: those of `data` at `places`, and blank ones elsewhere."""
+    padded = {name: blank(name, values, count) for name, values in data.items()}
+    assign(padded, places, data)
+    return padded
+
+
+def concatenate(pieces: Sequence[tuple[Data, int]]) -> Data:
+    """Join (rows, row count) pairs, whose extra columns may differ."""
+    joined = {}
+    for name, like in {n: v for data, _ in reversed(pieces) for n, v in data.items()}.items():
+        if name in REQUIRED and name not in pieces[-1][0]:
+            raise ValueError(f"column {name!r} is missing, but earlier rows have it")
+        parts = [data[name] if name in data else blank(name, like, n) for data, n in pieces]
+        for part in parts:
+            if row_shape(part) != row_shape(like):
+                raise ValueError(
+                    f"column {name!r} has rows of shape {row_shape(part)}, "
+                    f"expected {row_shape(like)}"
+                )
+        joined[name] = map_leaves(lambda *arrays: np.concatenate(arrays), *parts)
+    return joined

@@ -1,0 +1,48 @@
+"""Where arrays live: in memory that is committed as it is written."""
+
+import contextlib
+import math
+import mmap
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+
+from .data import Array
+
+_HUGE_PAGE = 2 << 20
+_CACHE_LINE = 64
+_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def allocate(shape: tuple[int, ...], dtype: Any) -> Array:
+    """Zeros that start on a cache line and take memory only once written."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    try:
+        if size < _HUGE_PAGE or sys.platform != "linux":
+            block = np.zeros(size + _CACHE_LINE, np.uint8)
+            return np.ndarray(shape, dtype, block, -block.ctypes.data % _CACHE_LINE)
+        pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    except (OSError, MemoryError, OverflowError) as error:
+        raise ValueError(f"cannot allocate {gigabytes(size)}; lower the capacity") from error
+    # Huge pages speed up random reads. The first stretch does without, so that a nearly
+    # empty buffer with many columns stays small.
+    with contextlib.suppress(OSError, ValueError):
+        pages.madvise(mmap.MADV_HUGEPAGE, _HUGE_PAGE)
+    return np.ndarray(shape, dtype, pages)
+
+
+def memory_limit() -> int:
+    """The bytes that this process can hope for: the machine's, or its container's."""
+    limits = [psutil.virtual_memory().total]
+    for path in _CGROUP_LIMITS:
+        with contextlib.suppress(OSError, ValueError):
+            limits.append(int(Path(path).read_text()))
+    return int(min(limits))
+
+
+def gigabytes(size: float) -> str:
+    """A byte count for a message."""
+    return f"{size / 1e9:,.2f} GB"

@@ -1,0 +1,98 @@
+"""Option values, as people type them and as YAML hands them over."""
+
+import enum
+import math
+import numbers
+import os
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+Schedule = float | list[list[float]]
+
+
+def _refuse(name: str, expected: str, value: object) -> ValueError:
+    return ValueError(f"{name} must be {expected}, got {value!r}")
+
+
+def _as_float(value: Any) -> float:
+    if isinstance(value, bool | np.bool_):
+        return math.nan
+    try:
+        return float(value)
+    except (TypeError, ValueError, OverflowError):
+        return math.nan
+
+
+def number(name: str, value: Any, low: float = 0.0, high: float = math.inf) -> float:
+    """A finite number from `low` to `high`, from ``1e-6`` or ``"1e-6"``."""
+    parsed = _as_float(value)
+    if not (math.isfinite(parsed) and low <= parsed <= high):
+        bounds = f"of at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
+        raise _refuse(name, f"a number {bounds}", value)
+    return parsed
+
+
+def integer(name: str, value: Any, low: int = 1) -> int:
+    """A whole number of at least `low`, from ``1e6``, ``"1e6"`` or ``"1_000_000"``."""
+    if type(value) is int and value >= low:
+        return value
+    parsed = _as_float(value)
+    if not (parsed.is_integer() and parsed >= low):
+        raise _refuse(name, f"a whole number of at least {low}", value)
+    return int(value) if isinstance(value, numbers.Integral) else int(parsed)
+
+
+def optional_integer(name: str, value: Any, low: int = 1) -> int | None:
+    """As `integer`, or None, which YAML reads as a word if it is spelled Python's way."""
+    return None if _is_none(value) else integer(name, value, low)
+
+
+def optional_path(name: str, value: Any) -> str | None:
+    """A file system path, or None."""
+    if _is_none(value):
+        return None
+    if not isinstance(value, str | os.PathLike):
+        raise _refuse(name, "a path", value)
+    return os.path.expanduser(value)
+
+
+def _is_none(value: object) -> bool:
+    return value is None or (isinstance(value, str) and value.strip().lower() in ("none", "null"))
+
+
+def flag(name: str, value: object) -> bool:
+    """True or false, from a bool, 0 or 1, or a word."""
+    word = str(value).strip().lower()
+    if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+        raise _refuse(name, "true or false", value)
+    return word in ("true", "yes", "on", "1")
+
+
+def choice(name: str, value: object, choices: Collection[str]) -> str:
+    """One of `choices`, from a word in any case or an enum member."""
+    word = str(value.value if isinstance(value, enum.Enum) else value).strip().lower()
+    if word not in choices:
+        raise _refuse(name, "one of " + ", ".join(map(repr, choices)), value)
+    return word
+
+
+def schedule(name: str, value: Any) -> Schedule:
+    """A number, or ``[[step, value], ...]`` with rising steps."""
+    if not isinstance(value, list | tuple):
+        return number(name, value)
+    if not value or not all(isinstance(p, list | tuple) and len(p) == 2 for p in value):
+        raise _refuse(name, "a number or [[step, value], ...]", value)
+    points = [[number(f"a step of {name}", step), number(name, level)] for step, level in value]
+    if any(points[i][0] >= points[i + 1][0] for i in range(len(points) - 1)):
+        raise _refuse(name, "a schedule with rising steps", value)
+    return points
+
+
+def value_at(plan: Schedule, step: int) -> float:
+    """A schedule's value: linear between its points, level outside them."""
+    if isinstance(plan, list):
+        steps, values = np.transpose(plan)
+        return float(np.interp(step, steps, values))
+    return plan

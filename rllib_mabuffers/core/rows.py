@@ -1,0 +1,198 @@
+"""A ring of rows in named columns."""
+
+import weakref
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from . import ring
+from .column import NO_SLOTS, ArrayColumn, Column, Maker, NestedColumn, ObjectColumn, new_column
+from .data import PRIVATE, REQUIRED, Array, Data, blank, leaves, select
+from .storage import Storage
+from .stream import Dump
+
+
+class StagedRows(NamedTuple):
+    """Rows that have passed every check, and the columns that will hold them."""
+
+    columns: dict[str, Column]
+    values: dict[str, Any]
+    rows: int
+    size: int
+
+
+class Rows:
+    """Holds the rows at positions `head` to `tail`, in a ring of `size` slots.
+
+    Columns are made, widened and filled in as the data demands.
+    """
+
+    def __init__(self, storage: Storage, label: str) -> None:
+        self.head = self.tail = self.size = 0
+        self.label = label
+        self.columns: dict[str, Column] = {}
+        self._storage = storage
+        self._shared: Any = weakref.WeakValueDictionary()
+
+    def __len__(self) -> int:
+        return self.tail - self.head
+
+    @property
+    def nbytes(self) -> int:
+        return sum(column.nbytes(len(self)) for column in self.columns.values())
+
+    def stage(self, data: Data, count: int, size: int) -> StagedRows:
+        """Check `count` rows, and make ready a ring of `size` slots. Nothing is changed."""
+        columns = self.columns if size == self.size else self._resized(size)
+        if columns.keys() != data.keys():
+            columns, data = self._reconcile(columns, data, count, size)
+        staged, values = {}, {}
+        live = ring.slots(self.head, self.tail, size)
+        name = ""
+
+        def make(like: Array) -> Column:
+            return self._storage.column(name, size, like, self._shared)
+
+        try:
+            for name, column in columns.items():
+                staged[name], values[name] = column.admit(data[name], live, make)
+        except ValueError as error:
+            raise self._refusal(name, error) from None
+        return StagedRows(staged, values, count, size)
+
+    def commit(self, staged: StagedRows, position: int) -> None:
+        """Store staged rows from `position` on: at the tail, or over rows that are held."""
+        self.columns, values, count, self.size = staged
+        if count:
+            first = position % self.size
+            if first + count <= self.size:
+                run = slice(first, first + count)
+                for name, column in self.columns.items():
+                    column.put(run, values[name])
+            else:
+                for name, column in self.columns.items():
+                    _put(column, self.size, position, values[name], count)
+            if position + count > self.tail:
+                self.tail = position + count
+
+    def read(self, positions: Array, names: Iterable[str] | None = None) -> Data:
+        """A copy of the rows at `positions`, which must be held."""
+        slots = positions % self.size if self.tail > self.size else positions
+        if names is None:
+            return {name: column.take(slots) for name, column in self.columns.items()}
+        return {name: self.columns[name].take(slots) for name in names}
+
+    def array(self, name: str) -> Array:
+        """The ring itself of a plain column, for kernels. It lasts until the next commit."""
+        column = self.columns[name]
+        assert isinstance(column, ArrayColumn)
+        return column.array
+
+    def dump(self) -> Dump:
+        live = ring.slots(self.head, self.tail, self.size)
+        columns = {name: column.dump(live) for name, column in self.columns.items()}
+        return {"head": self.head, "tail": self.tail, "size": self.size, "columns": columns}
+
+    def restore(self, dump: Dump, head: int, size: int) -> None:
+        """Fill these new rows from a dump, keeping those from position `head` on."""
+        if not 0 <= dump["head"] <= head <= dump["tail"] <= head + size:
+            raise ValueError(f"{self.label}: the rows do not match the items")
+        self.head, self.tail, self.size = head, int(dump["tail"]), size
+        for name, node in dump["columns"].items():
+            try:
+                self.columns[name] = self._restored(node, dump["head"], self._maker(name, size))
+            except ValueError as error:
+                raise self._refusal(name, error) from None
+
+    def _restored(self, node: Dump, position: int, make: Maker) -> Column:
+        column: Column
+        if node["kind"] in ("dict", "tuple"):
+            members = {key: self._restored(child, position, make) for key, child in node["members"]}
+            return NestedColumn(members, node["kind"] == "tuple")
+        if node["kind"] == "objects":
+            column = ObjectColumn(tuple(node["shape"]))
+            batches: Iterable[Any] = ObjectColumn.read_cells(node)
+        else:
+            values = node["values"]
+            column = new_column(np.empty((0, *values.shape[1:]), values.dtype), make)
+            batches = (column.admit(chunk, [], make)[1] for chunk in values.chunks())
+        for batch in batches:
+            _put(column, self.size, position, batch, len(batch))
+            position += len(batch)
+        if position != self.tail:
+            raise ValueError("has the wrong number of rows")
+        return column
+
+    def _maker(self, name: str, size: int) -> Maker:
+        return lambda like: self._storage.column(name, size, like, self._shared)
+
+    def _refusal(self, name: str, error: Exception) -> ValueError:
+        return ValueError(f"{self.label}: column {name!r} {error}")
+
+    def _resized(self, size: int) -> dict[str, Column]:
+        # Evicted rows that were not overwritten yet move too: a column may count on seeing
+        # each value that it was given overwritten.
+        moves = ring.moves(max(0, self.tail - self.size), self.tail, self.size, size)
+        return {name: column.resized(size, moves) for name, column in self.columns.items()}
+
+    def _reconcile(
+        self, columns: dict[str, Column], data: Data, count: int, size: int
+    ) -> tuple[dict[str, Column], Data]:
+        """Give `columns` and `data` the same names, with blanks where either lacks one."""
+        columns, data = dict(columns), dict(data)
+        missing = [name for name in columns if name not in data]
+        new = [name for name in data if name not in columns]
+        for name in missing:
+            if name in REQUIRED:
+                raise self._refusal(name, ValueError("is missing, but earlier rows have it"))
+            data[name] = blank(name, columns[name].take(NO_SLOTS), count)
+        for name in new:
+            try:
+                columns[name] = self._blank_column(name, data[name], size)
+            except ValueError as error:
+                raise self._refusal(name, error) from None
+        changed = [name for name in missing + new if not name.startswith(PRIVATE)]
+        if changed and self.columns:
+            self._storage.warn(
+                "columns",
+                f"{self.label}: not every batch has the columns {changed}. Rows without them "
+                "read as 1 for 'weights' and 'n_step', as {} for 'infos', and otherwise as zeros.",
+            )
+        return columns, data
+
+    def _blank_column(self, name: str, like: Any, size: int) -> Column:
+        make = self._maker(name, size)
+        column = new_column(like, make)
+        width = sum(leaf[:1].nbytes for leaf in leaves(like))
+        for run in ring.chunks(ring.slots(self.head, self.tail, size), width):
+            column.put(run, column.admit(blank(name, like, run.stop - run.start), [], make)[1])
+        return column
+
+
+def _put(column: Column, size: int, position: int, admitted: Any, count: int) -> None:
+    for run, source in ring.placements(position, count, size):
+        column.put(run, select(admitted, source))
+
+
+def _loose_rows(data: Data, count: int) -> Rows:
+    rows = Rows(Storage(), "an unfinished item")
+    rows.commit(rows.stage(data, count, count), 0)
+    return rows
+
+
+def copy_data(data: Data, count: int) -> Data:
+    """A deep copy of rows that are in no table."""
+    return _loose_rows(data, count).read(np.arange(count))
+
+
+def dump_data(data: Data, count: int) -> Dump:
+    """A dump of rows that are in no table."""
+    return _loose_rows(data, count).dump()
+
+
+def restore_data(dump: Dump) -> tuple[Data, int]:
+    """The rows that `dump_data` was given, and their count."""
+    rows = Rows(Storage(), "an unfinished item")
+    rows.restore(dump, 0, dump["tail"])
+    return rows.read(np.arange(rows.tail)), rows.tail

@@ -1,0 +1,321 @@
+"""Which items are held, and which of them a draw picks: evenly, or by priority."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from . import ring, tree
+from .data import Array
+from .kernel import kernel, prefetch
+from .memory import allocate
+from .stream import Dump, Stream
+
+_NO_PRIORITIES = np.empty(0)
+_LEAST_PRIORITY = 1e-12  # Keeps an item drawable where eps is 0.
+_LEAST_MASS, _MOST_MASS = 1e-140, 1e140  # Sums and ratios of masses stay finite.
+
+
+class Ranking(NamedTuple):
+    """P(i) = p_i ** alpha / sum, where an update sets p = |error| + eps."""
+
+    alpha: float
+    eps: float
+
+
+class Selector:
+    """The items with ids `head` to `tail`, all equally likely."""
+
+    def __init__(self) -> None:
+        self.head = self.tail = 0
+        self.dropped_updates = 0
+        self.sample_age = 0.0
+        """How many items were newer than those of the latest draw, on average."""
+
+    def __len__(self) -> int:
+        return self.tail - self.head
+
+    @property
+    def nbytes(self) -> int:
+        return 0
+
+    def reserve(self, size: int) -> None:
+        """Make room for `size` items at a time."""
+
+    def advance(self, head: int, tail: int, priorities: Array | None = None) -> None:
+        """Evict the items before `head`, and admit those up to `tail`.
+
+        `priorities` has one entry for each new item. NaN or None mean the largest so far.
+        """
+        self.head, self.tail = head, tail
+
+    def draw(self, rng: np.random.Generator, count: int, beta: float) -> tuple[Array, Array]:
+        """`count` independent draws: the ids, and their importance weights."""
+        ids, weights, self.sample_age = _draw_evenly(rng.random(count), self.head, self.tail)
+        return ids, weights
+
+    def update(self, ids: Array, errors: Array, eps: float | None = None) -> None:
+        """Set priorities from what `check_update` returned. `eps` overrides the ranking's."""
+
+    def priorities(self) -> Array:
+        """The priorities before the exponent, oldest first."""
+        return np.ones(len(self))
+
+    def mass(self) -> tuple[float, float]:
+        """The sum and the minimum of p ** alpha, by which shards are weighed together."""
+        return float(len(self)), 1.0
+
+    def health(self, debug: bool) -> dict[str, float]:
+        """Figures for monitoring. With `debug`, also those that take O(items)."""
+        figures = {"mean_sample_age": self.sample_age, "dropped_updates": self.dropped_updates}
+        if debug and len(self):
+            held = self.priorities()
+            spread = {"min": held.min(), "mean": held.mean(), "max": held.max(), "std": held.std()}
+            figures |= {f"priority_{name}": float(value) for name, value in spread.items()}
+        return figures
+
+    def check_update(
+        self, ids: Any, errors: Any, counted: Callable[[Array], Any] | None = None
+    ) -> tuple[Array, Array]:
+        """Ids and errors as new flat arrays of one length. An id may have a row of errors.
+
+        `counted` maps the flat ids to an index of the errors that are not to be ignored.
+        """
+        try:
+            ids, errors = np.asarray(ids), np.array(errors, np.float64)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise ValueError(f"expected arrays of batch_indexes and errors ({error})") from None
+        if ids.dtype != np.int64:
+            if ids.dtype.kind not in "iuf" or not np.all(ids % 1 == 0):
+                raise ValueError(f"batch_indexes must be whole numbers, got {ids.dtype}")
+            ids = ids.astype(np.int64)
+        if ids.ndim != 1 or ids.shape != errors.shape:
+            if errors.ndim > 1 and ids.shape == errors.shape[:1]:
+                ids = ids.repeat(errors[:1].size)
+            if ids.size != errors.size:
+                raise ValueError(f"got {errors.size} errors for {ids.size} batch_indexes")
+            errors = errors.ravel()
+        ids = ids.flatten()
+        if counted is not None:
+            index = counted(ids)
+            ids, errors = ids[index], errors[index]
+        bad = _first_bad(ids, errors, self.tail)
+        if bad >= 0 and not np.isfinite(errors[bad]):
+            raise ValueError(f"errors must be finite, got {errors[bad]} at index {bad}")
+        if bad >= 0:
+            raise ValueError(f"batch_indexes must be ids below {self.tail}, got {ids[bad]}")
+        return ids, errors
+
+    def dump(self) -> Dump:
+        return {"head": self.head, "tail": self.tail, "dropped_updates": self.dropped_updates}
+
+    def restore(self, dump: Dump, head: int) -> None:
+        """Fill this new selector from a dump, keeping the items from `head` on."""
+        self.head = self.tail = head
+        self.dropped_updates = int(dump["dropped_updates"])
+        self._restore_items(dump)
+
+    def _restore_items(self, dump: Dump) -> None:
+        self.advance(self.head, int(dump["tail"]))
+
+
+class PrioritySelector(Selector):
+    """Items drawn in proportion to p ** alpha. Each operation is O(log size) an item."""
+
+    def __init__(self, ranking: Ranking) -> None:
+        super().__init__()
+        self.largest = 1.0
+        self._alpha, self._eps = ranking
+        self._priorities = np.zeros(0)
+        self._nodes, self._levels = tree.new_tree(0)
+
+    @property
+    def nbytes(self) -> int:
+        return len(self) * 8 + len(self) * 72 // 7
+
+    def reserve(self, size: int) -> None:
+        if size > len(self._priorities):
+            held, tail = self.priorities(), self.tail
+            self._priorities, self._nodes, self._levels = (
+                allocate((size,), np.float64),
+                *tree.new_tree(size),
+            )
+            self.tail = self.head
+            self._advance(self.head, tail, held, 0.0)
+
+    def advance(self, head: int, tail: int, priorities: Array | None = None) -> None:
+        self._advance(head, tail, _NO_PRIORITIES if priorities is None else priorities, self._eps)
+
+    def _advance(self, head: int, tail: int, given: Array, floor: float) -> None:
+        bounds = (self.head, self.tail, head, tail)
+        rule = (self._alpha, floor, self.largest)
+        _advance(self._nodes, self._levels, self._priorities, given, *bounds, *rule)
+        self.head, self.tail = head, tail
+
+    def draw(self, rng: np.random.Generator, count: int, beta: float) -> tuple[Array, Array]:
+        bounds = (self.head, self.tail, len(self._priorities))
+        ids, weights, self.sample_age = _draw(
+            self._nodes, self._levels, rng.random(count), *bounds, beta
+        )
+        return ids, weights
+
+    def update(self, ids: Array, errors: Array, eps: float | None = None) -> None:
+        dropped, largest = _update(
+            self._nodes, self._levels, self._priorities, ids, errors,
+            self.head, self._alpha, self._eps if eps is None else eps,
+        )  # fmt: skip
+        self.dropped_updates += dropped
+        if largest > self.largest:
+            self.largest = largest
+
+    def priorities(self) -> Array:
+        return self._stream().read()
+
+    def mass(self) -> tuple[float, float]:
+        return tree.total(self._nodes, self._levels), tree.smallest(self._nodes, self._levels)
+
+    def dump(self) -> Dump:
+        return super().dump() | {"largest": self.largest, "priorities": self._stream()}
+
+    def _stream(self) -> Stream:
+        return Stream.of(self._priorities, ring.slots(self.head, self.tail, len(self._priorities)))
+
+    def _restore_items(self, dump: Dump) -> None:
+        if "priorities" not in dump:
+            super()._restore_items(dump)
+            return
+        self.largest = float(check_priorities([dump["largest"]], "the largest priority")[0])
+        end = dump["head"]
+        for chunk in dump["priorities"].expect(np.float64, dump["tail"] - end).chunks():
+            end += len(chunk)
+            if end > self.tail:
+                kept = check_priorities(chunk[self.tail - end :], "priorities")
+                self._advance(self.head, end, kept, 0.0)
+
+
+def new_selector(ranking: Ranking | None) -> Selector:
+    """A selector that draws by `ranking`, or evenly if there is none."""
+    return Selector() if ranking is None else PrioritySelector(ranking)
+
+
+def check_priorities(values: Any, name: str) -> Array:
+    """`values` as a new flat array, refused unless they are finite and not negative."""
+    try:
+        priorities = np.array(values, np.float64).ravel()
+    except (TypeError, ValueError):
+        raise ValueError(f"{name} must be numbers, got {values!r}") from None
+    if (bad := _first_unfit(priorities)) >= 0:
+        raise ValueError(f"{name} must be finite and not negative, got {priorities[bad]}")
+    return priorities
+
+
+@kernel
+def _first_unfit(priorities: Array) -> int:
+    for i in range(len(priorities)):
+        if not 0.0 <= priorities[i] < np.inf:
+            return i
+    return -1
+
+
+@kernel
+def _first_bad(ids: Array, errors: Array, tail: int) -> int:
+    for i in range(len(ids)):
+        if not (0 <= ids[i] < tail and np.isfinite(errors[i])):
+            return i
+    return -1
+
+
+@kernel
+def _mass(priority: float, alpha: float) -> float:
+    return float(min(max(priority**alpha, _LEAST_MASS), _MOST_MASS))
+
+
+@kernel
+def _mean_age(ids: Array, tail: int) -> float:
+    return float(tail - 1 - ids.mean()) if len(ids) else 0.0
+
+
+@kernel
+def _draw_evenly(uniforms: Array, head: int, tail: int) -> tuple[Array, Array, float]:
+    ids = np.empty(len(uniforms), np.int64)
+    for i in range(len(ids)):
+        ids[i] = min(head + int(uniforms[i] * (tail - head)), tail - 1)
+    return ids, np.ones(len(ids)), _mean_age(ids, tail)
+
+
+@kernel
+def _draw(
+    nodes: Array, levels: Array, uniforms: Array, head: int, tail: int, size: int, beta: float
+) -> tuple[Array, Array, float]:
+    ids = tree.descend(nodes, levels, uniforms)
+    least, oldest = tree.smallest(nodes, levels), head % size
+    weights = np.empty(len(ids))
+    for i in range(len(ids)):
+        slot = ids[i]
+        weights[i] = (least / nodes[slot]) ** beta
+        ids[i] = head + slot - oldest + (size if slot < oldest else 0)
+    return ids, weights, _mean_age(ids, tail)
+
+
+@kernel
+def _advance(
+    nodes: Array, levels: Array, priorities: Array, given: Array,
+    old_head: int, old_tail: int, head: int, tail: int,
+    alpha: float, floor: float, default: float,
+) -> None:  # fmt: skip
+    size = len(priorities)
+    # Slots that new items take over need no clearing.
+    cleared = range(max(old_head, tail - size), min(head, old_tail))
+    admitted = range(max(old_tail, head), tail)
+    changed = np.empty(len(cleared) + len(admitted), np.int64)
+    count = 0
+    for item in cleared:
+        changed[count] = item % size
+        nodes[changed[count]] = 0.0
+        count += 1
+    last, mass = -1.0, 0.0
+    for item in admitted:
+        priority = given[item - old_tail] if len(given) else np.nan
+        priority = default if np.isnan(priority) else max(priority, floor, _LEAST_PRIORITY)
+        if priority != last:
+            last, mass = priority, _mass(priority, alpha)
+        changed[count] = slot = item % size
+        priorities[slot], nodes[slot] = priority, mass
+        count += 1
+    tree.refresh(nodes, levels, changed)
+
+
+@kernel
+def _update(
+    nodes: Array, levels: Array, priorities: Array, ids: Array, errors: Array,
+    head: int, alpha: float, eps: float,
+) -> tuple[int, float]:  # fmt: skip
+    size = len(priorities)
+    slots = np.empty(len(ids), np.int64)
+    for i in range(len(ids)):
+        slots[i] = ids[i] % size
+        prefetch(priorities, slots[i])
+        prefetch(nodes, slots[i])
+    # Gather each item's errors. Meanwhile its priority holds -1 - (its row in `tally`).
+    tally = np.zeros((len(ids), 3))
+    items = dropped = 0
+    for i in range(len(ids)):
+        if ids[i] < head:
+            dropped += 1
+            continue
+        slot, error = slots[i], abs(errors[i])
+        if priorities[slot] >= 0.0:
+            priorities[slot], slots[items] = -1.0 - items, slot
+            items += 1
+        row = int(-1.0 - priorities[slot])
+        tally[row, 0] = max(tally[row, 0], error)
+        tally[row, 2] += 1.0
+        tally[row, 1] += (error - tally[row, 1]) / tally[row, 2]
+    largest = 0.0
+    for row in range(items):
+        most, mean = tally[row, 0], tally[row, 1]
+        priority = max(most - 0.1 * (most - mean) + eps, _LEAST_PRIORITY)
+        priorities[slots[row]], nodes[slots[row]] = priority, _mass(priority, alpha)
+        largest = max(largest, priority)
+    tree.refresh(nodes, levels, slots[:items])
+    return dropped, largest

@@ -1,0 +1,64 @@
+"""RLlib's option names, in all the spellings that its configs use."""
+
+import difflib
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from ..core import options
+from ..core.errors import Warner
+
+DEFAULT_BETA = 0.4
+"""Setting a buffer's type drops RLlib's default, and `sample(beta=None)` follows."""
+
+_PRIORITY_PARSERS: dict[str, Callable[[str, Any], Any]] = {
+    "alpha": options.number,
+    "beta": options.schedule,
+    "eps": options.number,
+}
+_PRIORITY_KEYS = {p + name for name in _PRIORITY_PARSERS for p in ("", "prioritized_replay_")}
+_PASSED_BY_RLLIB = {
+    "_enable_replay_buffer_api",
+    "learning_starts",
+    "metrics_num_episodes_for_smoothing",
+    "no_local_replay_buffer",
+    "num_steps_sampled_before_learning_starts",
+    "prioritized_replay",
+    "replay_buffer_shards_colocated_with_driver",
+    "type",
+    "worker_side_prioritization",
+}
+_warn = Warner()  # For the whole process: RLlib builds a buffer each time it validates.
+
+
+def priority_options(default_alpha: float, *sources: Mapping[str, Any]) -> dict[str, Any]:
+    """`alpha`, `beta` and `eps`, from either spelling in any of `sources`."""
+    found: dict[str, Any] = {"alpha": default_alpha, "beta": DEFAULT_BETA, "eps": 1e-6}
+    for name, parse in _PRIORITY_PARSERS.items():
+        given = [
+            (key, parse(key, source[key]))
+            for source in sources
+            for key in (name, f"prioritized_replay_{name}")
+            if source.get(key) is not None
+        ]
+        if any(value != given[0][1] for _, value in given):
+            settings = " and ".join(f"{key}={value}" for key, value in given)
+            raise ValueError(f"{settings} disagree; give one of them")
+        if given:
+            found[name] = given[0][1]
+    return found
+
+
+def warn_of_unknown(owner: str, given: Collection[str], known: Collection[str]) -> None:
+    """Warn, once for each, of the keys in `given` that mean nothing to `owner` or RLlib."""
+    meaningful = {*known, *_PRIORITY_KEYS}
+    for key in given:
+        if key not in meaningful and key not in _PASSED_BY_RLLIB:
+            nearest = difflib.get_close_matches(str(key), sorted(meaningful), n=1)
+            hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+            _warn((owner, key), f"{owner} ignores the unknown option {key!r}.{hint}")
+
+
+def arguments(scope: Mapping[str, Any]) -> dict[str, Any]:
+    """All of a constructor's arguments by name, from ``locals()`` on its first line."""
+    named = {k: v for k, v in scope.items() if k not in ("self", "kwargs", "__class__")}
+    return {**named, **scope["kwargs"]}

@@ -1,0 +1,33 @@
+import random
+
+from examples import local_ray
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    random.seed(0)
+    np.random.seed(0)  # noqa: NPY002
+
+
+@pytest.fixture
+def ray_running():
+    """A local Ray, shared by the tests that need one."""
+    import ray
+
+    if not ray.is_initialized():
+        local_ray.start(num_cpus=8, object_store_memory=500 * 2**20)
+
+
+def pytest_sessionfinish():
+    import ray
+
+    ray.shutdown()

@@ -1,0 +1,20 @@
+import numpy as np
+
+
+def assert_same(left, right):
+    """Equal in structure, dtype and value."""
+    if hasattr(left, "policy_batches"):
+        assert left.count == right.count
+        assert_same(left.policy_batches, right.policy_batches)
+    elif isinstance(left, dict):
+        assert left.keys() == right.keys()
+        for key in left:
+            assert_same(left[key], right[key])
+    elif isinstance(left, tuple | list):
+        assert type(left) is type(right)
+        for pair in zip(left, right, strict=True):
+            assert_same(*pair)
+    elif isinstance(left, np.ndarray) and left.dtype == object:
+        assert_same(left.tolist(), right.tolist())
+    else:
+        np.testing.assert_array_equal(left, right, strict=True)
