@@ -13,11 +13,13 @@ if TYPE_CHECKING:
         MultiAgentPrioritizedReplayBuffer as MultiAgentPrioritizedReplayBuffer,
     )
     from .batches.uniform import MultiAgentReplayBuffer as MultiAgentReplayBuffer
+    from .loading import load as load
 
 _HOMES = {
     "MultiAgentMixInReplayBuffer": "batches.mixin",
     "MultiAgentPrioritizedReplayBuffer": "batches.prioritized",
     "MultiAgentReplayBuffer": "batches.uniform",
+    "load": "loading",
     "timeslices": "batches.lockstep",
 }
 

@@ -11,7 +11,7 @@ from ray.rllib.utils.replay_buffers.replay_buffer import StorageUnit
 from ..core import options
 from ..core.buffer import Buffer
 from ..core.data import Array, concatenate, select
-from ..core.errors import located
+from ..core.errors import located, reading
 from ..core.selector import check_priorities
 from ..core.storage import Storage
 from ..core.stream import Dump
@@ -22,6 +22,7 @@ from .cutting import as_items, cut
 from .fragment import Fragment, as_multi_agent, label, read_fragments, row_weights
 from .lockstep import cut_lockstep
 from .policy_buffer import Picks, PolicyBuffer
+from .rllib_state import is_rllibs, stored_items
 from .settings import ALL_POLICIES, parse
 from .whole_episodes import Unfinished
 
@@ -165,6 +166,39 @@ class MultiAgentReplayBuffer(Buffer, rllib.MultiAgentReplayBuffer, metaclass=Ans
         with self._lock:
             stats: dict[str, Any] = super().stats(debug)
         return stats
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        """Replace the contents with those of `state`; of more than fit, the newest.
+
+        The state of RLlib's own batch buffers is accepted too. The buffer keeps its own
+        options. If the state is refused, nothing changes.
+        """
+        if isinstance(state, Mapping) and is_rllibs(state):
+            with reading("RLlib's state"):
+                self._adopt(self._converted(state))
+        else:
+            super().set_state(state)
+
+    def _converted(self, state: Mapping[str, Any]) -> Dump:
+        """RLlib's state as a dump of ours."""
+        policies, fresh = [], {}
+        for key, node in state["replay_buffers"].items():
+            target = self._new_policy_buffer(key)
+            for items, priority in stored_items(key, node, self._options, self._storage_rules.warn):
+                target._table.add(self._weighted(key, items, priority, target._ranked))
+            target._sampled = int(node["sampled_count"])
+            dump = target._dump()
+            dump["table"]["selector"]["largest"] = float(node.get("max_priority", 1.0))
+            pending, tail = (
+                state.get("last_added_batches", {}).get(key, ()),
+                target._table.selector.tail,
+            )
+            if len(target):
+                policies.append(dump)
+                fresh[key] = list(range(tail - len(pending), tail))
+        with self._lock:
+            theirs = {"num_added": state["num_added"], "last_added_batches": fresh}
+            return self._whole_dump() | theirs | {"policies": policies}
 
     def _pick(self, source: PolicyBuffer, number: int, beta: float) -> Picks | None:
         """The items that one table gives to a sample, if it has any to give."""

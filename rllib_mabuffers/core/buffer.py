@@ -6,12 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from . import options
+from . import atomic, options, snapshot
 from .errors import reading
 from .stream import Dump, freeze, thaw
-
-FORMAT_VERSION = 1
-"""Of states and snapshots. Raise it with any change that older releases would misread."""
 
 
 class Buffer:
@@ -27,7 +24,7 @@ class Buffer:
         self._rng = np.random.default_rng(entropy)
 
     def _dump(self) -> Dump:
-        """The contents. Tables go in a list under "tables"."""
+        """The contents, under names other than those of `_whole_dump`."""
         raise NotImplementedError
 
     def _restore(self, dump: Dump) -> Callable[[], None]:
@@ -54,10 +51,26 @@ class Buffer:
         with reading("the state"):
             self._adopt(thaw(dict(state)))
 
+    def save(self, path: snapshot.Path, *, allow_pickle: bool = False) -> None:
+        """Write a snapshot that `rllib_mabuffers.load` opens.
+
+        A crash or a full disk leaves the previous file at `path` whole. Other threads wait
+        while rows are written. Objects with no plain encoding need `allow_pickle`.
+        """
+        with atomic.replacing(path) as file, self._lock:
+            snapshot.write(file, self._whole_dump(), allow_pickle)
+
+    @classmethod
+    def _from_dump(cls, dump: Dump, overrides: Mapping[str, Any]) -> "Buffer":
+        buffer = cls(**{**dump["options"], "seed": 0, **overrides})
+        buffer._settings["seed"] = dump["options"]["seed"]
+        buffer._adopt(dump)
+        return buffer
+
     def _whole_dump(self) -> Dump:
         generator = self._rng.bit_generator.state["state"]
         return {
-            "format_version": FORMAT_VERSION,
+            "format_version": snapshot.FORMAT_VERSION,
             "class": self._public_name(),
             "options": self._settings,
             "random": {key: hex(value) for key, value in generator.items()},
@@ -65,7 +78,7 @@ class Buffer:
         }
 
     def _adopt(self, dump: Dump) -> None:
-        check_version(dump)
+        snapshot.check_version(dump)
         bits: Any = np.random.PCG64(0)
         bits.state |= {"state": {key: int(value, 16) for key, value in dump["random"].items()}}
         adopt = self._restore(dump)
@@ -74,22 +87,8 @@ class Buffer:
             self._rng.bit_generator.state = bits.state
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _rebuild, (type(self), self._settings, self.get_state())
+        return _rebuild, (type(self), self.get_state())
 
 
-def check_version(dump: Dump) -> None:
-    """Refuse a dump that this release cannot be sure to read correctly."""
-    version = dump.get("format_version")
-    if type(version) is not int or version < 1:
-        raise ValueError("it is not from rllib_mabuffers: it has no format version")
-    if version > FORMAT_VERSION:
-        raise ValueError(
-            f"it has format version {version}, newer than this release reads "
-            f"({FORMAT_VERSION}); upgrade rllib_mabuffers"
-        )
-
-
-def _rebuild(kind: type[Buffer], settings: dict[str, Any], state: dict[str, Any]) -> Buffer:
-    buffer = kind(**settings)
-    buffer.set_state(state)
-    return buffer
+def _rebuild(kind: type[Buffer], state: dict[str, Any]) -> Buffer:
+    return kind._from_dump(thaw(state), {})

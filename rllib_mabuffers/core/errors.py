@@ -17,7 +17,7 @@ def reading(what: str) -> Iterator[None]:
         yield
     except ValueError as error:
         raise located(f"cannot read {what}", error) from error
-    except (LookupError, TypeError, AttributeError, ArithmeticError, RecursionError) as error:
+    except (LookupError, TypeError, AttributeError, ArithmeticError, RuntimeError) as error:
         raise ValueError(f"cannot read {what}: it is malformed ({error!r})") from error
 
 

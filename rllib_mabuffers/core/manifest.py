@@ -1,0 +1,91 @@
+"""A dump as JSON. What JSON lacks is an object whose one key starts with ``$``."""
+
+import base64
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from . import cells
+from .stream import Stream
+
+
+class PickleRefused(ValueError):
+    """Saving or loading would need pickle, and the caller has not allowed it."""
+
+    def __init__(self, place: str) -> None:
+        super().__init__(
+            f"{place} holds Python objects with no plain encoding. They need allow_pickle=True "
+            "both to save and to load, and loading pickles can run code"
+        )
+
+
+def to_json(node: Any, name_array: Callable[[Stream, str], str], allow_pickle: bool) -> Any:
+    """`node` with each stream replaced by the name that `name_array` gives it."""
+
+    def convert(node: Any, place: _Place) -> Any:
+        if node is None or type(node) in (bool, int, str):
+            return node
+        if type(node) is float and math.isfinite(node):
+            return node
+        if isinstance(node, Stream):
+            name = name_array(node, str(place.column or place.field))
+            return {"$array": [name, node.dtype.str, list(node.shape)]}
+        if type(node) is list:
+            return [convert(child, place) for child in node]
+        if type(node) is dict:
+            place = place.entering(node, allow_pickle)
+            values = [convert(child, place.under(key)) for key, child in node.items()]
+            if all(type(key) is str and not key.startswith("$") for key in node):
+                return dict(zip(node, values, strict=True))
+            return {"$dict": [[convert(k, place), v] for k, v in zip(node, values, strict=True)]}
+        cell = cells.encode(node)
+        if cells.is_pickled(cell) and not allow_pickle:
+            raise PickleRefused(f"the entry {place.field!r}")
+        return {"$cell": base64.b64encode(cell).decode()}
+
+    return convert(node, _Place())
+
+
+def from_json(
+    node: Any, open_array: Callable[[str, np.dtype[Any], tuple[int, ...]], Stream], pickles: bool
+) -> Any:
+    """The dump that `to_json` was given. Nothing is unpickled unless `pickles` allows it."""
+
+    def convert(node: Any, place: _Place) -> Any:
+        if isinstance(node, list):
+            return [convert(child, place) for child in node]
+        if not isinstance(node, dict):
+            return node
+        if "$array" in node:
+            name, dtype, shape = node["$array"]
+            return open_array(name, np.dtype(str(dtype)), tuple(shape))
+        if "$cell" in node:
+            cell = base64.b64decode(node["$cell"], validate=True)
+            if cells.is_pickled(cell) and not pickles:
+                raise PickleRefused(f"the entry {place.field!r}")
+            return cells.decode(cell)
+        if "$dict" in node:
+            node = {convert(key, place): child for key, child in node["$dict"]}
+        place = place.entering(node, pickles)
+        return {key: convert(child, place.under(key)) for key, child in node.items()}
+
+    return convert(node, _Place())
+
+
+class _Place:
+    """Where in a dump we are, for messages and member names."""
+
+    def __init__(self, key: Any = None, column: Any = None, field: Any = None) -> None:
+        self.key, self.column, self.field = key, column, field
+
+    def under(self, field: Any) -> "_Place":
+        return _Place(self.key, field if self.field == "columns" else self.column, field)
+
+    def entering(self, node: dict[Any, Any], allow_pickle: bool) -> "_Place":
+        if self.field == "columns":
+            return self
+        if node.get("pickled") and not allow_pickle:
+            raise PickleRefused(f"column {self.column!r} of {self.key!r}")
+        return _Place(node.get("key", self.key), self.column, self.field)

@@ -1,0 +1,184 @@
+"""The snapshot file: an uncompressed ZIP of a JSON manifest and `.npy` arrays.
+
+docs/saving.md describes the layout. This is the only module that reads or writes it.
+"""
+
+import contextlib
+import io
+import json
+import math
+import os
+import re
+import struct
+import zipfile
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+import numpy as np
+from tqdm import tqdm
+from zlib_ng.zlib_ng import crc32
+
+from . import manifest, ring
+from .data import Array
+from .errors import reading
+from .stream import Dump, Stream, raw_bytes
+
+FORMAT_VERSION = 1
+"""Of states and snapshots. Raise it with any change that older releases would misread."""
+
+Path = str | os.PathLike[str]
+
+_MANIFEST = "rllib_mabuffers.json"
+"""The first member's name and the archive's comment, so that both ends of the file show it."""
+_MARK = _MANIFEST.encode()
+_LOCAL_HEADER = struct.Struct("<4s22xHH")
+_END_RECORD_SIZE = 22
+
+
+class Damaged(ValueError):
+    """The file is a snapshot, but not as it was written."""
+
+    def __init__(self, detail: object) -> None:
+        super().__init__(f"the snapshot is damaged or corrupt ({detail})")
+
+
+def check_version(dump: Dump) -> None:
+    """Refuse a dump that this release cannot be sure to read correctly."""
+    version = dump.get("format_version")
+    if type(version) is not int or version < 1:
+        raise ValueError("it is not from rllib_mabuffers: it has no format version")
+    if version > FORMAT_VERSION:
+        raise ValueError(
+            f"it has format version {version}, newer than this release reads "
+            f"({FORMAT_VERSION}); upgrade rllib_mabuffers"
+        )
+
+
+def write(file: BinaryIO, dump: Dump, allow_pickle: bool) -> None:
+    """Write `dump` to a new file, chunk by chunk."""
+    streams: dict[str, Stream] = {}
+
+    def name_array(stream: Stream, hint: str) -> str:
+        name = f"{len(streams):04}-{re.sub(r'[^A-Za-z0-9_]', '', hint)[:40]}.npy"
+        streams[name] = stream
+        return name
+
+    described = json.dumps(manifest.to_json(dump, name_array, allow_pickle))
+    total = sum(stream.nbytes for stream in streams.values())
+    with zipfile.ZipFile(file, "w") as archive, _progress("saving", total) as bar:
+        archive.comment = _MARK
+        archive.writestr(zipfile.ZipInfo(_MANIFEST), described)
+        for name, stream in streams.items():
+            with archive.open(zipfile.ZipInfo(name), "w", force_zip64=True) as member:
+                header = {"descr": stream.dtype.str, "fortran_order": False, "shape": stream.shape}
+                np.lib.format.write_array_header_1_0(member, header)
+                for chunk in stream.chunks():
+                    bar.update(member.write(raw_bytes(chunk)))
+
+
+@contextlib.contextmanager
+def opened(path: Path, allow_pickle: bool) -> Iterator[Dump]:
+    """The dump in a snapshot. Each stream checks its checksum before its last chunk."""
+    with open(os.path.expanduser(path), "rb") as file, reading(os.fspath(path)):
+        reader = _Reader(file)
+        described = json.loads(reader.content(_MANIFEST))
+        check_version(described)
+        dump = manifest.from_json(described, reader.stream, allow_pickle)
+        with _progress("loading", reader.size) as reader.bar:
+            try:
+                yield dump
+            except Damaged:
+                raise
+            except Exception:
+                reader.verify_unfinished()  # Damage may show before the checksum is reached.
+                raise
+
+
+def _progress(verb: str, total: int) -> Any:
+    return tqdm(desc=verb, total=total, unit="B", unit_scale=True, delay=1, disable=None)
+
+
+class _Reader:
+    """Finds members with `zipfile`, and reads them without its copies."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self.size = os.fstat(file.fileno()).st_size
+        self.bar: Any = None
+        self._file = file
+        self._unfinished: set[str] = set()
+        self._check_ends()
+        try:
+            self._members = {info.filename: info for info in zipfile.ZipFile(file).infolist()}
+        except (zipfile.BadZipFile, NotImplementedError, OSError, ValueError) as error:
+            raise Damaged(error) from None
+
+    def _check_ends(self) -> None:
+        head = self._read(0, _LOCAL_HEADER.size + len(_MARK))
+        tail = self._read(max(0, self.size - _END_RECORD_SIZE - len(_MARK)), self.size)
+        if tail.endswith(_MARK) and self.size > len(head):
+            return
+        name = head[_LOCAL_HEADER.size :]
+        if not (b"PK\3\4".startswith(head[:4]) and _MARK.startswith(name)):
+            raise ValueError("it is not a snapshot of rllib_mabuffers, but a foreign file")
+        if not tail.startswith(b"PK\5\6"):
+            raise ValueError(f"the snapshot is truncated: it breaks off after {self.size} bytes")
+
+    def _read(self, start: int, count: int) -> bytes:
+        self._file.seek(start)
+        return self._file.read(min(count, self.size - start))
+
+    def _extent(self, name: str) -> tuple[int, int]:
+        """Where a member's content starts, and its size. It lies within the file."""
+        info = self._members.get(name)
+        if info is None or not 0 <= info.header_offset <= self.size - _LOCAL_HEADER.size:
+            raise Damaged(f"{name} is missing")
+        magic, *lengths = _LOCAL_HEADER.unpack(self._read(info.header_offset, _LOCAL_HEADER.size))
+        start = info.header_offset + _LOCAL_HEADER.size + sum(lengths)
+        if magic != b"PK\3\4" or start + info.file_size > self.size:
+            raise Damaged(f"{name} does not fit in the file")
+        return start, info.file_size
+
+    def _check(self, name: str, checksum: int) -> None:
+        if checksum != self._members[name].CRC:
+            raise Damaged(f"{name} fails its checksum")
+
+    def content(self, name: str) -> bytes:
+        content = self._read(*self._extent(name))
+        self._check(name, crc32(content))
+        return content
+
+    def stream(self, name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Stream:
+        start, size = self._extent(name)
+        header = self._read(start, 10 + int.from_bytes(self._read(start + 8, 2), "little"))
+        if dtype.kind in "OVT" or not shape or any(type(n) is not int or n < 0 for n in shape):
+            raise Damaged(f"{name} has no usable dtype and shape")
+        width = math.prod(shape[1:]) * dtype.itemsize
+        if len(header) + shape[0] * width != size:
+            raise Damaged(f"{name} does not have the size that its header states")
+
+        def chunks() -> Iterator[Array]:
+            self._unfinished.add(name)
+            checksum, scratch = crc32(header), None
+            for run in ring.chunks([slice(0, shape[0])], width):
+                if scratch is None:
+                    scratch = np.empty((run.stop, *shape[1:]), dtype)
+                chunk = scratch[: run.stop - run.start]
+                self._file.seek(start + len(header) + run.start * width)
+                assert isinstance(self._file, io.BufferedReader)
+                self.bar.update(self._file.readinto(raw_bytes(chunk)))
+                checksum = crc32(raw_bytes(chunk), checksum)
+                if run.stop == shape[0]:
+                    self._check(name, checksum)
+                yield chunk
+            self._unfinished.discard(name)
+
+        return Stream(dtype, shape, chunks)
+
+    def verify_unfinished(self) -> None:
+        """Check the members that were being read."""
+        for name in self._unfinished:
+            start, size = self._extent(name)
+            checksum = 0
+            for run in ring.chunks([slice(start, start + size)], 1):
+                checksum = crc32(self._read(run.start, run.stop - run.start), checksum)
+            self._check(name, checksum)
