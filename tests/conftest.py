@@ -1,6 +1,6 @@
-import random
-
 from examples import local_ray
+
+import random
 
 import numpy as np
 import pytest

@@ -37,6 +37,7 @@ def old_stack(config, env, **buffer):
         .training(
             num_steps_sampled_before_learning_starts=20,
             train_batch_size=16,
+            train_batch_size_per_learner=16,
             replay_buffer_config={"capacity": 1000, "min_sample_size": 16, **buffer},
         )
     )

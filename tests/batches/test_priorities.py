@@ -111,15 +111,19 @@ def test_errors_past_a_cut_off_sequence_are_ignored():
 @pytest.mark.parametrize("alpha", [0, 0.6, 1])
 @pytest.mark.parametrize("capacity", [7, 64, 601])
 def test_draws_follow_the_priorities(alpha, capacity):
-    rng = np.random.default_rng(0)
-    buffer = prioritized(capacity, alpha=alpha, beta=0.4)
-    buffer.add(steps(np.zeros(capacity + 5)))
-    priorities = rng.uniform(0.2, 5, capacity)
-    buffer.update_priorities({P: (np.arange(5, capacity + 5), priorities)})
-    batch = buffer.sample(200_000)[P]
-    drawn, mass = batch["batch_indexes"] - 5, priorities**alpha
-    counts = np.bincount(drawn, minlength=capacity)
-    assert stats.chisquare(counts, mass / mass.sum() * len(drawn)).pvalue > 0.001
+    """Over many seeds, a right sampler's chi-square p-values are uniform."""
+    priorities = np.random.default_rng(99).uniform(0.2, 5, capacity)
+    shares = priorities**alpha / (priorities**alpha).sum()
+    p_values = []
+    for seed in range(30):
+        buffer = prioritized(capacity, alpha=alpha, beta=0.4, seed=seed)
+        buffer.add(steps(np.zeros(capacity + 5)))
+        buffer.update_priorities({P: (np.arange(5, capacity + 5), priorities)})
+        batch = buffer.sample(100_000)[P]
+        drawn = batch["batch_indexes"] - 5
+        counts = np.bincount(drawn, minlength=capacity)
+        p_values.append(stats.chisquare(counts, shares * len(drawn)).pvalue)
+    assert stats.kstest(p_values, "uniform").pvalue > 0.001
     expected = (priorities[drawn] / priorities.min()) ** (-alpha * 0.4)
     np.testing.assert_allclose(batch["weights"], expected)
 

@@ -1,0 +1,66 @@
+"""Timing, memory and tables, as every benchmark takes and prints them."""
+
+import multiprocessing
+import os
+import platform
+import statistics
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+PLOTS = Path(__file__).parent.parent / "docs" / "plots"
+
+
+def in_turn(
+    calls: Mapping[str, Callable[[], object]], rounds: int = 9, seconds: float = 0.15
+) -> dict[str, float]:
+    """Microseconds a call: the median of `rounds`, in each of which every call has a turn."""
+    timings: dict[str, list[float]] = {name: [] for name in calls}
+    for call in calls.values():
+        call()
+    for _ in range(rounds):
+        for name, call in calls.items():
+            count, start = 0, time.perf_counter()
+            while (elapsed := time.perf_counter() - start) < seconds:
+                call()
+                count += 1
+            timings[name].append(elapsed / count * 1e6)
+    return {name: statistics.median(values) for name, values in timings.items()}
+
+
+def resident() -> int:
+    """This process's resident bytes."""
+    return psutil.Process().memory_info().rss
+
+
+def in_new_process(function: Callable[..., Any], *args: Any) -> Any:
+    """The result of a call that has a process to itself."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *args).result()
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    """Print a Markdown table."""
+
+    def cell(value: Any) -> str:
+        if isinstance(value, float):
+            return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+        return "" if value is None else str(value)
+
+    for row in [header, ["---"] * len(header), *rows]:
+        print("| " + " | ".join(map(cell, row)) + " |")
+    print(flush=True)
+
+
+def print_machine() -> None:
+    """Say what the figures were measured on."""
+    name = platform.processor()
+    if (info := Path("/proc/cpuinfo")).exists():
+        lines = [line for line in info.read_text().splitlines() if line.startswith("model name")]
+        name = lines[0].partition(": ")[2] if lines else name
+    memory = psutil.virtual_memory().total / 2**30
+    print(f"{name}, {os.cpu_count()} cores, {memory:.0f} GiB, Python {platform.python_version()}\n")

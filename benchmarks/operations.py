@@ -1,0 +1,69 @@
+"""Add, sample and update on full prioritized buffers: ours beside its peers, in turn."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from .measure import in_new_process, in_turn, print_machine, print_table, resident
+from .peers import PEERS, filled, make_rows
+
+CAPACITY = 2**20
+
+
+def operations(peer: Any) -> dict[str, Callable[[], object]]:
+    one, many = peer.wrap(make_rows(1)), peer.wrap(make_rows(64))
+    # Errors never repeat for an id: a tree may stop early where a value has not changed.
+    errors = itertools.cycle(np.random.default_rng(0).random((1009, 256)) + 0.01)
+    rounds: list[Any] = []
+
+    def update(count: int) -> None:
+        """Each call has other ids, so that the tree is no warmer than in training."""
+        if not rounds:  # Drawn late: the timed adds would have evicted earlier ones.
+            rounds.extend([0, peer.sample(min(65536, peer.capacity // 8)).copy()])
+        start = rounds[0] = (rounds[0] + 256) % len(rounds[1])
+        peer.update(rounds[1][start : start + count], next(errors)[:count])
+
+    def cycle() -> None:
+        peer.add(many)
+        peer.update(peer.sample(256), next(errors))
+
+    return {
+        "add 1": lambda: peer.add(one),
+        "add 64": lambda: peer.add(many),
+        "sample 32": lambda: peer.sample(32),
+        "sample 256": lambda: peer.sample(256),
+        "update 32": lambda: update(32),
+        "update 256": lambda: update(256),
+        "cycle": cycle,
+    }
+
+
+def bytes_per_row(name: str, capacity: int) -> float:
+    filled(name, 256)  # Imports and compiled code are not the rows' memory.
+    before = resident()
+    peer = filled(name, capacity)
+    return (resident() - before) / peer.capacity
+
+
+def main() -> None:
+    print_machine()
+    memory = {name: in_new_process(bytes_per_row, name, CAPACITY) for name in PEERS}
+    calls = {name: operations(filled(name, CAPACITY)) for name in PEERS}
+    figures = {op: in_turn({name: calls[name][op] for name in PEERS}) for op in calls["ours"]}
+    for op in ("update 32", "update 256"):
+        del figures[op]["bare NumPy"]
+    figures["bytes a row"] = memory
+    print("Microseconds a call, and resident bytes a row:\n")
+    print_table(["", *figures], [[n, *(f.get(n) for f in figures.values())] for n in PEERS])
+    print("As multiples of ours:\n")
+    ratios = {
+        name: [f[name] / f["ours"] if name in f else None for f in figures.values()]
+        for name in list(PEERS)[1:]
+    }
+    print_table(["", *figures], [[name, *values] for name, values in ratios.items()])
+
+
+if __name__ == "__main__":
+    main()
