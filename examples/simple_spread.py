@@ -4,7 +4,7 @@ from examples import local_ray
 
 import argparse
 
-from mpe2 import simple_spread_v3
+from mpe2 import simple_spread_v4
 from ray import tune
 from ray.rllib.algorithms.dqn import DQNConfig
 from ray.rllib.env.wrappers.pettingzoo_env import ParallelPettingZooEnv
@@ -18,7 +18,7 @@ def main() -> None:
     iterations = parser.parse_args().iterations
 
     local_ray.start()
-    tune.register_env("spread", lambda _: ParallelPettingZooEnv(simple_spread_v3.parallel_env()))
+    tune.register_env("spread", lambda _: ParallelPettingZooEnv(simple_spread_v4.parallel_env()))
     algo = (
         DQNConfig()
         .environment("spread")

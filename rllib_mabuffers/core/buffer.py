@@ -60,6 +60,11 @@ class Buffer:
         with atomic.replacing(path) as file, self._lock:
             snapshot.write(file, self._whole_dump(), allow_pickle)
 
+    def _load(self, path: snapshot.Path, *, allow_pickle: bool = False) -> None:
+        """As `set_state`, from a snapshot."""
+        with snapshot.opened(path, allow_pickle) as dump:
+            self._adopt(dump)
+
     @classmethod
     def _from_dump(cls, dump: Dump, overrides: Mapping[str, Any]) -> "Buffer":
         buffer = cls(**{**dump["options"], "seed": 0, **overrides})

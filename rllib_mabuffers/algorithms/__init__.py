@@ -1,0 +1,1 @@
+"""DQN, SAC and Ape-X, built on this package's buffers."""

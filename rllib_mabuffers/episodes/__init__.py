@@ -1,0 +1,1 @@
+"""RLlib buffers that are fed episodes: the default API stack."""

@@ -1,0 +1,77 @@
+"""How RLlib's learners take samples and give errors back."""
+
+import inspect
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from ray.rllib.utils.metrics import TD_ERROR_KEY
+from ray.rllib.utils.minibatch_utils import ShardEpisodesIterator
+from ray.rllib.utils.numpy import convert_to_numpy
+
+from ..core.data import Array
+
+
+def take_td_errors(learner_results: Iterable[dict[Any, Any]]) -> dict[Hashable, Array]:
+    """Remove the TD errors from each learner's results, and join them module by module."""
+    parts: dict[Hashable, list[Array]] = {}
+    for result in learner_results:
+        for module_id, metrics in result.items():
+            if isinstance(metrics, dict) and TD_ERROR_KEY in metrics:
+                series = convert_to_numpy(metrics.pop(TD_ERROR_KEY).peek())
+                parts.setdefault(module_id, []).extend(map(np.atleast_1d, series))
+    return {module_id: np.concatenate(arrays) for module_id, arrays in parts.items() if arrays}
+
+
+def columnar_is_same(config: Any) -> bool:
+    """Whether the learner connector is RLlib's default, which a columnar batch may skip.
+
+    Recurrent modules need episodes in any case. A learner class of the user's may change the
+    connector as it is built, so one that overrides `build` counts as having done so.
+    """
+    builders = (type(config).build_learner_connector, config.learner_class.build)
+    return (
+        config._learner_connector is None
+        and config.add_default_connectors_to_learner_pipeline
+        and all(build.__module__.startswith(("ray.", "rllib_mabuffers.")) for build in builders)
+    )
+
+
+def learners_of_caller() -> int:
+    """How many learners the algorithm has that is building a buffer right now, else 1.
+
+    With several learners, errors come back in another order than the episodes went out, and
+    RLlib tells the buffer neither that order nor the number. Its own frame is the one place
+    to find it without changing RLlib.
+    """
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name == "_create_local_replay_buffer_if_necessary":
+            return max(1, int(frame.f_locals["self"].config.num_learners or 1))
+        frame = frame.f_back
+    return 1
+
+
+@dataclass
+class _StandIn:
+    """As much of an episode as RLlib needs to deal it to a learner."""
+
+    index: int
+    steps: range
+
+    def __len__(self) -> int:
+        return len(self.steps)
+
+    def __getitem__(self, part: Any) -> "_StandIn":
+        return replace(self, steps=self.steps[part])
+
+    def slice(self, part: Any, **_: Any) -> "_StandIn":
+        return self[part]
+
+
+def dealt(lengths: Sequence[int], num_learners: int) -> tuple[Array, Array]:
+    """(episode, length) of each piece that the learners get, in the order of their errors."""
+    episodes = [_StandIn(index, range(length)) for index, length in enumerate(lengths)]
+    pieces = [piece for hand in ShardEpisodesIterator(episodes, num_learners) for piece in hand]
+    return np.array([piece.index for piece in pieces]), np.array([len(piece) for piece in pieces])
