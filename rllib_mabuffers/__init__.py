@@ -7,19 +7,41 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .algorithms.dqn import DQN as DQN
+    from .algorithms.dqn import DQNConfig as DQNConfig
+    from .algorithms.registry import register as register
+    from .algorithms.sac import SAC as SAC
+    from .algorithms.sac import SACConfig as SACConfig
     from .batches.lockstep import timeslices as timeslices
     from .batches.mixin import MultiAgentMixInReplayBuffer as MultiAgentMixInReplayBuffer
     from .batches.prioritized import (
         MultiAgentPrioritizedReplayBuffer as MultiAgentPrioritizedReplayBuffer,
     )
     from .batches.uniform import MultiAgentReplayBuffer as MultiAgentReplayBuffer
+    from .episodes.prioritized import (
+        MultiAgentPrioritizedEpisodeReplayBuffer as MultiAgentPrioritizedEpisodeReplayBuffer,
+    )
+    from .episodes.prioritized import (
+        PrioritizedEpisodeReplayBuffer as PrioritizedEpisodeReplayBuffer,
+    )
+    from .episodes.uniform import EpisodeReplayBuffer as EpisodeReplayBuffer
+    from .episodes.uniform import MultiAgentEpisodeReplayBuffer as MultiAgentEpisodeReplayBuffer
     from .loading import load as load
 
 _HOMES = {
+    "DQN": "algorithms.dqn",
+    "DQNConfig": "algorithms.dqn",
+    "EpisodeReplayBuffer": "episodes.uniform",
+    "MultiAgentEpisodeReplayBuffer": "episodes.uniform",
     "MultiAgentMixInReplayBuffer": "batches.mixin",
+    "MultiAgentPrioritizedEpisodeReplayBuffer": "episodes.prioritized",
     "MultiAgentPrioritizedReplayBuffer": "batches.prioritized",
     "MultiAgentReplayBuffer": "batches.uniform",
+    "PrioritizedEpisodeReplayBuffer": "episodes.prioritized",
+    "SAC": "algorithms.sac",
+    "SACConfig": "algorithms.sac",
     "load": "loading",
+    "register": "algorithms.registry",
     "timeslices": "batches.lockstep",
 }
 

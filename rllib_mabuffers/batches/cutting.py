@@ -7,6 +7,7 @@ import numpy as np
 from ..core.data import PRIVATE, Array, assign, map_leaves, select, spread
 from ..core.errors import Warner
 from ..core.kernel import kernel
+from ..core.selector import mean_priorities
 from ..core.spans import Lengths, expand
 from ..core.table import Items, Part
 from .fragment import BEGINS, STATE_IN, Fragment, check_states, flat_column, row_weights
@@ -81,8 +82,7 @@ def _mean_weights(fragment: Fragment, lengths: Lengths, settings: Settings) -> A
     weights = row_weights(fragment)
     if weights is None or lengths is None:
         return weights
-    shares: Array = weights / lengths.repeat(lengths)
-    return np.add.reduceat(shares, lengths.cumsum() - lengths)
+    return mean_priorities(len(lengths), [(weights, lengths)])
 
 
 def _sequences(policy_id: Hashable, fragment: Fragment, settings: Settings, warn: Warner) -> Items:

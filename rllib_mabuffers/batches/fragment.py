@@ -15,7 +15,7 @@ from ray.rllib.policy.sample_batch import (
 
 from ..core.data import PRIVATE, Array, Data, assign, blank, leaves, map_leaves, select
 from ..core.errors import Warner, located
-from ..core.selector import check_priorities
+from ..core.selector import informative
 from ..core.spans import expand
 from ..plugin.sample_batches import columns_of
 
@@ -165,6 +165,4 @@ def flat_column(fragment: Fragment, name: str) -> Array | None:
 def row_weights(fragment: Fragment) -> Array | None:
     """The `weights` column, unless it is absent or RLlib's placeholder of all ones."""
     weights = flat_column(fragment, "weights")
-    if weights is None or not np.count_nonzero(weights != 1):
-        return None
-    return check_priorities(weights, "column 'weights'")
+    return None if weights is None else informative(weights)

@@ -10,6 +10,7 @@ from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 from ..core import options
 from ..core.data import PRIVATE, Array, select
 from ..core.errors import Warner, located
+from ..core.selector import mean_priorities
 from ..core.table import Items, Part
 from .cutting import split
 from .dressing import plain_batch
@@ -75,8 +76,7 @@ def cut_lockstep(
     firsts, steps = split(new_episode, limit)
     item_of_step = np.arange(len(steps)).repeat(steps)
 
-    parts, done = {}, 0
-    weight_sums, weight_counts = np.zeros((2, len(steps)))
+    parts, ranked, done = {}, [], 0
     for (policy_id, fragment), agent, weight in zip(
         fragments.items(), agents, weights, strict=True
     ):
@@ -91,14 +91,12 @@ def cut_lockstep(
         if limit > 1:
             data[OFFSET] = (step - firsts[item]).astype(np.int32)
         if fragment.rows > 1:
-            data = select(data, np.lexsort((step,) if agent is None else (agent, step)))
+            order = np.lexsort((step,) if agent is None else (agent, step))
+            data, weight = select(data, order), None if weight is None else weight[order]
         parts[policy_id] = Part(data, fragment.rows, lengths)
         if weight is not None:
-            weight_sums += np.bincount(item, weight, len(steps))
-            weight_counts += lengths
-    priorities = np.full(len(steps), np.nan)
-    np.divide(weight_sums, weight_counts, out=priorities, where=weight_counts > 0)
-    return Items(len(steps), parts, steps, priorities)
+            ranked.append((weight, lengths))
+    return Items(len(steps), parts, steps, mean_priorities(len(steps), ranked) if ranked else None)
 
 
 def _coordinates(fragment: Fragment) -> tuple[Array, Array, Array | None]:

@@ -206,5 +206,5 @@ class PolicyBuffer:
     def _restore(self, dump: Dump) -> None:
         self._table.restore(dump["table"])
         self._unfinished = Unfinished.restored(dump["unfinished"])
-        self._reports = Reports.restored(dump["reports"], self._table.selector)
+        self._reports = Reports.restored(dump["reports"], self._table.selector.tail)
         self._sampled, self._last_length = int(dump["sampled"]), int(dump["last_length"])

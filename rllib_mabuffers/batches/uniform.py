@@ -12,12 +12,11 @@ from ..core import options
 from ..core.buffer import Buffer
 from ..core.data import Array, concatenate, select
 from ..core.errors import located, reading
-from ..core.selector import check_priorities
 from ..core.storage import Storage
 from ..core.stream import Dump
 from ..core.table import Items
 from ..plugin.naming import AnswersToItsName
-from ..plugin.options import arguments
+from ..plugin.options import arguments, given_weight
 from .cutting import as_items, cut
 from .fragment import Fragment, as_multi_agent, label, read_fragments, row_weights
 from .lockstep import cut_lockstep
@@ -273,14 +272,15 @@ class MultiAgentReplayBuffer(Buffer, rllib.MultiAgentReplayBuffer, metaclass=Ans
         for part in items.parts.values():
             part.data.pop("weights", None)
             part.data.pop("batch_indexes", None)
-        if weight is not None and isinstance(weight, Mapping):
-            weight = weight.get(key)
         if weight is None:
             return items
-        checked = check_priorities(weight, f"{label(key)}: weight")
-        if len(checked) != 1:
-            raise ValueError(f"{label(key)}: weight must be one number, got {len(checked)}")
-        return items._replace(priorities=checked.repeat(items.number))
+        try:
+            priority = given_weight(weight, key)
+        except ValueError as error:
+            raise located(label(key), error) from None
+        if priority is None:
+            return items
+        return items._replace(priorities=np.full(items.number, priority))
 
     def _watch_lengths(self, longest: int) -> None:
         length = self._options.replay_sequence_length

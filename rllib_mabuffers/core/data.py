@@ -70,7 +70,7 @@ def select(values: Any, index: Any) -> Any:
 
 def row_shape(values: Any) -> Any:
     """A column's structure, with the shape of one row in place of each array."""
-    return map_leaves(lambda leaf: list(leaf.shape[1:]), values)
+    return list(values.shape[1:]) if type(values) is np.ndarray else map_leaves(row_shape, values)
 
 
 def blank(name: str, like: Any, count: int) -> Any:
@@ -104,11 +104,11 @@ def concatenate(pieces: Sequence[tuple[Data, int]]) -> Data:
         if name in REQUIRED and name not in pieces[-1][0]:
             raise ValueError(f"column {name!r} is missing, but earlier rows have it")
         parts = [data[name] if name in data else blank(name, like, n) for data, n in pieces]
+        shape = row_shape(like)
         for part in parts:
-            if row_shape(part) != row_shape(like):
+            if row_shape(part) != shape:
                 raise ValueError(
-                    f"column {name!r} has rows of shape {row_shape(part)}, "
-                    f"expected {row_shape(like)}"
+                    f"column {name!r} has rows of shape {row_shape(part)}, expected {shape}"
                 )
         joined[name] = map_leaves(lambda *arrays: np.concatenate(arrays), *parts)
     return joined

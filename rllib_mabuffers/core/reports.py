@@ -39,9 +39,11 @@ class Reports:
         ]
 
     @classmethod
-    def restored(cls, dump: list[Dump], selector: Selector) -> "Reports":
-        reports = cls()
+    def restored(cls, dump: list[Dump], issued: int) -> "Reports":
+        """The reports in a dump, on items with ids below `issued`."""
+        reports, items = cls(), Selector()
+        items.advance(0, issued)
         for node in dump:
-            checked = selector.check_update(node["ids"].read(), node["errors"].read())
+            checked = items.check_update(node["ids"].read(), node["errors"].read())
             reports._latest[node["key"]] = checked
         return reports

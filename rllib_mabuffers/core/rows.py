@@ -61,20 +61,28 @@ class Rows:
             raise self._refusal(name, error) from None
         return StagedRows(staged, values, count, size)
 
-    def commit(self, staged: StagedRows, position: int) -> None:
-        """Store staged rows from `position` on: at the tail, or over rows that are held."""
+    def commit(self, staged: StagedRows) -> None:
+        """Store staged rows at the tail."""
         self.columns, values, count, self.size = staged
         if count:
-            first = position % self.size
+            first = self.tail % self.size
             if first + count <= self.size:
                 run = slice(first, first + count)
                 for name, column in self.columns.items():
                     column.put(run, values[name])
             else:
                 for name, column in self.columns.items():
-                    _put(column, self.size, position, values[name], count)
-            if position + count > self.tail:
-                self.tail = position + count
+                    _put(column, self.size, self.tail, values[name], count)
+            self.tail += count
+
+    def commit_at(self, staged: StagedRows, slots: list[int]) -> None:
+        """Store staged rows one by one, in a ring that is used as an array and never wraps."""
+        self.columns, values, count, self.size = staged
+        for name, column in self.columns.items():
+            for row, slot in enumerate(slots):
+                own = values[name] if count == 1 else select(values[name], slice(row, row + 1))
+                column.put(slice(slot, slot + 1), own)
+        self.tail = max(self.tail, max(slots) + 1)
 
     def read(self, positions: Array, names: Iterable[str] | None = None) -> Data:
         """A copy of the rows at `positions`, which must be held."""
@@ -86,7 +94,8 @@ class Rows:
     def array(self, name: str) -> Array:
         """The ring itself of a plain column, for kernels. It lasts until the next commit."""
         column = self.columns[name]
-        assert isinstance(column, ArrayColumn)
+        if not isinstance(column, ArrayColumn):
+            raise self._refusal(name, ValueError("is not an array"))
         return column.array
 
     def dump(self) -> Dump:
@@ -177,7 +186,7 @@ def _put(column: Column, size: int, position: int, admitted: Any, count: int) ->
 
 def _loose_rows(data: Data, count: int) -> Rows:
     rows = Rows(Storage(), "an unfinished item")
-    rows.commit(rows.stage(data, count, count), 0)
+    rows.commit(rows.stage(data, count, count))
     return rows
 
 

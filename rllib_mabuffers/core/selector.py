@@ -1,6 +1,6 @@
 """Which items are held, and which of them a draw picks: evenly, or by priority."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -207,6 +207,23 @@ def check_priorities(values: Any, name: str) -> Array:
     if (bad := _first_unfit(priorities)) >= 0:
         raise ValueError(f"{name} must be finite and not negative, got {priorities[bad]}")
     return priorities
+
+
+def informative(weights: Array) -> Array | None:
+    """A `weights` column as priorities, unless it is RLlib's placeholder of all ones."""
+    return check_priorities(weights, "column 'weights'") if np.count_nonzero(weights != 1) else None
+
+
+def mean_priorities(number: int, parts: Iterable[tuple[Array | None, Array | None]]) -> Array:
+    """The mean for each of `number` items over (row priorities, rows an item); NaN for none."""
+    sums, counts = np.zeros((2, number))
+    for priorities, lengths in parts:
+        if priorities is not None:
+            rows = np.ones(number, np.int64) if lengths is None else lengths
+            sums += np.bincount(np.arange(number).repeat(rows), priorities, number)
+            counts += rows
+    means: Array = np.divide(sums, counts, out=np.full(number, np.nan), where=counts > 0)
+    return means
 
 
 @kernel

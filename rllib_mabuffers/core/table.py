@@ -44,6 +44,10 @@ class Group:
         self.selector = selector
         """Draws single rows. Its ids are their positions."""
 
+    @property
+    def nbytes(self) -> int:
+        return self.rows.nbytes + self.selector.nbytes
+
     def locate(self, ids: Array) -> tuple[Array, Lengths]:
         """The positions of the rows of items `ids`, and how many each has."""
         if self.spans.one_each:
@@ -106,8 +110,7 @@ class Table:
 
     @property
     def nbytes(self) -> int:
-        held = sum(group.rows.nbytes + group.selector.nbytes for group in self.groups.values())
-        return held + self.selector.nbytes
+        return sum(group.nbytes for group in self.groups.values()) + self.selector.nbytes
 
     def add(self, items: Items) -> None:
         """Stage and commit."""
@@ -147,7 +150,7 @@ class Table:
         for key, (group, rows) in groups.items():
             self.groups[key] = group
             group.spans.append(number, parts[key].lengths)
-            group.rows.commit(rows, group.rows.tail)
+            group.rows.commit(rows)
         for key, group in self.groups.items():
             part = parts.get(key)
             if part is None:

@@ -1,11 +1,12 @@
 """RLlib's option names, in all the spellings that its configs use."""
 
 import difflib
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any
 
 from ..core import options
 from ..core.errors import Warner
+from ..core.selector import check_priorities
 
 DEFAULT_BETA = 0.4
 """Setting a buffer's type drops RLlib's default, and `sample(beta=None)` follows."""
@@ -62,3 +63,15 @@ def arguments(scope: Mapping[str, Any]) -> dict[str, Any]:
     """All of a constructor's arguments by name, from ``locals()`` on its first line."""
     named = {k: v for k, v in scope.items() if k not in ("self", "kwargs", "__class__")}
     return {**named, **scope["kwargs"]}
+
+
+def given_weight(weight: Any, policy_id: Hashable) -> float | None:
+    """A policy's share of `add`'s `weight`: one number, a dict of them by policy, or None."""
+    if weight is not None and isinstance(weight, Mapping):
+        weight = weight.get(policy_id)
+    if weight is None:
+        return None
+    checked = check_priorities(weight, "weight")
+    if len(checked) != 1:
+        raise ValueError(f"weight must be one number, got {len(checked)}")
+    return float(checked[0])

@@ -1,0 +1,86 @@
+"""What our DQN and SAC configs add to RLlib's."""
+
+from typing import Any, Self
+
+from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
+
+from ..batches.prioritized import MultiAgentPrioritizedReplayBuffer
+from ..batches.uniform import MultiAgentReplayBuffer
+from ..core import options
+from ..episodes.prioritized import MultiAgentPrioritizedEpisodeReplayBuffer
+from ..plugin.types import buffer_class
+
+
+class ReplayConfig(AlgorithmConfig):
+    """Goes before RLlib's config among the bases."""
+
+    replay_buffer_config: dict[str, Any]
+
+    def __init__(self, algo_class: type | None = None) -> None:
+        super().__init__(algo_class=algo_class)
+        self.replay_buffer_config["type"] = MultiAgentPrioritizedEpisodeReplayBuffer
+
+    def training(self, **kwargs: Any) -> Self:
+        """As RLlib's. In `replay_buffer_config`, a short name as `type` means our class."""
+        given = kwargs.get("replay_buffer_config")
+        if isinstance(given, dict):
+            if "type" in given:
+                kwargs["replay_buffer_config"] = given | {"type": buffer_class(given["type"])}
+            # A setting replaces the one before it, in whichever spelling that was.
+            self.replay_buffer_config = {
+                key: value
+                for key, value in self.replay_buffer_config.items()
+                if f"prioritized_replay_{key}" not in given
+                and key.removeprefix("prioritized_replay_") not in given
+            }
+        super().training(**kwargs)
+        return self
+
+    def validate(self) -> None:
+        buffer = self.replay_buffer_config
+        kind = buffer["type"] = buffer_class(buffer["type"])
+        if self.enable_env_runner_and_connector_v2:
+            if issubclass(kind, MultiAgentReplayBuffer):
+                raise ValueError(
+                    f"{kind.__name__} is for RLlib's old API stack. On the default stack, use "
+                    "MultiAgentEpisodeReplayBuffer or MultiAgentPrioritizedEpisodeReplayBuffer"
+                )
+            if kind.__module__.startswith("ray."):  # RLlib takes its own classes only by name.
+                self._validate_with(type=kind.__name__)
+            else:
+                super().validate()
+            return
+        if kind is MultiAgentPrioritizedEpisodeReplayBuffer:  # The default, for this stack.
+            kind = buffer["type"] = MultiAgentPrioritizedReplayBuffer
+        if not issubclass(kind, MultiAgentReplayBuffer):
+            super().validate()
+            return
+        settings = kind(**buffer)._options
+        if settings.ranking is not None and settings.storage_unit == "sequences":
+            raise ValueError(
+                "RLlib's old API stack cannot update the priorities of padded sequences. Use "
+                "storage_unit='timesteps', or MultiAgentReplayBuffer"
+            )
+        if settings.lockstep and not self._is_frozen:
+            # Policies have different numbers of rows, and RLlib's other optimizer would cut
+            # them to the batch size and misalign their errors.
+            self.simple_optimizer = True
+        self._validate_with(replay_mode="independent", replay_sequence_length=1, replay_burn_in=0)
+
+    def _validate_with(self, **stand_ins: Any) -> None:
+        """RLlib's checks, without its refusal of options that our buffers do support."""
+        buffer, actual = self.replay_buffer_config, dict(self.replay_buffer_config)
+        buffer.update(stand_ins)
+        try:
+            super().validate()
+        finally:
+            buffer.clear()
+            buffer.update(actual)
+
+    def get_rollout_fragment_length(self, worker_index: int = 0) -> int:
+        """On the old stack, "auto" is long enough for a whole slice."""
+        length: int = super().get_rollout_fragment_length(worker_index)
+        if self.rollout_fragment_length == "auto" and not self.enable_env_runner_and_connector_v2:
+            wanted = self.replay_buffer_config.get("replay_sequence_length")
+            return max(length, options.optional_integer("replay_sequence_length", wanted, 0) or 1)
+        return length

@@ -1,0 +1,123 @@
+"""What our DQN and SAC add to RLlib's."""
+
+from typing import Any
+
+from ray.rllib.algorithms.dqn.dqn import calculate_rr_weights
+from ray.rllib.execution.rollout_ops import synchronous_parallel_sample
+from ray.rllib.utils import metrics as names
+from ray.rllib.utils.from_config import from_config
+
+from ..batches.uniform import MultiAgentReplayBuffer
+from ..episodes.prioritized import MultiAgentPrioritizedEpisodeReplayBuffer
+from ..episodes.uniform import MultiAgentEpisodeReplayBuffer
+from ..plugin.learners import columnar_is_same, take_td_errors
+from ..plugin.types import buffer_class
+from .checkpoints import ReplayInCheckpoints
+from .reporting import report_replay
+
+
+class OffPolicy(ReplayInCheckpoints):
+    """Goes before RLlib's algorithm among the bases."""
+
+    def _create_local_replay_buffer_if_necessary(self, config: Any) -> Any:
+        options = dict(config["replay_buffer_config"])
+        if options.get("no_local_replay_buffer"):
+            return None
+        kind = buffer_class(options.pop("type"))
+        if not issubclass(kind, MultiAgentReplayBuffer):
+            options["metrics_num_episodes_for_smoothing"] = (
+                config.metrics_num_episodes_for_smoothing
+            )
+        elif options.get("min_sample_size") is None:
+            # RLlib asks for `total_train_batch_size` rows and learns on `train_batch_size`.
+            options["min_sample_size"] = max(config.train_batch_size, config.total_train_batch_size)
+        return from_config(kind, options)
+
+    def step(self) -> dict[str, Any]:
+        results: dict[str, Any] = super().step()
+        buffer = self.local_replay_buffer
+        if isinstance(buffer, MultiAgentReplayBuffer | MultiAgentEpisodeReplayBuffer):
+            report_replay(results, buffer.stats(debug=True))
+        return results
+
+    def _run_one_training_iteration(self) -> Any:
+        results, context = super()._run_one_training_iteration()
+        if isinstance(self.local_replay_buffer, MultiAgentEpisodeReplayBuffer):
+            # Once an iteration is enough: they cost more than a sample does.
+            key = names.REPLAY_BUFFER_RESULTS
+            self.metrics.aggregate([self.local_replay_buffer.get_metrics()], key=key)
+            results[key] = self.metrics.peek(key)
+        return results, context
+
+    def training_step(self) -> Any:
+        if not isinstance(self.local_replay_buffer, MultiAgentEpisodeReplayBuffer):
+            return super().training_step()
+        rollouts, updates = calculate_rr_weights(self.config)
+        for _ in range(rollouts):
+            self._collect()
+        sampled = {
+            key: self.metrics.peek((names.ENV_RUNNER_RESULTS, key), default=default)
+            for key, default in [
+                (names.NUM_ENV_STEPS_SAMPLED_LIFETIME, 0),
+                (names.NUM_AGENT_STEPS_SAMPLED_LIFETIME, {}),
+            ]
+        }
+        steps, agent_steps = sampled.values()
+        if self.config.count_steps_by == "agent_steps":
+            steps = sum(agent_steps.values())
+        if steps < self.config.num_steps_sampled_before_learning_starts:
+            return None
+        trained = {module for _ in range(updates) for module in self._learn(sampled)}
+        with self._timed(names.SYNCH_WORKER_WEIGHTS_TIMER):
+            self.env_runner_group.sync_weights(
+                from_worker_or_learner_group=self.learner_group,
+                policies=trained - {names.ALL_MODULES},
+                inference_only=True,
+            )
+        return None
+
+    def _timed(self, timer: str) -> Any:
+        return self.metrics.log_time((names.TIMERS, timer))
+
+    def _collect(self) -> None:
+        with self._timed(names.ENV_RUNNER_SAMPLING_TIMER):
+            episodes, results = synchronous_parallel_sample(
+                worker_set=self.env_runner_group,
+                sample_timeout_s=self.config.sample_timeout_s,
+                _uses_new_env_runners=True,
+                _return_metrics=True,
+            )
+        self.metrics.aggregate(results, key=names.ENV_RUNNER_RESULTS)
+        with self._timed(names.REPLAY_BUFFER_ADD_DATA_TIMER):
+            self.local_replay_buffer.add(episodes)
+
+    def _learn(self, sampled: dict[str, Any]) -> list[Any]:
+        """One update from replay. Returns the keys of the learners' results."""
+        config, buffer = self.config, self.local_replay_buffer
+        request = {"n_step": config.n_step, "gamma": config.gamma, "batch_length_T": 0}
+        if self._module_is_stateful:
+            request["batch_length_T"] = config.model_config.get("max_seq_len", 0)
+            request |= {"lookback": 1, "min_batch_length_T": getattr(config, "burn_in_len", 0)}
+        with self._timed(names.REPLAY_BUFFER_SAMPLE_TIMER):
+            if self._module_is_stateful or not columnar_is_same(config):
+                ids, data = (
+                    None,
+                    {"episodes": buffer.sample(config.total_train_batch_size, **request)},
+                )
+            else:
+                batch = buffer.sample_batch(config.total_train_batch_size, **request)
+                batch.count = batch.agent_steps()  # As the learner counts episodes.
+                ids = {m: rows.pop("batch_indexes") for m, rows in batch.policy_batches.items()}
+                data = {"batch": batch}
+        with self._timed(names.LEARNER_UPDATE_TIMER):
+            results = self.learner_group.update(timesteps=sampled, **data)
+            errors = take_td_errors(results)
+            self.metrics.aggregate(results, key=names.LEARNER_RESULTS)
+        if isinstance(buffer, MultiAgentPrioritizedEpisodeReplayBuffer):
+            with self._timed(names.REPLAY_BUFFER_UPDATE_PRIOS_TIMER):
+                if ids is None:
+                    for module, values in errors.items():
+                        buffer.update_priorities(values, module)
+                else:
+                    buffer.update_priorities({m: (ids[m], values) for m, values in errors.items()})
+        return list(results[0])

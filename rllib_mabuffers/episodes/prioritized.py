@@ -1,0 +1,123 @@
+"""`MultiAgentPrioritizedEpisodeReplayBuffer`."""
+
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import numpy as np
+from ray.rllib.utils.replay_buffers import multi_agent_prioritized_episode_buffer as rllib
+
+from ..core.data import Array
+from ..core.errors import located
+from ..core.reports import Reports
+from ..core.stream import Dump, Stream
+from ..plugin.learners import dealt
+from .chunks import label
+from .request import Request
+from .sampling import Drawn, id_grid
+from .uniform import MultiAgentEpisodeReplayBuffer
+
+
+class MultiAgentPrioritizedEpisodeReplayBuffer(
+    MultiAgentEpisodeReplayBuffer, rllib.MultiAgentPrioritizedEpisodeReplayBuffer
+):
+    """Prioritized replay of episodes. Each row has a priority; if synchronized, each env step.
+
+    It takes the arguments of `MultiAgentEpisodeReplayBuffer`, and:
+
+    Args:
+        alpha: P(i) = p_i ** alpha / sum. 1 by default.
+        beta: The exponent of the importance weights where `sample` is given none, or a
+            schedule ``[[step, value], ...]`` over env steps added. 0.4 by default.
+        eps: An update sets p = |error| + eps. 1e-6 by default.
+    """
+
+    _prioritized = True
+
+    def __init__(self, capacity: int | float | str = 10000, **kwargs: Any) -> None:
+        super().__init__(capacity, **kwargs)
+        self._reports = Reports()
+        self._latest: dict[Hashable, tuple[Array, Array]] = {}
+        """For each module's latest sample, the ids and the lengths in the order of the errors."""
+
+    def update_priorities(self, priorities: Any, module_id: Hashable | None = None) -> None:
+        """Set priorities from TD errors.
+
+        Takes ``(td_errors, module_id)`` for that module's latest sample, or
+        ``{module_id: (batch_indexes, td_errors)}`` for any. A sequence's errors are combined
+        into the priority of the row that was drawn, leaving out padding and burn-in. If anything
+        is wrong a `ValueError` says what, and no priority changes.
+        """
+        given = priorities if isinstance(priorities, Mapping) else {module_id: [priorities]}
+        with self._lock:
+            updates = {}
+            for module, update in given.items():
+                selector = self._selector(module)
+                module = next(iter(self._latest), None) if module is None else module
+                try:
+                    if given is not priorities:
+                        update = self._in_latest(module, *update)
+                    elif not (isinstance(update, tuple | list) and len(update) == 2):
+                        raise ValueError("expected (batch_indexes, td_errors)")
+                    updates[module] = selector.check_update(
+                        update[0], update[1], lambda ids: ids != -1
+                    )
+                except ValueError as error:
+                    raise located(label(module), error) from None
+            if self._store.synchronized:
+                self._reports.apply(self._store.table.selector, updates)
+            else:
+                for module, checked in updates.items():
+                    self._selector(module).update(*checked)
+
+    def _in_latest(self, module: Hashable, errors: Any) -> tuple[Array, Any]:
+        """The ids that go with errors for the latest sample, in whichever shape they come."""
+        if module not in self._latest:
+            raise ValueError("there is no sample to update; call sample first")
+        ids, lengths = self._latest[module]
+        if ids.ndim == 2 and np.ndim(errors) == 1:
+            if len(errors) == len(ids):  # One a sequence.
+                return ids.max(axis=1), errors
+            if len(errors) == lengths.sum():  # One a step, from a module that is not recurrent.
+                return ids[np.arange(ids.shape[1]) < lengths[:, None]], errors
+        return ids, errors
+
+    def _draw(self, request: Request, num_learners: int) -> dict[Hashable, Drawn]:
+        sample = super()._draw(request, num_learners)
+        self._reports.clear()
+        if num_learners > 1 and sample:
+            everything = np.concatenate([drawn.lengths for drawn in sample.values()])
+            entries, piece_lengths = dealt(everything.tolist(), num_learners)
+        first = 0
+        for module, drawn in sample.items():
+            ids, lengths = drawn.ids.copy(), drawn.lengths
+            if num_learners > 1:
+                own = (entries >= first) & (entries < first + len(ids))
+                ids, lengths = ids[entries[own] - first], piece_lengths[own]
+            first += len(drawn.ids)
+            self._latest[module] = (
+                id_grid(ids, lengths, request) if request.length else ids,
+                lengths,
+            )
+        return sample
+
+    def _dump(self) -> Dump:
+        latest = [
+            {"key": module, "ids": Stream.of(ids), "lengths": Stream.of(lengths)}
+            for module, (ids, lengths) in self._latest.items()
+        ]
+        return super()._dump() | {"latest": latest, "reports": self._reports.dump()}
+
+    def _restore(self, dump: Dump) -> Callable[[], None]:
+        adopt_store = super()._restore(dump)
+        latest = {n["key"]: (n["ids"].read(), n["lengths"].read()) for n in dump.get("latest", ())}
+        issued = dump["episodes"]["table"]["selector"]["tail"]
+        reports = Reports.restored(dump.get("reports", []), issued)
+
+        def adopt() -> None:
+            adopt_store()
+            self._latest, self._reports = latest, reports
+
+        return adopt
+
+
+PrioritizedEpisodeReplayBuffer = MultiAgentPrioritizedEpisodeReplayBuffer

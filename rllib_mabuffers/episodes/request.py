@@ -1,0 +1,95 @@
+"""The arguments of `sample`."""
+
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from ..core import options
+from ..plugin.options import warn_of_unknown
+
+_MODES = ("independent", "synchronized", "lockstep")
+
+
+def is_synchronized(replay_mode: Any) -> bool:
+    """Whether a `replay_mode` asks for the same env steps for all modules."""
+    return options.choice("replay_mode", replay_mode, _MODES) != "independent"
+
+
+@dataclass
+class Request:
+    """Checked arguments. `length` is 0 where transitions are asked for, not sequences."""
+
+    count: int
+    length: int
+    lookback: int
+    burn_in: int
+    n_step: tuple[int, int]
+    gamma: float
+    beta: options.Schedule
+    synchronized: bool
+    modules: list[Hashable] | None
+    infos: bool
+    outputs: bool
+    to_numpy: bool
+
+
+def parse(
+    defaults: dict[str, Any],
+    num_items: Any = None,
+    *,
+    batch_size_B: Any = None,
+    batch_length_T: Any = None,
+    n_step: Any = 1,
+    gamma: Any = 0.99,
+    beta: Any = None,
+    include_infos: bool = False,
+    include_extra_model_outputs: bool = False,
+    replay_mode: Any = None,
+    modules_to_sample: Iterable[Hashable] | None = None,
+    lookback: Any = 0,
+    min_batch_length_T: Any = 0,
+    to_numpy: bool = False,
+    sample_episodes: bool = True,
+    **unknown: Any,
+) -> Request:
+    """Check them, taking what is left out from the buffer's options, `defaults`."""
+    if unknown:
+        warn_of_unknown("sample", unknown, parse.__annotations__)
+    if num_items is not None and batch_size_B is not None:
+        raise ValueError("give either num_items or batch_size_B, not both")
+    count = batch_size_B if num_items is None else num_items
+    length = defaults["batch_length_T"] if batch_length_T is None else batch_length_T
+    length = options.integer("batch_length_T", length, 0)
+    lookback = options.integer("lookback", lookback, 0)
+    burn_in = options.integer("min_batch_length_T", min_batch_length_T, 0)
+    horizons = _horizons(n_step)
+    if length <= 1 and not (length and lookback):
+        length = 0
+    elif horizons != (1, 1):
+        raise ValueError(f"n_step must be 1 when sequences are sampled, got {n_step!r}")
+    elif burn_in >= length:
+        raise ValueError(f"min_batch_length_T must be less than {length}, got {burn_in}")
+    if isinstance(modules_to_sample, str):
+        modules_to_sample = [modules_to_sample]
+    return Request(
+        count=options.integer("num_items", defaults["batch_size_B"] if count is None else count, 0),
+        length=length,
+        lookback=lookback,
+        burn_in=burn_in,
+        n_step=horizons,
+        gamma=options.number("gamma", gamma),
+        beta=defaults["beta"] if beta is None else options.schedule("beta", beta),
+        synchronized=is_synchronized(replay_mode or defaults["replay_mode"]),
+        modules=list(modules_to_sample) if modules_to_sample else None,
+        infos=include_infos,
+        outputs=include_extra_model_outputs,
+        to_numpy=to_numpy,
+    )
+
+
+def _horizons(n_step: Any) -> tuple[int, int]:
+    given = n_step if isinstance(n_step, list | tuple) else [1 if n_step is None else n_step] * 2
+    bounds = [options.integer("n_step", value) for value in given]
+    if len(bounds) != 2 or bounds[0] > bounds[1]:
+        raise ValueError(f"n_step must be a number or (lowest, highest), got {n_step!r}")
+    return bounds[0], bounds[1]

@@ -1,0 +1,52 @@
+"""Gymnasium's common spaces as plain values. RLlib's own encoding can hold pickles."""
+
+from typing import Any
+
+from gymnasium import spaces
+
+from ..core import cells
+
+_ARGUMENTS = {
+    "Box": ("low", "high", "shape", "dtype"),
+    "Discrete": ("n", "start"),
+    "MultiBinary": ("n",),
+    "MultiDiscrete": ("nvec", "dtype", "start"),
+}
+
+
+def encode(space: Any) -> bytes:
+    """`space` as a cell. One of another kind is left out: samples work without it."""
+    return cells.encode(_describe(space))
+
+
+def decode(cell: bytes) -> Any:
+    """The space that `encode` was given, or None."""
+    if cells.is_pickled(cell):
+        raise ValueError("a space is malformed")
+    return _build(cells.decode(cell))
+
+
+def _describe(space: Any) -> Any:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        is_dict = isinstance(space, spaces.Dict)
+        pairs = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
+        members = {key: _describe(member) for key, member in pairs}
+        plain = None not in members.values() and not cells.is_pickled(cells.encode(members))
+        return ["Dict" if is_dict else "Tuple", members] if plain else None
+    for kind, names in _ARGUMENTS.items():
+        if isinstance(space, getattr(spaces, kind)):
+            return [
+                kind,
+                {n: space.dtype.str if n == "dtype" else getattr(space, n) for n in names},
+            ]
+    return None
+
+
+def _build(described: Any) -> Any:
+    if described is None:
+        return None
+    kind, arguments = described
+    if kind in _ARGUMENTS:
+        return getattr(spaces, kind)(**arguments)
+    members = [(key, _build(member)) for key, member in arguments.items()]
+    return spaces.Dict(members) if kind == "Dict" else spaces.Tuple(m for _, m in members)

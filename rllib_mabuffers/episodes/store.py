@@ -1,0 +1,231 @@
+"""Everything that an episode buffer holds, and how chunks join it."""
+
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..core.data import Array
+from ..core.errors import located
+from ..core.runs import ABOUT, ENDING, Runs
+from ..core.selector import Ranking, mean_priorities
+from ..core.storage import Storage
+from ..core.stream import Dump, Stream
+from ..core.table import Items, Table
+from . import spaces
+from .arrivals import Arrivals
+from .chunks import Chunk, label
+
+
+class _OpenRun(NamedTuple):
+    module: Hashable
+    slot: int
+    t: int
+    last_step: int
+
+
+class _OpenEpisode(NamedTuple):
+    number: int
+    last_step: int
+    runs: dict[Hashable, _OpenRun]
+
+
+class _Plan:
+    """What an `add` will change."""
+
+    def __init__(self, store: "Store") -> None:
+        self.arrivals: dict[Hashable, Arrivals] = {}
+        self.episodes: dict[Hashable, _OpenEpisode | None] = {}
+        self.finished: list[int] = []
+        self.endings: list[tuple[_OpenRun, int]] = []
+        self.agents: dict[Hashable, int] = {}
+        self.added: list[tuple[Hashable, int, int, bool]] = []
+        self.next_step = store.table.selector.tail
+        self.next_episode = store.episodes_added
+
+
+class Store:
+    """One table whose items are env steps, with a group of linked rows for each module.
+
+    Priorities belong to the env steps if replay is synchronized, and otherwise to the rows.
+    """
+
+    def __init__(
+        self, capacity: int, storage: Storage, ranking: Ranking | None, synchronized: bool
+    ) -> None:
+        rankings = {"ranking" if synchronized else "row_ranking": ranking}
+        self.table = Table(capacity, storage, label, row_per_step=False, **rankings)
+        self.storage = storage
+        self.synchronized = synchronized
+        self.runs: dict[Hashable, Runs] = {}
+        self.spaces: dict[Hashable, tuple[Any, Any]] = {}
+        self.agents: list[Hashable] = []
+        """The agent ids that runs' owner numbers stand for. None is a single-agent episode's."""
+        self.steps_added = self.episodes_added = 0
+        self.rows_added: Counter[tuple[Hashable, int]] = Counter()
+        """By module and owner, as is `runs_added`."""
+        self.runs_added: Counter[tuple[Hashable, int]] = Counter()
+        self._ranked = ranking is not None
+        self._owners: dict[Hashable, int] = {}
+        self._open: OrderedDict[Hashable, _OpenEpisode] = OrderedDict()
+        self._finished: deque[int] = deque()  # Each finished episode's last env step.
+
+    @property
+    def episodes(self) -> int:
+        """How many episodes have a step here."""
+        return len(self._open) + len(self._finished)
+
+    def add(self, chunks: list[Chunk], weight_of: Callable[[Hashable], float | None]) -> None:
+        """Store all of `chunks`, or nothing."""
+        plan, table = _Plan(self), self.table
+        first = plan.next_step
+        for chunk in chunks:
+            self._plan(chunk, plan)
+        number, parts, staged_runs = plan.next_step - first, {}, {}
+        for module, arrivals in plan.arrivals.items():
+            try:
+                parts[module] = arrivals.part(first, number, weight_of(module), self._ranked)
+            except ValueError as error:
+                raise located(label(module), error) from None
+        priorities = None
+        if self.synchronized:
+            priorities = mean_priorities(
+                number, [(p.priorities, p.lengths) for p in parts.values()]
+            )
+        staged = table.stage(Items(number, parts, None, priorities))
+        for module, arrivals in plan.arrivals.items():
+            staged_runs[module] = arrivals.stage(parts[module])
+
+        leaving = {}
+        for module, group in table.groups.items():
+            head = group.spans.start(min(staged.head, first))
+            leaving[module] = self.runs[module].leaving(group.rows, head)
+        table.commit(staged)
+        self._commit(plan)
+        self.steps_added += sum(chunk.steps for chunk in chunks)
+        for module, runs in self.runs.items():
+            gone = leaving.get(module, _NO_RUNS)
+            runs.commit(table.groups[module].rows, staged_runs.get(module), gone, len(self.agents))
+        for run, ending in plan.endings:
+            self.runs[run.module].ends.array(ABOUT)[run.slot, ENDING] = ending
+        self._forget_evicted()
+
+    def _plan(self, chunk: Chunk, plan: _Plan) -> None:
+        episode = plan.episodes.get(chunk.episode, self._open.get(chunk.episode))
+        steps = [piece.env_steps for piece in chunk.pieces]
+        count = chunk.steps
+        if self.synchronized and all(piece.rows != count for piece in chunk.pieces):
+            # An env step that completes no row could never be updated, so it is no item.
+            used = np.unique(np.concatenate([_NO_RUNS, *steps]))
+            steps, count = [used.searchsorted(own) for own in steps], len(used)
+        if episode is None:
+            if not count:
+                return
+            episode = _OpenEpisode(plan.next_episode, -1, {})
+            plan.next_episode += 1
+        runs = dict(episode.runs)
+        for piece, own_steps in zip(chunk.pieces, steps, strict=True):
+            run = runs.get(piece.agent)
+            held = run is not None and run.last_step >= self.table.selector.head
+            if run and not (held and (run.module, run.t) == (piece.module, piece.t_started)):
+                run = None
+            if piece.ending:
+                runs.pop(piece.agent, None)
+            if not piece.rows:
+                if run and piece.ending:
+                    plan.endings.append((run, piece.ending))
+                continue
+            arrivals = self._arrivals(piece.module, plan)
+            slot = run.slot if run and arrivals.continues(run.slot, piece) else None
+            owner = self._owners.get(piece.agent)
+            if owner is None:
+                owner = plan.agents.setdefault(piece.agent, len(self.agents) + len(plan.agents))
+            plan.added.append((piece.module, owner, piece.rows, slot is None))
+            own_steps = own_steps + plan.next_step
+            slot = arrivals.append(piece, slot, own_steps, owner, episode.number)
+            if not piece.ending:
+                t = piece.t_started + piece.rows
+                runs[piece.agent] = _OpenRun(piece.module, slot, t, own_steps.item(-1))
+        plan.next_step += count
+        plan.episodes.pop(chunk.episode, None)
+        if chunk.done:
+            plan.episodes[chunk.episode] = None
+            plan.finished.append(plan.next_step - 1)
+        else:
+            plan.episodes[chunk.episode] = _OpenEpisode(episode.number, plan.next_step - 1, runs)
+
+    def _arrivals(self, module: Hashable, plan: _Plan) -> Arrivals:
+        if module not in plan.arrivals:
+            runs = self.runs[module] if module in self.runs else Runs(self.storage, label(module))
+            plan.arrivals[module] = Arrivals(module, runs)
+        return plan.arrivals[module]
+
+    def _commit(self, plan: _Plan) -> None:
+        for module, arrivals in plan.arrivals.items():
+            self.runs[module], self.spaces[module] = arrivals.runs, arrivals.spaces
+        for episode_id, episode in plan.episodes.items():
+            self._open.pop(episode_id, None)
+            if episode is not None:
+                self._open[episode_id] = episode
+        for module, owner, rows, opens in plan.added:
+            self.rows_added[module, owner] += rows
+            self.runs_added[module, owner] += opens
+        self._finished += plan.finished
+        self._owners |= plan.agents
+        self.agents += plan.agents
+        self.episodes_added = plan.next_episode
+
+    def _forget_evicted(self) -> None:
+        head = self.table.selector.head
+        while self._finished and self._finished[0] < head:
+            self._finished.popleft()
+        while self._open and next(iter(self._open.values())).last_step < head:
+            self._open.popitem(last=False)
+
+    def dump(self) -> Dump:
+        modules = [
+            {
+                "key": module,
+                "runs": runs.dump(),
+                "spaces": [spaces.encode(space) for space in self.spaces[module]],
+            }
+            for module, runs in self.runs.items()
+        ]
+        running = [
+            [episode_id, number, last_step, [[agent, *run] for agent, run in runs.items()]]
+            for episode_id, (number, last_step, runs) in self._open.items()
+        ]
+        return {
+            "table": self.table.dump(),
+            "modules": modules,
+            "agents": list(self.agents),
+            "running": running,
+            "finished": Stream.of(np.array(self._finished, np.int64)),
+            "steps_added": self.steps_added,
+            "episodes_added": self.episodes_added,
+            "added": [[*key, rows, self.runs_added[key]] for key, rows in self.rows_added.items()],
+        }
+
+    def restore(self, dump: Dump) -> None:
+        """Fill this new store from a dump."""
+        self.table.restore(dump["table"])
+        self.agents = list(dump["agents"])
+        self._owners = {agent: owner for owner, agent in enumerate(self.agents)}
+        nodes = {node["key"]: node for node in dump["modules"]}
+        for module, group in self.table.groups.items():
+            self.runs[module] = Runs(self.storage, label(module))
+            self.runs[module].restore(nodes[module]["runs"], group.rows, len(self.agents))
+            observations, actions = map(spaces.decode, nodes[module]["spaces"])
+            self.spaces[module] = observations, actions
+        for episode_id, number, last_step, runs in dump["running"]:
+            open_runs = {agent: _OpenRun(*fields) for agent, *fields in runs}
+            self._open[episode_id] = _OpenEpisode(int(number), int(last_step), open_runs)
+        for module, owner, rows, opened in dump["added"]:
+            self.rows_added[module, owner], self.runs_added[module, owner] = rows, opened
+        self._finished = deque(dump["finished"].read().tolist())
+        self.steps_added, self.episodes_added = dump["steps_added"], dump["episodes_added"]
+        self._forget_evicted()
+
+
+_NO_RUNS: Array = np.empty(0, np.int64)

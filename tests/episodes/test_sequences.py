@@ -1,0 +1,69 @@
+import numpy as np
+import pytest
+
+from .helpers import CLASSES, prioritized, team
+
+REQUEST = {"batch_length_T": 5, "lookback": 1, "min_batch_length_T": 2}
+
+
+@pytest.mark.parametrize("kind", CLASSES)
+def test_sequences_stay_within_an_agent_and_outlast_their_burn_in(kind):
+    buffer = kind(seed=0)
+    buffer.add(team([8, 4, 2], dict.fromkeys(range(3), "m")))
+    episodes = buffer.sample(600, **REQUEST)
+    assert 600 <= sum(map(len, episodes)) < 605
+    assert {(e.agent_id, e.t_started, len(e)) for e in episodes} == {
+        *((0, t, min(5, 8 - t)) for t in range(6)),
+        *((1, t, 4 - t) for t in range(2)),
+    }
+    for episode in episodes:
+        start = 100 * episode.agent_id + episode.t_started
+        assert episode.get_observations() == list(range(start, start + len(episode) + 1))
+        assert episode.is_terminated == (episode.t == [8, 4][episode.agent_id])
+        if episode.t_started:
+            state = episode.get_extra_model_outputs("state_out", -1, neg_index_as_lookback=True)
+            assert state["h"].tolist() == [episode.t_started] * 2
+
+
+def test_a_module_with_nothing_but_burn_in_is_left_out():
+    buffer = prioritized()
+    buffer.add(team([4, 2]))
+    assert {episode.module_id for episode in buffer.sample(9, **REQUEST)} == {"m0"}
+
+
+def test_an_evicted_lookback_reads_as_a_fresh_state():
+    buffer = prioritized(3)
+    buffer.add(team([8]))
+    (episode,) = buffer.sample(1, **REQUEST)
+    state = episode.get_extra_model_outputs("state_out", -1, neg_index_as_lookback=True)
+    assert (episode.t_started, state["h"].tolist()) == (5, [0, 0])
+
+
+def test_columns_hold_the_same_sequences():
+    first, second = prioritized(), prioritized()
+    for buffer in (first, second):
+        buffer.add(team([8]))
+    episodes, batch = first.sample(40, **REQUEST), second.sample_batch(40, **REQUEST)["m0"]
+    assert batch["seq_lens"].tolist() == [len(episode) for episode in episodes]
+    for i, episode in enumerate(episodes):
+        padding, obs = [0] * (5 - len(episode)), episode.get_observations()
+        assert batch["obs"][i].tolist() == obs[:-1] + padding
+        assert batch["new_obs"][i].tolist() == obs[1:] + padding
+        assert batch["weights"][i].tolist() == [1] * len(episode) + padding
+        assert batch["terminateds"][i].sum() == episode.is_terminated
+        assert batch["state_in"]["h"][i, 0] == episode.t_started
+        assert batch["next_state_in"]["h"][i, 0] == episode.t_started + 1
+
+
+@pytest.mark.parametrize(
+    ("errors", "expected"),
+    [([[99, 99, 2, 4, np.nan]], 3.9), ([99, 99, 2, 4], 3.9), ([7], 7)],
+)
+def test_errors_on_burn_in_and_padding_are_ignored(errors, expected):
+    buffer = prioritized()
+    buffer.add(team([4]))
+    buffer.update_priorities({"m0": ([1, 2, 3], [0, 0, 0])})
+    (episode,) = buffer.sample(1, **REQUEST)
+    assert len(episode) == 4
+    buffer.update_priorities(np.array(errors), "m0")
+    assert buffer.priorities()[0] == pytest.approx(expected)
