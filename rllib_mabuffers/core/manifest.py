@@ -49,7 +49,7 @@ def to_json(node: Any, name_array: Callable[[Stream, str], str], allow_pickle: b
 
 
 def from_json(
-    node: Any, open_array: Callable[[str, np.dtype[Any], tuple[int, ...]], Stream], pickles: bool
+    node: Any, open_array: Callable[[str, np.dtype[Any], tuple[int, ...]], Stream], pickles: bool | None
 ) -> Any:
     """The dump that `to_json` was given. Nothing is unpickled unless `pickles` allows it."""
 
@@ -64,11 +64,13 @@ def from_json(
         if "$cell" in node:
             cell = base64.b64decode(node["$cell"], validate=True)
             if cells.is_pickled(cell) and not pickles:
+                if pickles is None:
+                    return "<a pickled object>"
                 raise PickleRefused(f"the entry {place.field!r}")
             return cells.decode(cell)
         if "$dict" in node:
             node = {convert(key, place): child for key, child in node["$dict"]}
-        place = place.entering(node, pickles)
+        place = place.entering(node, pickles is None or pickles)
         return {key: convert(child, place.under(key)) for key, child in node.items()}
 
     return convert(node, _Place())

@@ -45,7 +45,8 @@ class Rows:
     def stage(self, data: Data, count: int, size: int) -> StagedRows:
         """Check `count` rows, and make ready a ring of `size` slots. Nothing is changed."""
         columns = self.columns if size == self.size else self._resized(size)
-        if columns.keys() != data.keys():
+        changed = () if columns.keys() == data.keys() else columns.keys() ^ data.keys()
+        if changed:
             columns, data = self._reconcile(columns, data, count, size)
         staged, values = {}, {}
         live = ring.slots(self.head, self.tail, size)
@@ -59,6 +60,12 @@ class Rows:
                 staged[name], values[name] = column.admit(data[name], live, make)
         except ValueError as error:
             raise self._refusal(name, error) from None
+        if changed and self.columns and (shown := sorted(n for n in changed if n[:1] != PRIVATE)):
+            self._storage.warn(
+                "columns",
+                f"{self.label}: not every batch has the columns {shown}. Rows without them "
+                "read as 1 for 'weights' and 'n_step', as {} for 'infos', and otherwise as zeros.",
+            )
         return StagedRows(staged, values, count, size)
 
     def commit(self, staged: StagedRows) -> None:
@@ -161,13 +168,6 @@ class Rows:
                 columns[name] = self._blank_column(name, data[name], size)
             except ValueError as error:
                 raise self._refusal(name, error) from None
-        changed = [name for name in missing + new if not name.startswith(PRIVATE)]
-        if changed and self.columns:
-            self._storage.warn(
-                "columns",
-                f"{self.label}: not every batch has the columns {changed}. Rows without them "
-                "read as 1 for 'weights' and 'n_step', as {} for 'infos', and otherwise as zeros.",
-            )
         return columns, data
 
     def _blank_column(self, name: str, like: Any, size: int) -> Column:

@@ -281,8 +281,9 @@ def _advance(
     alpha: float, floor: float, default: float,
 ) -> None:  # fmt: skip
     size = len(priorities)
-    # Slots that new items take over need no clearing.
-    cleared = range(max(old_head, tail - size), min(head, old_tail))
+    # Slots that new items take over need no clearing, but some new items may never be held.
+    taken_over = tail - size if head <= old_tail else old_head
+    cleared = range(max(old_head, taken_over), min(head, old_tail))
     admitted = range(max(old_tail, head), tail)
     changed = np.empty(len(cleared) + len(admitted), np.int64)
     count = 0

@@ -77,8 +77,11 @@ def write(file: BinaryIO, dump: Dump, allow_pickle: bool) -> None:
 
 
 @contextlib.contextmanager
-def opened(path: Path, allow_pickle: bool) -> Iterator[Dump]:
-    """The dump in a snapshot. Each stream checks its checksum before its last chunk."""
+def opened(path: Path, allow_pickle: bool | None) -> Iterator[Dump]:
+    """The dump in a snapshot. Each stream checks its checksum before its last chunk.
+
+    With `allow_pickle=None` pickles are neither refused nor loaded: the dump is for looking at.
+    """
     with open(os.path.expanduser(path), "rb") as file, reading(os.fspath(path)):
         reader = _Reader(file)
         described = json.loads(reader.content(_MANIFEST))

@@ -78,12 +78,20 @@ class Spans:
         spans = cls(capacity)
         spans.items = spans.tail = tail
         if "starts" in dump:
-            starts = dump["starts"].expect(np.int64, tail + 1 - head).read()
-            if starts[0] < 0 or (starts[1:] < starts[:-1]).any():
-                raise ValueError("items overlap")
+            starts = stored_starts(dump, head, tail)
             spans._starts, spans.tail = allocate((spans._size,), np.int64), int(starts[-1])
             ring.write(spans._starts, head, starts)
         return spans
+
+
+def stored_starts(dump: Dump, head: int, tail: int) -> Array:
+    """Where each of the items `head` to `tail` starts in a dump, and where the last one ends."""
+    if "starts" not in dump:
+        return np.arange(head, tail + 1)
+    starts: Array = dump["starts"].expect(np.int64, tail + 1 - head).read()
+    if starts[0] < 0 or (starts[1:] < starts[:-1]).any():
+        raise ValueError("items overlap")
+    return starts
 
 
 @kernel

@@ -135,6 +135,14 @@ def test_uniform_draws_are_even_and_independent():
     assert stats.chisquare(np.bincount(drawn[::2] * 12 + drawn[1::2])).pvalue > 0.001
 
 
+@pytest.mark.parametrize("added", range(3, 14))
+def test_an_add_that_overflows_the_capacity_leaves_no_earlier_item(added):
+    buffer = prioritized(4, replay_sequence_length=2)
+    buffer.add(steps([-1, -1, -1, -1]))
+    buffer.add(steps(range(2 * added)))
+    assert set(buffer.sample(100)[P]["batch_indexes"]) == {added, added + 1}
+
+
 def test_extreme_priorities_leave_no_trace():
     buffer = prioritized(alpha=2)
     buffer.add(steps([0, 1, 2]))
