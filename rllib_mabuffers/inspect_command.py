@@ -42,6 +42,8 @@ def _size(count: int) -> str:
 
 def _lines(summary: dict[str, Any]) -> Iterator[str]:
     yield f"{summary['class']}, format version {summary['format_version']}"
+    if summary["frame_bytes"]:
+        yield f"Frames, which all stacks share: {_size(summary['frame_bytes'])}"
     if not summary["policies"]:
         yield "It is empty."
     for name, policy in summary["policies"].items():

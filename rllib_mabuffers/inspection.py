@@ -39,7 +39,9 @@ def inspect(path: snapshot.Path) -> Contents:
             for _ in stream.chunks():
                 pass
         summary = {key: dump[key] for key in ("class", "format_version", "options")}
-    return Contents(summary | {"policies": policies}, values)
+    pools = [node["frames"] for node in _nodes(dump) if isinstance(node, dict) and "frames" in node]
+    frames = sum(stream.nbytes for stream in _streams(pools))
+    return Contents(summary | {"policies": policies, "frame_bytes": frames}, values)
 
 
 def _nodes(node: Any) -> Iterator[Any]:

@@ -1,3 +1,6 @@
+import contextlib
+import resource
+
 import numpy as np
 
 
@@ -18,3 +21,14 @@ def assert_same(left, right):
         assert_same(left.tolist(), right.tolist())
     else:
         np.testing.assert_array_equal(left, right, strict=True)
+
+
+@contextlib.contextmanager
+def file_size_limit(size):
+    """Writes beyond `size` bytes of any file fail, as they do on a full disk."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)

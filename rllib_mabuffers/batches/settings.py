@@ -6,6 +6,7 @@ from typing import Any
 
 from ..core import options
 from ..core.selector import Ranking
+from ..core.storage import Storage, storage_options
 from ..plugin.options import priority_options, warn_of_unknown
 
 ALL_POLICIES = "__all__"
@@ -25,6 +26,8 @@ class Settings:
     replay_burn_in: int
     replay_zero_init_states: bool
     min_sample_size: int | None
+    frame_stack: int | None
+    storage_dir: str | None
     underlying_buffer_config: dict[str, Any]
     alpha: float
     beta: options.Schedule
@@ -38,6 +41,9 @@ class Settings:
     def ranking(self) -> Ranking | None:
         uniform = self.underlying_buffer_config["type"] == "ReplayBuffer"
         return None if uniform else Ranking(self.alpha, self.eps)
+
+    def new_storage(self) -> Storage:
+        return Storage(self.frame_stack, self.storage_dir)
 
     def as_arguments(self) -> dict[str, Any]:
         return asdict(self)
@@ -64,6 +70,7 @@ def parse(owner: str, given: Mapping[str, Any], prioritized: bool) -> Settings:
         replay_burn_in=options.integer("replay_burn_in", given["replay_burn_in"], 0),
         min_sample_size=options.optional_integer("min_sample_size", given["min_sample_size"], 0),
         underlying_buffer_config={"type": kind},
+        **storage_options(given),
         **{
             name: options.flag(name, given[name])
             for name in ("replay_sequence_override", "replay_zero_init_states")

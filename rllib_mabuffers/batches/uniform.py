@@ -1,5 +1,6 @@
 """`MultiAgentReplayBuffer`, on which the other batch buffers build."""
 
+import os
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
@@ -44,6 +45,8 @@ class MultiAgentReplayBuffer(Buffer, rllib.MultiAgentReplayBuffer, metaclass=Ans
         underlying_buffer_config: May name RLlib's `ReplayBuffer` or `PrioritizedReplayBuffer`.
         min_sample_size: A sample that would have fewer rows for a policy (env steps in
             lockstep) has exactly this many. Set it to the train batch size.
+        frame_stack: Observations are this many frames along their last axis; store each once.
+        storage_dir: Keep large columns in memory-mapped files in this directory.
         seed: Makes samples repeatable. By default it comes from NumPy's global generator.
 
     Example:
@@ -68,6 +71,8 @@ class MultiAgentReplayBuffer(Buffer, rllib.MultiAgentReplayBuffer, metaclass=Ans
         underlying_buffer_config: dict[str, Any] | None = None,
         *,
         min_sample_size: int | None = None,
+        frame_stack: int | None = None,
+        storage_dir: str | os.PathLike[str] | None = None,
         seed: int | None = None,
         **kwargs: Any,
     ) -> None:
@@ -75,7 +80,7 @@ class MultiAgentReplayBuffer(Buffer, rllib.MultiAgentReplayBuffer, metaclass=Ans
         self._options = settings
         super().__init__(capacity=1)  # RLlib allocates by capacity, for storage we do not use.
         self._start(settings.as_arguments(), seed)
-        self._storage_rules = Storage()
+        self._storage_rules = settings.new_storage()
         self._short_fragments = 0
         self._num_added = 0
         self.replay_buffers: dict[Hashable, PolicyBuffer] = {}
@@ -180,10 +185,10 @@ class MultiAgentReplayBuffer(Buffer, rllib.MultiAgentReplayBuffer, metaclass=Ans
 
     def _converted(self, state: Mapping[str, Any]) -> Dump:
         """RLlib's state as a dump of ours."""
-        policies, fresh = [], {}
+        policies, fresh, storage = [], {}, self._options.new_storage()
         for key, node in state["replay_buffers"].items():
-            target = self._new_policy_buffer(key)
-            for items, priority in stored_items(key, node, self._options, self._storage_rules.warn):
+            target = self._new_policy_buffer(key, storage)
+            for items, priority in stored_items(key, node, self._options, storage.warn):
                 target._table.add(self._weighted(key, items, priority, target._ranked))
             target._sampled = int(node["sampled_count"])
             dump = target._dump()
@@ -197,14 +202,15 @@ class MultiAgentReplayBuffer(Buffer, rllib.MultiAgentReplayBuffer, metaclass=Ans
                 fresh[key] = list(range(tail - len(pending), tail))
         with self._lock:
             theirs = {"num_added": state["num_added"], "last_added_batches": fresh}
-            return self._whole_dump() | theirs | {"policies": policies}
+            return self._whole_dump() | theirs | {"policies": policies, "frames": storage.dump()}
 
     def _pick(self, source: PolicyBuffer, number: int, beta: float) -> Picks | None:
         """The items that one table gives to a sample, if it has any to give."""
         return source._draw(number, beta) if len(source._table) else None
 
-    def _new_policy_buffer(self, key: Hashable) -> PolicyBuffer:
-        return PolicyBuffer(key, self._options, self._storage_rules, self._lock, self._rng)
+    def _new_policy_buffer(self, key: Hashable, storage: Storage | None = None) -> PolicyBuffer:
+        storage = storage or self._storage_rules
+        return PolicyBuffer(key, self._options, storage, self._lock, self._rng)
 
     def _policy_buffer(self, policy_id: Hashable) -> PolicyBuffer:
         """The table that holds a policy's rows."""
@@ -295,7 +301,8 @@ class MultiAgentReplayBuffer(Buffer, rllib.MultiAgentReplayBuffer, metaclass=Ans
 
     def _dump(self) -> Dump:
         policies = [buffer._dump() for buffer in self.replay_buffers.values()]
-        return {"num_added": self._num_added, "policies": policies}
+        frames = self._storage_rules.dump()
+        return {"num_added": self._num_added, "policies": policies, "frames": frames}
 
     def _restore(self, dump: Dump) -> Callable[[], None]:
         if "policies" not in dump:
@@ -307,15 +314,16 @@ class MultiAgentReplayBuffer(Buffer, rllib.MultiAgentReplayBuffer, metaclass=Ans
         for name in same:
             if theirs[name] != ours[name]:
                 raise ValueError(f"it has {name}={theirs[name]!r}, expected {ours[name]!r}")
-        buffers, num_added = {}, int(dump["num_added"])
-        for node in dump["policies"]:
-            buffers[node["key"]] = self._new_policy_buffer(node["key"])
-            try:
-                buffers[node["key"]]._restore(node)
-            except ValueError as error:
-                raise located(label(node["key"]), error) from error
+        buffers, num_added, storage = {}, int(dump["num_added"]), self._options.new_storage()
+        with storage.restoring(dump["frames"]):
+            for node in dump["policies"]:
+                buffers[node["key"]] = self._new_policy_buffer(node["key"], storage)
+                try:
+                    buffers[node["key"]]._restore(node)
+                except ValueError as error:
+                    raise located(label(node["key"]), error) from error
 
         def adopt() -> None:
-            self.replay_buffers, self._num_added = buffers, num_added
+            self.replay_buffers, self._num_added, self._storage_rules = buffers, num_added, storage
 
         return adopt

@@ -35,3 +35,22 @@ def _prefetch(_typing_context: Any, array: Any, index: Any) -> Any:
 
 prefetch: Callable[[Any, int], None] = intrinsic(_prefetch)
 """In a kernel, start loading the cache line of a contiguous array's flat element."""
+
+
+def _array_at(_typing_context: Any, address: Any, length: Any, like: Any) -> Any:
+    kind = numba.types.Array(like.dtype, 1, "C")
+
+    def generate(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        array = context.make_array(kind)(context, builder)
+        width = context.get_constant(numba.intp, like.dtype.bitwidth // 8)
+        data = builder.inttoptr(args[0], array.data.type)
+        context.populate_array(
+            array, data=data, shape=[args[1]], strides=[width], itemsize=width, meminfo=None
+        )
+        return array._getvalue()
+
+    return kind(numba.int64, numba.intp, like), generate
+
+
+array_at: Callable[[int, int, Any], Any] = intrinsic(_array_at)
+"""In a kernel, the `length` elements at `address`, with the dtype of the array `like`."""

@@ -49,7 +49,9 @@ def to_json(node: Any, name_array: Callable[[Stream, str], str], allow_pickle: b
 
 
 def from_json(
-    node: Any, open_array: Callable[[str, np.dtype[Any], tuple[int, ...]], Stream], pickles: bool | None
+    node: Any,
+    open_array: Callable[[str, np.dtype[Any], tuple[int, ...]], Stream],
+    pickles: bool | None,
 ) -> Any:
     """The dump that `to_json` was given. Nothing is unpickled unless `pickles` allows it."""
 

@@ -1,6 +1,5 @@
 """A ring of rows in named columns."""
 
-import weakref
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -33,7 +32,6 @@ class Rows:
         self.label = label
         self.columns: dict[str, Column] = {}
         self._storage = storage
-        self._shared: Any = weakref.WeakValueDictionary()
 
     def __len__(self) -> int:
         return self.tail - self.head
@@ -53,7 +51,7 @@ class Rows:
         name = ""
 
         def make(like: Array) -> Column:
-            return self._storage.column(name, size, like, self._shared)
+            return self._storage.column(name, size, like)
 
         try:
             for name, column in columns.items():
@@ -126,6 +124,10 @@ class Rows:
         if node["kind"] in ("dict", "tuple"):
             members = {key: self._restored(child, position, make) for key, child in node["members"]}
             return NestedColumn(members, node["kind"] == "tuple")
+        if node["kind"] == "frames":
+            if position + len(node["numbers"]) != self.tail:
+                raise ValueError("has the wrong number of rows")
+            return self._storage.restored_frames(node, self.size, position)
         if node["kind"] == "objects":
             column = ObjectColumn(tuple(node["shape"]))
             batches: Iterable[Any] = ObjectColumn.read_cells(node)
@@ -141,7 +143,7 @@ class Rows:
         return column
 
     def _maker(self, name: str, size: int) -> Maker:
-        return lambda like: self._storage.column(name, size, like, self._shared)
+        return lambda like: self._storage.column(name, size, like)
 
     def _refusal(self, name: str, error: Exception) -> ValueError:
         return ValueError(f"{self.label}: column {name!r} {error}")

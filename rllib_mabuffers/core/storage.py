@@ -1,35 +1,131 @@
 """How a buffer lays out its columns, and whether they can fit."""
 
+import contextlib
+import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from . import memory
+import numpy as np
+
+from . import disk, memory, options
 from .column import ArrayColumn, Column
 from .data import Array, Data, leaves
 from .errors import Warner
+from .frame_pool import FramePool
+from .frames import FrameColumn, frame_words, is_stack
+from .memory import gigabytes
+from .stream import Dump, Stream
+
+_STACKED = ("obs", "new_obs")
+_LARGE_ROW = 64
+"""From this many bytes a row, a column goes into `storage_dir`."""
+
+
+def storage_options(given: Mapping[str, Any]) -> dict[str, Any]:
+    """`frame_stack` and `storage_dir`, checked."""
+    return {
+        "frame_stack": options.optional_integer("frame_stack", given.get("frame_stack")),
+        "storage_dir": options.optional_path("storage_dir", given.get("storage_dir")),
+    }
 
 
 class Storage:
     """What all the tables of one buffer share."""
 
-    def __init__(self) -> None:
+    def __init__(self, frame_stack: int | None = None, storage_dir: str | None = None) -> None:
         self.warn = Warner()
+        self._depth = frame_stack
+        self._directory = storage_dir
+        self._pools: dict[int, FramePool] = {}
+        self._restored: list[FrameColumn] = []
 
-    def column(self, name: str, size: int, like: Array, shared: Any) -> Column:
+    def column(self, name: str, size: int, like: Array) -> Column:
         """An empty column of `size` slots for typed values."""
-        return ArrayColumn(memory.allocate, size, like)
+        if self._depth and self._stacks(name, like):
+            return FrameColumn(self._pool(frame_words(like, self._depth)), self._depth, size, like)
+        return ArrayColumn(self._allocator(_width(like)), size, like)
 
     def row_bytes(self, data: Data) -> int:
         """The least that one row like those of `data` takes."""
-        return sum(math.prod(leaf.shape[1:]) * leaf.itemsize for leaf in leaves(data))
+        return sum(self._widths(data))
 
     def check_room(self, capacity: int, kinds: Iterable[Data]) -> None:
         """Refuse a capacity if that many rows of each of `kinds` cannot fit."""
-        width = sum(map(self.row_bytes, kinds))
-        if capacity * width > (limit := memory.memory_limit()):
-            raise ValueError(
-                f"capacity {capacity:,} needs at least {memory.gigabytes(capacity * width)} "
-                f"({width:,} bytes a step), but there is {memory.gigabytes(limit)} of memory. "
-                "Lower capacity"
-            )
+        widths = []
+        for data in kinds:
+            widths += self._widths(data)
+            stacks = (self._stacks("obs", leaf) for leaf in leaves(data.get("obs", ())))
+            if self._depth and not any(stacks):
+                self.warn(
+                    "frame_stack",
+                    f"frame_stack={self._depth} saves nothing: no observation is an image with "
+                    f"a multiple of {self._depth} channels on its last axis.",
+                )
+        on_disk = sum(width for width in widths if self._directory and width >= _LARGE_ROW)
+        places = [(sum(widths) - on_disk, memory.memory_limit(), "of memory")]
+        if self._directory:
+            room = disk.free_space(self._directory)
+            places.append((on_disk, room, f"free in storage_dir {self._directory!r}"))
+        for width, room, place in places:
+            if capacity * width > room:
+                raise ValueError(
+                    f"capacity {capacity:,} needs at least {gigabytes(capacity * width)} "
+                    f"({width:,} bytes a step), but there is {gigabytes(room)} {place}. Lower "
+                    "capacity, set frame_stack if observations are stacked frames, or set "
+                    "storage_dir to a disk with room"
+                )
+
+    def dump(self) -> list[Stream]:
+        """The frames that stacks refer to."""
+        return [frames for pool in self._pools.values() if len(frames := pool.dump())]
+
+    @contextlib.contextmanager
+    def restoring(self, dump: list[Stream]) -> Iterator[None]:
+        """Fill this new storage from a dump. The block restores the tables that use it."""
+        for frames in dump:
+            _, words = frames.shape
+            if frames.dtype != np.uint64 or not words:
+                raise ValueError("the frames are malformed")
+            if words in self._pools:
+                raise ValueError("the frames are there twice")
+            self._pool(words).restore(frames)
+        yield
+        for pool in self._pools.values():
+            pool.settle([column.numbers for column in self._restored if column.pool is pool])
+        self._restored = []
+
+    def restored_frames(self, dump: Dump, size: int, position: int) -> FrameColumn:
+        """The column in `dump`, whose first row is at `position`. It stays one of frames."""
+        like, (_, depth) = np.empty((0, *dump["shape"]), dump["dtype"]), dump["numbers"].shape
+        if not is_stack(like, depth):
+            raise ValueError("is no stack of frames")
+        self._restored.append(FrameColumn(self._pool(frame_words(like, depth)), depth, size, like))
+        dump["numbers"].into(self._restored[-1].numbers, position)
+        return self._restored[-1]
+
+    def _pool(self, words: int) -> FramePool:
+        if words not in self._pools:
+            self._pools[words] = FramePool(words, self._allocator(8 * words))
+        return self._pools[words]
+
+    def _stacks(self, name: str, like: Array) -> bool:
+        return self._depth is not None and name in _STACKED and is_stack(like, self._depth)
+
+    def _widths(self, data: Data) -> Iterator[int]:
+        """A step brings at least one new frame."""
+        for name, values in data.items():
+            for leaf in leaves(values):
+                if not self._stacks(name, leaf):
+                    yield _width(leaf)
+                elif name == "obs":
+                    yield _width(leaf) // (self._depth or 1)
+
+    def _allocator(self, width: int) -> Callable[..., Array]:
+        if self._directory and width >= _LARGE_ROW:
+            return functools.partial(disk.allocate, self._directory)
+        return memory.allocate
+
+
+def _width(like: Array) -> int:
+    return math.prod(like.shape[1:]) * like.itemsize

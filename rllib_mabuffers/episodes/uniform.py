@@ -1,5 +1,6 @@
 """`MultiAgentEpisodeReplayBuffer`, on which the prioritized one builds."""
 
+import os
 from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -12,7 +13,7 @@ from ..core import options
 from ..core.buffer import Buffer
 from ..core.data import Array
 from ..core.selector import Ranking, Selector
-from ..core.storage import Storage
+from ..core.storage import Storage, storage_options
 from ..core.stream import Dump
 from ..plugin.learners import learners_of_caller
 from ..plugin.naming import AnswersToItsName
@@ -39,6 +40,8 @@ class MultiAgentEpisodeReplayBuffer(
             steps for all modules.
         num_learners: How many learners share the episodes of a sample, which decides the order
             of their errors. By default it is that of the algorithm that builds the buffer.
+        frame_stack: Observations are this many frames along their last axis; store each once.
+        storage_dir: Keep large columns in memory-mapped files in this directory.
         seed: Makes samples repeatable. By default it comes from NumPy's global generator.
 
     Example:
@@ -63,6 +66,8 @@ class MultiAgentEpisodeReplayBuffer(
         metrics_num_episodes_for_smoothing: int = 100,
         replay_mode: Any = "independent",
         num_learners: int | None = None,
+        frame_stack: int | None = None,
+        storage_dir: str | os.PathLike[str] | None = None,
         seed: int | None = None,
         **kwargs: Any,
     ) -> None:
@@ -78,6 +83,7 @@ class MultiAgentEpisodeReplayBuffer(
             "replay_mode": "synchronized" if is_synchronized(replay_mode) else "independent",
             "num_learners": learners_of_caller() if num_learners is None else num_learners,
             **shape,
+            **storage_options({"frame_stack": frame_stack, "storage_dir": storage_dir}),
             **priority_options(1.0, kwargs),
         }
         warn_of_unknown(self._public_name(), kwargs, [*settings, "seed"])
@@ -219,7 +225,8 @@ class MultiAgentEpisodeReplayBuffer(
     def _new_store(self) -> Store:
         settings = self._settings
         ranking = Ranking(settings["alpha"], settings["eps"]) if self._prioritized else None
-        return Store(self.capacity, Storage(), ranking, settings["replay_mode"] == "synchronized")
+        storage = Storage(settings["frame_stack"], settings["storage_dir"])
+        return Store(self.capacity, storage, ranking, settings["replay_mode"] == "synchronized")
 
     def _selector(self, module: Hashable | None) -> Selector:
         """What holds a module's priorities."""
@@ -244,7 +251,11 @@ class MultiAgentEpisodeReplayBuffer(
 
     def _dump(self) -> Dump:
         counts = [self._samples, self.sampled_timesteps, dict(self.sampled_timesteps_per_module)]
-        return {"episodes": self._store.dump(), "sampled": counts}
+        return {
+            "episodes": self._store.dump(),
+            "sampled": counts,
+            "frames": self._store.storage.dump(),
+        }
 
     def _restore(self, dump: Dump) -> Callable[[], None]:
         if "episodes" not in dump:
@@ -253,7 +264,8 @@ class MultiAgentEpisodeReplayBuffer(
         if theirs != ours:
             raise ValueError(f"it has replay_mode={theirs!r}, expected {ours!r}")
         store = self._new_store()
-        store.restore(dump["episodes"])
+        with store.storage.restoring(dump["frames"]):
+            store.restore(dump["episodes"])
         metrics = Metrics(store)
         samples, steps, by_module = dump["sampled"]
         counts = int(samples), int(steps), Counter(by_module)

@@ -1,0 +1,91 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from ray.rllib.policy.sample_batch import SampleBatch
+
+import rllib_mabuffers
+from rllib_mabuffers import MultiAgentEpisodeReplayBuffer, MultiAgentReplayBuffer
+
+from ..batches.helpers import P, multi, steps
+from ..episodes.helpers import chunk
+from ..helpers import assert_same
+
+
+def stacks(count, depth=4, shape=(16, 16, 1), dtype=np.uint8, seed=0):
+    """An episode's stacked observations, starting from a repeated first frame."""
+    frames = np.random.default_rng(seed).integers(255, size=(count, *shape)).astype(dtype)
+    window = np.maximum(np.arange(count)[:, None] + np.arange(1 - depth, 1), 0)
+    return np.concatenate([frames[window[:, i]] for i in range(depth)], axis=-1)
+
+
+def bytes_per_row(buffer):
+    figures = buffer.stats()[f"policy_{P}"]
+    return figures["est_size_bytes"] / figures["num_entries"]
+
+
+@settings(max_examples=25)
+@given(
+    layout=st.sampled_from([(4, (5, 3, 1), np.uint8), (2, (3, 3), np.float32)]),
+    mode=st.sampled_from(["independent", "lockstep"]),
+    capacity=st.integers(1, 90),
+    adds=st.lists(st.tuples(st.integers(1, 60), st.integers(0, 3), st.booleans()), max_size=12),
+)
+def test_any_input_comes_back_as_it_does_without(layout, mode, capacity, adds):
+    options = {"capacity": capacity, "replay_mode": mode, "seed": 0}
+    plain, stacked = (MultiAgentReplayBuffer(frame_stack=k, **options) for k in (None, layout[0]))
+    for count, seed, restore in adds:
+        obs = stacks(count + 3, *layout, seed)
+        new_obs = obs[3:] if seed else np.random.default_rng(count).permuted(obs[3:], axis=1)
+        batch = steps(np.zeros(count))
+        batch.update(obs={"image": obs[:-3], "score": np.arange(count)}, new_obs=new_obs)
+        for buffer in (plain, stacked):
+            buffer.add(multi(a=batch, b=batch[:1]))
+            if restore:
+                buffer.set_state(buffer.get_state())
+        assert_same(stacked.sample(40), plain.sample(40))
+
+
+def test_interleaved_envs_with_n_step_take_one_frame_a_row_for_good():
+    buffer, envs = MultiAgentReplayBuffer(600, frame_stack=4), [stacks(903, seed=s) for s in (1, 2)]
+    for t in range(900):
+        for obs in envs:
+            buffer.add(SampleBatch({"obs": obs[t : t + 1], "new_obs": obs[t + 3 : t + 4]}))
+    assert 256 < bytes_per_row(buffer) < 256 + 80
+    assert len(buffer.get_state()["frames"][0]["$array"]) < 620 * 256
+
+
+def test_episode_buffers_share_frames_too(tmp_path):
+    obs = stacks(201)
+    plain, stacked = (MultiAgentEpisodeReplayBuffer(150, frame_stack=k, seed=0) for k in (None, 4))
+    for t in range(0, 200, 5):
+        for buffer in (plain, stacked):
+            buffer.add(chunk(t, t + 5, observations=list(obs[t : t + 6])))
+    stacked.save(tmp_path / "stacked")
+    stacked = rllib_mabuffers.load(tmp_path / "stacked")
+    assert_same(stacked.sample_batch(500, n_step=3), plain.sample_batch(500, n_step=3))
+    assert bytes_per_row(stacked) < bytes_per_row(plain) - 700
+
+
+def test_states_move_between_buffers_with_and_without_it():
+    obs, (plain, stacked) = stacks(50), (MultiAgentReplayBuffer(frame_stack=k) for k in (None, 4))
+    plain.add(SampleBatch({"obs": obs}))
+    stacked.set_state(plain.get_state())
+    assert bytes_per_row(stacked) < 320
+    smaller = MultiAgentReplayBuffer(1)
+    smaller.set_state(stacked.get_state())
+    assert_same(smaller.sample(1)[P]["obs"], obs[-1:])
+
+
+def test_a_stack_that_needs_a_wider_dtype_is_kept_whole():
+    buffer, obs = MultiAgentReplayBuffer(frame_stack=4), stacks(1)
+    buffer.add(SampleBatch({"obs": obs}))
+    buffer.add(SampleBatch({"obs": obs + np.float32(0.5)}))
+    assert set((buffer.sample(50)[P]["obs"] - obs).ravel()) == {0, 0.5}
+
+
+def test_observations_that_are_no_stacks_warn():
+    buffer = MultiAgentReplayBuffer(frame_stack=3)
+    with pytest.warns(UserWarning, match="frame_stack=3 saves nothing"):
+        buffer.add(SampleBatch({"obs": stacks(1)}))
+    assert_same(buffer.sample(1)[P]["obs"], stacks(1))
