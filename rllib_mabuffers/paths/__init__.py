@@ -1,0 +1,1 @@
+"""The rlkit interface: buffers fed single steps or whole paths. Private."""

@@ -1,0 +1,112 @@
+"""`EnsembleReplayBuffer`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ..core import options
+from ..core.data import Array, Data
+from .fields import Field
+from .plain import PathReplayBuffer
+
+
+class EnsembleReplayBuffer(PathReplayBuffer):
+    """Replay for a bootstrapped ensemble: batches carry `masks`, one float32 for each member.
+
+    A transition's mask is fixed when it is added. It is `mask=` or `path["masks"]` where given.
+    Otherwise each member's bit is drawn, and one is set at random if all are 0.
+
+    It takes the arguments of `PathReplayBuffer`, and:
+
+    Args:
+        num_ensemble: The number of members.
+        mask_probability: The chance that a drawn bit is 1.
+
+    Example:
+        >>> buffer = EnsembleReplayBuffer(1000, num_ensemble=3)
+        >>> buffer.add_sample([0.0], [0.5], 1.0, [1.0], False, mask=[1, 0, 1])
+        >>> buffer.random_batch(1)["masks"]
+        array([[1., 0., 1.]], dtype=float32)
+    """
+
+    _own_keys = ("masks",)
+
+    def __init__(
+        self,
+        max_replay_buffer_size: int | float | str,
+        observation_dim: int | None = None,
+        action_dim: int | None = None,
+        env_info_sizes: Mapping[str, int] | None = None,
+        seed: int | None = None,
+        *,
+        num_ensemble: int,
+        mask_probability: float = 0.5,
+        **kwargs: Any,
+    ) -> None:
+        self._members = options.integer("num_ensemble", num_ensemble)
+        self._probability = options.number("mask_probability", mask_probability, 0.0, 1.0)
+        self._masks = Field("masks", self._members)
+        super().__init__(
+            max_replay_buffer_size, observation_dim, action_dim, env_info_sizes, seed, **kwargs
+        )
+        self._settings |= {"num_ensemble": self._members, "mask_probability": self._probability}
+
+    def add_sample(
+        self,
+        observation: Any,
+        action: Any,
+        reward: Any,
+        next_observation: Any,
+        terminal: Any,
+        mask: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        """Store a copy of one step, with `mask` or else a drawn one."""
+        given = (observation, action, reward, next_observation, terminal)
+        data = self._read_step(given, kwargs.get("env_info"))
+        if mask is not None:
+            data["masks"] = _checked(self._masks.step(mask))
+        self._store(data, 1)
+
+    def _read_path(self, path: Mapping[str, Any]) -> tuple[Data, int]:
+        data, count = super()._read_path(path)
+        if count and path.get("masks") is not None:
+            data["masks"] = _checked(self._masks.column(path["masks"]))
+        return data, count
+
+    def _store(self, data: Data, count: int) -> None:
+        if "masks" in data:
+            super()._store(data, count)
+        else:
+            self._store_all([(data, count)])
+
+    def _store_all(self, pieces: list[tuple[Data, int]]) -> None:
+        with self._lock:
+            before = self._rng.bit_generator.state
+            for data, count in pieces:
+                if "masks" not in data:
+                    data["masks"] = self._drawn(count)
+            try:
+                super()._store_all(pieces)
+            except ValueError:  # A refused call must not change later draws either.
+                self._rng.bit_generator.state = before
+                raise
+
+    def _drawn(self, count: int) -> Array:
+        # Every step takes one number to spare, so masks do not depend on how steps are grouped.
+        uniforms = self._rng.random((count, self._members + 1))
+        bits = uniforms[:, 1:] < self._probability
+        unused = np.flatnonzero(~bits.any(1))
+        bits[unused, (uniforms[unused, 0] * self._members).astype(np.int64)] = True
+        return bits.astype(np.float32)
+
+    def _widths(self) -> dict[str, int | None]:
+        return super()._widths() | {"masks": self._members}
+
+
+def _checked(masks: Array) -> Array:
+    fit = (masks >= 0) & (masks <= np.finfo(np.float32).max)
+    if not fit.all():
+        raise ValueError(f"'masks' must be finite and not negative, got {masks[~fit][0]}")
+    return masks.astype(np.float32, copy=False)

@@ -1,0 +1,298 @@
+"""`PathReplayBuffer`, on which the ensemble buffer builds."""
+
+import difflib
+import math
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
+
+from ..core import options
+from ..core.buffer import Buffer
+from ..core.column import NO_SLOTS
+from ..core.data import Array, Data, concatenate, row_shape
+from ..core.errors import Warner, located
+from ..core.storage import Storage
+from ..core.stream import Dump
+from ..core.table import Items, Part, Table
+from .fields import Field
+
+_Self = TypeVar("_Self", bound="PathReplayBuffer")
+
+_GROUP = "transitions"
+_PATH_KEYS = ("observations", "actions", "rewards", "next_observations", "terminals")
+_warn = Warner()
+
+
+class PathReplayBuffer(Buffer):
+    """Uniform replay of transitions, behind rlkit's `ReplayBuffer` interface.
+
+    Args:
+        max_replay_buffer_size: The steps that are held. The oldest leave first.
+        observation_dim: The numbers in an observation, which is stored flat. By default
+            observations keep the shape of the first.
+        action_dim: The same for actions.
+        env_info_sizes: The keys of `env_info` that batches carry, and the size of each.
+        seed: Makes batches repeatable. By default it comes from NumPy's global generator.
+        one_hot: Which of "observations" and "actions" arrive as whole numbers and are stored
+            one-hot, each with its lowest value. `for_env` sets it.
+
+    Example:
+        >>> buffer = PathReplayBuffer(1000)
+        >>> buffer.add_sample([0.0, 1.0], [0.5], 1.0, [1.0, 2.0], False)
+        >>> batch = buffer.random_batch(8)
+        >>> batch["observations"].shape, batch["rewards"].shape
+        ((8, 2), (8, 1))
+    """
+
+    _own_keys: tuple[str, ...] = ()
+    """What a subclass adds to batches."""
+
+    def __init__(
+        self,
+        max_replay_buffer_size: int | float | str,
+        observation_dim: int | None = None,
+        action_dim: int | None = None,
+        env_info_sizes: Mapping[str, int] | None = None,
+        seed: int | None = None,
+        *,
+        one_hot: Mapping[str, int] | None = None,
+        **unknown: Any,
+    ) -> None:
+        self._capacity = options.integer("max_replay_buffer_size", max_replay_buffer_size)
+        observation_dim = options.optional_integer("observation_dim", observation_dim)
+        action_dim = options.optional_integer("action_dim", action_dim)
+        sizes = _integers("env_info_sizes", env_info_sizes, 1)
+        firsts = _integers("one_hot", one_hot, -(2**63))
+        for key in sizes:
+            if key in (*_PATH_KEYS, *self._own_keys):
+                raise ValueError(f"env_info_sizes cannot have {key!r}, which every batch has")
+        dims = {"observations": observation_dim, "actions": action_dim}
+        for key in firsts:
+            if dims.get(key) is None:
+                raise ValueError(
+                    "one_hot takes 'observations' with observation_dim and 'actions' with "
+                    f"action_dim, got {key!r}"
+                )
+        observations, actions = (
+            Field(key, dim, "one-hot", firsts[key]) if key in firsts else Field(key, dim)
+            for key, dim in dims.items()
+        )
+        self._fields = (
+            observations,
+            actions,
+            Field("rewards", 1, "float"),
+            observations._replace(name="next_observations"),
+            Field("terminals", 1, "flag"),
+        )
+        self._info_fields = [Field(key, size, "float") for key, size in sizes.items()]
+        self._storage = Storage()
+        self._table = self._new_table()
+        settings = {
+            "max_replay_buffer_size": self._capacity,
+            "observation_dim": observation_dim,
+            "action_dim": action_dim,
+            "env_info_sizes": sizes,
+            "one_hot": firsts,
+        }
+        self._start(settings, seed)
+        for key in unknown:
+            nearest = difflib.get_close_matches(key, [*self._settings, "mask_probability"], n=1)
+            hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+            name = self._public_name()
+            _warn((name, key), f"{name} ignores the unknown option {key!r}.{hint}")
+
+    @classmethod
+    def for_env(
+        cls: type[_Self],
+        size: int | float | str,
+        env: Any,
+        env_info_sizes: Mapping[str, int] | None = None,
+        **kwargs: Any,
+    ) -> _Self:
+        """A buffer of `size` steps for the spaces of a Gym or Gymnasium environment.
+
+        Discrete actions and observations are stored one-hot. `env_info_sizes` defaults to
+        `env.info_sizes`, if there is one. Other keywords go to the constructor.
+        """
+        dims, one_hot = [], {}
+        for key, space in (("observations", env.observation_space), ("actions", env.action_space)):
+            shape = getattr(space, "shape", None)
+            if hasattr(space, "n") and not shape:  # MultiBinary has an `n` too.
+                dims.append(int(space.n))
+                one_hot[key] = int(getattr(space, "start", 0))
+            elif isinstance(getattr(space, "spaces", None), Mapping):
+                raise ValueError(f"{key!r} has a Dict space, expected arrays; flatten it first")
+            else:
+                dims.append(getattr(space, "flat_dim", 0) if shape is None else math.prod(shape))
+        if env_info_sizes is None:
+            env_info_sizes = getattr(env, "info_sizes", None)
+        observation_dim, action_dim = (dim or None for dim in dims)
+        return cls(size, observation_dim, action_dim, env_info_sizes, one_hot=one_hot, **kwargs)
+
+    def add_sample(
+        self,
+        observation: Any,
+        action: Any,
+        reward: Any,
+        next_observation: Any,
+        terminal: Any,
+        **kwargs: Any,
+    ) -> None:
+        """Store a copy of one step. Of the keywords, only `env_info` is read."""
+        given = (observation, action, reward, next_observation, terminal)
+        self._store(self._read_step(given, kwargs.get("env_info")), 1)
+
+    def add_path(self, path: Mapping[str, Any]) -> None:
+        """Store a copy of a path's steps, in one write. It needs no `terminate_episode`.
+
+        If anything is wrong, such as a list of another length, a `ValueError` names the key and
+        nothing is stored.
+        """
+        data, count = self._read_path(path)
+        if count:
+            self._store(data, count)
+
+    def add_paths(self, paths: Iterable[Mapping[str, Any]]) -> None:
+        """Store several paths in order, or none of them if one is refused."""
+        if isinstance(paths, Mapping):
+            raise ValueError("expected a list of paths, got a dict; add_path takes one path")
+        pieces = []
+        for number, path in enumerate(paths):
+            try:
+                data, count = self._read_path(path)
+            except ValueError as error:
+                raise located(f"path {number}", error) from None
+            if count:
+                pieces.append((data, count))
+        if pieces:
+            self._store_all(pieces)
+
+    def terminate_episode(self) -> None:
+        """Each transition stands alone, so the end of an episode changes nothing."""
+
+    def random_batch(self, batch_size: int) -> dict[str, Array]:
+        """`batch_size` transitions, drawn uniformly with replacement."""
+        count = options.integer("batch_size", batch_size, 0)
+        with self._lock:
+            table = self._table
+            if not table.groups:
+                raise ValueError("the buffer is empty: add steps before calling random_batch")
+            return table.groups[_GROUP].rows.read(table.selector.draw(self._rng, count, 0.0)[0])
+
+    def num_steps_can_sample(self, **kwargs: Any) -> int:
+        """The steps held."""
+        with self._lock:
+            return len(self._table)
+
+    def get_diagnostics(self) -> OrderedDict[str, int]:
+        """Figures for rlkit's log: `size`, the steps held."""
+        return OrderedDict(size=self.num_steps_can_sample())
+
+    def get_snapshot(self) -> dict[str, Any]:
+        """Nothing, since rlkit pickles this every epoch. `save` keeps the contents."""
+        return {}
+
+    def end_epoch(self, epoch: int) -> None:
+        """Nothing is counted by epoch, so the end of one changes nothing."""
+
+    def _new_table(self) -> Table:
+        return Table(self._capacity, self._storage, str, row_per_step=True)
+
+    def _read_step(self, given: tuple[Any, ...], env_info: Any) -> Data:
+        data = {f.name: f.step(value) for f, value in zip(self._fields, given, strict=True)}
+        for field in self._info_fields:
+            data[field.name] = field.step(_entries("env_info", [env_info], field.name)[0])
+        _check_observations(data)
+        return data
+
+    def _read_path(self, path: Mapping[str, Any]) -> tuple[Data, int]:
+        if type(path) is not dict and not isinstance(path, Mapping):
+            raise ValueError(f"expected a path, which is a dict, got {type(path).__name__}")
+        count = _length(path, "observations")
+        optional = ("agent_infos", "env_infos", *self._own_keys)
+        for key in (*_PATH_KEYS[1:], *(key for key in optional if path.get(key) is not None)):
+            if (length := _length(path, key)) != count:
+                raise ValueError(f"{key!r} has {length} steps, expected {count} as 'observations'")
+        if not count:
+            return {}, 0
+        data = {field.name: field.column(path[field.name]) for field in self._fields}
+        for field in self._info_fields:
+            infos = path.get("env_infos")
+            data[field.name] = field.column(_entries("env_infos", infos, field.name))
+        _check_observations(data)
+        return data, count
+
+    def _store(self, data: Data, count: int) -> None:
+        with self._lock:
+            self._table.add(Items(count, {_GROUP: Part(data, count)}))
+
+    def _store_all(self, pieces: list[tuple[Data, int]]) -> None:
+        data = pieces[0][0] if len(pieces) == 1 else concatenate(pieces)
+        self._store(data, sum(count for _, count in pieces))
+
+    def _widths(self) -> dict[str, int | None]:
+        """The columns that are stored, and the width that each must have."""
+        return {field.name: field.width for field in (*self._fields, *self._info_fields)}
+
+    @classmethod
+    def _from_dump(cls, dump: Dump, overrides: Mapping[str, Any]) -> Buffer:
+        # `load` calls the size `capacity` for every class.
+        names = {"capacity": "max_replay_buffer_size"}
+        return super()._from_dump(dump, {names.get(k, k): v for k, v in overrides.items()})
+
+    def _dump(self) -> Dump:
+        return {"table": self._table.dump()}
+
+    def _restore(self, dump: Dump) -> Callable[[], None]:
+        if dump["class"] != self._public_name():
+            raise ValueError(f"it is from {dump['class']}, expected {self._public_name()}")
+        table, widths = self._new_table(), self._widths()
+        table.restore(dump["table"])
+        if table.groups or len(table):
+            shapes = row_shape(table.groups[_GROUP].rows.read(NO_SLOTS))
+            if shapes.keys() != widths.keys():
+                raise ValueError(f"it has the columns {list(shapes)}, expected {list(widths)}")
+            for key, width in widths.items():
+                if width is not None and shapes[key] != [width]:
+                    raise ValueError(f"{key!r} has rows of shape {shapes[key]}, expected [{width}]")
+
+        def adopt() -> None:
+            self._table = table
+
+        return adopt
+
+
+def _integers(name: str, given: Any, low: int) -> dict[str, int]:
+    given = {} if given is None else given
+    if not isinstance(given, Mapping) or not all(isinstance(key, str) for key in given):
+        raise ValueError(f"{name} must be a dict from names to whole numbers, got {given!r}")
+    return {str(k): options.integer(f"{name}[{k!r}]", value, low) for k, value in given.items()}
+
+
+def _length(path: Mapping[str, Any], key: str) -> int:
+    values: Any = path.get(key)
+    if values is None:
+        raise ValueError(f"the path has no {key!r}")
+    try:
+        if not isinstance(values, dict):
+            return len(values)
+    except TypeError:
+        pass
+    raise ValueError(f"{key!r} is a {type(values).__name__}, expected a list with an entry a step")
+
+
+def _entries(name: str, infos: Any, key: str) -> list[Any]:
+    try:
+        return [info[key] for info in infos]
+    except (LookupError, TypeError):
+        message = f"{name} must have {key!r} for every step, as env_info_sizes names it"
+        raise ValueError(message) from None
+
+
+def _check_observations(data: Data) -> None:
+    before, after = data["observations"].shape, data["next_observations"].shape
+    if before != after:
+        raise ValueError(
+            f"'next_observations' has rows of shape {list(after[1:])}, "
+            f"expected {list(before[1:])} as 'observations'"
+        )
