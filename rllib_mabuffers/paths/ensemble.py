@@ -7,6 +7,7 @@ import numpy as np
 
 from ..core import options
 from ..core.data import Array, Data
+from ..core.kernel import kernel
 from .fields import Field
 from .plain import PathReplayBuffer
 
@@ -86,20 +87,13 @@ class EnsembleReplayBuffer(PathReplayBuffer):
             before = self._rng.bit_generator.state
             for data, count in pieces:
                 if "masks" not in data:
-                    data["masks"] = self._drawn(count)
+                    uniforms = self._rng.random((count, self._members + 1))
+                    data["masks"] = _masks_from(uniforms, self._probability)
             try:
                 super()._store_all(pieces)
             except ValueError:  # A refused call must not change later draws either.
                 self._rng.bit_generator.state = before
                 raise
-
-    def _drawn(self, count: int) -> Array:
-        # Every step takes one number to spare, so masks do not depend on how steps are grouped.
-        uniforms = self._rng.random((count, self._members + 1))
-        bits = uniforms[:, 1:] < self._probability
-        unused = np.flatnonzero(~bits.any(1))
-        bits[unused, (uniforms[unused, 0] * self._members).astype(np.int64)] = True
-        return bits.astype(np.float32)
 
     def _widths(self) -> dict[str, int | None]:
         return super()._widths() | {"masks": self._members}
@@ -110,3 +104,22 @@ def _checked(masks: Array) -> Array:
     if not fit.all():
         raise ValueError(f"'masks' must be finite and not negative, got {masks[~fit][0]}")
     return masks.astype(np.float32, copy=False)
+
+
+@kernel
+def _masks_from(uniforms: Array, probability: float) -> Array:
+    """A mask for each row, whose last number picks the member if the others set no bit.
+
+    Every step takes that spare number, so masks do not depend on how steps are grouped.
+    """
+    members = uniforms.shape[1] - 1
+    masks = np.empty((len(uniforms), members), np.float32)
+    for row in range(len(masks)):
+        ones = 0
+        for member in range(members):
+            bit = uniforms[row, member] < probability
+            masks[row, member] = bit
+            ones += bit
+        if not ones:
+            masks[row, min(int(uniforms[row, members] * members), members - 1)] = 1.0
+    return masks
