@@ -27,16 +27,20 @@ if TYPE_CHECKING:
     from .episodes.uniform import EpisodeReplayBuffer as EpisodeReplayBuffer
     from .episodes.uniform import MultiAgentEpisodeReplayBuffer as MultiAgentEpisodeReplayBuffer
     from .loading import load as load
+    from .paths.ensemble import EnsembleReplayBuffer as EnsembleReplayBuffer
+    from .paths.plain import PathReplayBuffer as PathReplayBuffer
 
 _HOMES = {
     "DQN": "algorithms.dqn",
     "DQNConfig": "algorithms.dqn",
+    "EnsembleReplayBuffer": "paths.ensemble",
     "EpisodeReplayBuffer": "episodes.uniform",
     "MultiAgentEpisodeReplayBuffer": "episodes.uniform",
     "MultiAgentMixInReplayBuffer": "batches.mixin",
     "MultiAgentPrioritizedEpisodeReplayBuffer": "episodes.prioritized",
     "MultiAgentPrioritizedReplayBuffer": "batches.prioritized",
     "MultiAgentReplayBuffer": "batches.uniform",
+    "PathReplayBuffer": "paths.plain",
     "PrioritizedEpisodeReplayBuffer": "episodes.prioritized",
     "SAC": "algorithms.sac",
     "SACConfig": "algorithms.sac",

@@ -27,6 +27,7 @@ def run_begins(fragment: Fragment) -> Array:
             begins[1:] |= column[1:] != column[:-1]
     if t is not None:
         begins |= t == 0
+        begins[1:] |= t[1:] < t[:-1]
     elif episodes is None:  # Otherwise flags do not cut: n-step returns flag the last n rows.
         for name in ("terminateds", "truncateds"):
             if (ended := flat_column(fragment, name)) is not None:

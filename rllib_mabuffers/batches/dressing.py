@@ -25,7 +25,7 @@ def plain_batch(data: Data, count: int, lengths: Lengths) -> SampleBatch:
 
 
 def padded_batch(data: Data, lengths: Array, width: int, ids: Array | None) -> SampleBatch:
-    """Each item as a sequence, zero-padded to `width` rows."""
+    """Each item as a sequence, zero-padded to `width` rows. `ids` covers the padding too."""
     count = int(lengths.sum())
     states = _states(data, lengths.cumsum() - lengths)
     data = {"weights": np.ones(count, np.float32), REAL: np.ones(count, bool)} | data
@@ -35,7 +35,7 @@ def padded_batch(data: Data, lengths: Array, width: int, ids: Array | None) -> S
     padding = ~data.pop(REAL)
     map_leaves(lambda weights: weights.__setitem__(padding, 0), data["weights"])
     if ids is not None:
-        data["batch_indexes"] = ids.repeat(width)
+        data["batch_indexes"] = ids
     batch = make_batch(data | states | {"seq_lens": lengths.astype(np.int32)}, count)
     batch.zero_padded, batch.max_seq_len = True, width
     return batch

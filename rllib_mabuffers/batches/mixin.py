@@ -65,7 +65,7 @@ class MultiAgentMixInReplayBuffer(
         with self._lock:
             for key, source in self.replay_buffers.items():
                 for item in self._fresh(source):
-                    batches, steps, _ = source._read(Picks(np.array([item]), np.ones(1)))
+                    batches, steps = source._read(Picks(np.array([item]), np.ones(1)))
                     lockstep = self._options.lockstep
                     fresh[key].append(MultiAgentBatch(batches, steps) if lockstep else batches[key])
         return fresh

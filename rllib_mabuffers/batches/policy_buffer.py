@@ -58,7 +58,6 @@ class PolicyBuffer:
         self._unfinished = Unfinished({})
         self._reports = Reports()
         self._sampled = 0
-        self._last_length = 0  # Of the latest padded sample's last item, if that was cut short.
 
     def __len__(self) -> int:
         return len(self._table)
@@ -130,13 +129,13 @@ class PolicyBuffer:
 
     def _serve(self, picks: Picks) -> tuple[dict[Hashable, SampleBatch], int]:
         """Read a sample, and count it."""
-        batches, steps, self._last_length = self._read(picks)
+        batches, steps = self._read(picks)
         self._sampled += steps
         self._reports.clear()
         return batches, steps
 
-    def _read(self, picks: Picks) -> tuple[dict[Hashable, SampleBatch], int, int]:
-        """The rows by policy, their steps, and those of the last item if it is cut short."""
+    def _read(self, picks: Picks) -> tuple[dict[Hashable, SampleBatch], int]:
+        """The picked items' rows by policy, and how many steps they make."""
         table = self._table
         steps, last_steps = len(picks.ids), 0
         if not table.clock.one_each:
@@ -149,7 +148,7 @@ class PolicyBuffer:
             batch = self._batch(group, picks, last_steps)
             if batch.count or not steps:
                 batches[policy_id] = batch
-        return batches, steps, last_steps
+        return batches, steps
 
     def _batch(self, group: Group, picks: Picks, last_steps: int) -> SampleBatch:
         """One policy's rows. The last item is cut to `last_steps`, unless that is 0."""
@@ -170,7 +169,10 @@ class PolicyBuffer:
             data["batch_indexes"] = ids.copy() if lengths is None else ids.repeat(lengths)
         if self._padded and lengths is not None:
             width = self._settings.replay_sequence_length
-            return padded_batch(data, lengths, width, ids if self._ranked else None)
+            row_ids = ids.repeat(width)
+            if last_steps:  # These rows would pass for real ones when their errors come back.
+                row_ids[len(row_ids) - width + last_steps :] = -1
+            return padded_batch(data, lengths, width, row_ids if self._ranked else None)
         return plain_batch(data, len(positions), lengths)
 
     def _check_update(self, policy_id: Hashable, ids: Any, errors: Any) -> tuple[Array, Array]:
@@ -183,15 +185,13 @@ class PolicyBuffer:
     def _real_rows(self, ids: Array) -> Any:
         """Where errors come one a padded row, those on neither padding nor burn-in."""
         width, table = self._settings.replay_sequence_length, self._table
-        items = np.ascontiguousarray(ids[::width])
-        if not len(ids) or not np.array_equal(items.repeat(width), ids):
-            return slice(None)
+        items, counted = np.ascontiguousarray(ids[::width]), ids != -1
+        if len(ids) % width or (counted & (items.repeat(width) != ids)).any():
+            return counted
         held = (items >= table.selector.head) & (items < table.selector.tail)
-        lengths = np.where(held, table.clock.bounds(items)[1], width)
-        if self._last_length:
-            lengths[-1] = min(lengths[-1], self._last_length)
-        offsets = np.arange(width)
-        return ((offsets >= self._settings.replay_burn_in) & (offsets < lengths[:, None])).ravel()
+        lengths, offsets = np.where(held, table.clock.bounds(items)[1], width), np.arange(width)
+        real = (offsets >= self._settings.replay_burn_in) & (offsets < lengths[:, None])
+        return counted & real.ravel()
 
     def _dump(self) -> Dump:
         return {
@@ -200,11 +200,10 @@ class PolicyBuffer:
             "unfinished": self._unfinished.dump(),
             "reports": self._reports.dump(),
             "sampled": self._sampled,
-            "last_length": self._last_length,
         }
 
     def _restore(self, dump: Dump) -> None:
         self._table.restore(dump["table"])
         self._unfinished = Unfinished.restored(dump["unfinished"])
         self._reports = Reports.restored(dump["reports"], self._table.selector.tail)
-        self._sampled, self._last_length = int(dump["sampled"]), int(dump["last_length"])
+        self._sampled = int(dump["sampled"])

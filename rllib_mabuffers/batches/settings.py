@@ -60,6 +60,10 @@ def parse(owner: str, given: Mapping[str, Any], prioritized: bool) -> Settings:
     if capacity < num_shards:
         raise ValueError(f"capacity must be at least num_shards, {num_shards}, got {capacity}")
     length = options.optional_integer("replay_sequence_length", given["replay_sequence_length"], 0)
+
+    def flag(name: str) -> bool:
+        return options.flag(name, given[name])
+
     settings = Settings(
         capacity=options.integer("capacity", underlying.get("capacity", capacity // num_shards)),
         storage_unit=options.choice("storage_unit", given["storage_unit"], _UNITS),
@@ -71,10 +75,8 @@ def parse(owner: str, given: Mapping[str, Any], prioritized: bool) -> Settings:
         min_sample_size=options.optional_integer("min_sample_size", given["min_sample_size"], 0),
         underlying_buffer_config={"type": kind},
         **storage_options(given),
-        **{
-            name: options.flag(name, given[name])
-            for name in ("replay_sequence_override", "replay_zero_init_states")
-        },
+        replay_sequence_override=flag("replay_sequence_override"),
+        replay_zero_init_states=flag("replay_zero_init_states"),
         # RLlib's PrioritizedReplayBuffer, when it is named, has another default alpha.
         **priority_options(1.0 if underlying and not prioritized else 0.6, given, underlying),
     )

@@ -223,6 +223,8 @@ class MultiAgentReplayBuffer(Buffer, rllib.MultiAgentReplayBuffer, metaclass=Ans
 
     def _add_lockstep(self, fragments: dict[Hashable, Fragment], weight: Any) -> int:
         settings = self._options
+        if isinstance(weight, Mapping):
+            raise ValueError("weight must be one number in lockstep mode, got a dict")
         whole = settings.storage_unit == "fragments"
         limit = 2**62 if whole else settings.replay_sequence_length
         ranked = settings.ranking is not None

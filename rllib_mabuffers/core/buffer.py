@@ -67,25 +67,33 @@ class Buffer:
 
     @classmethod
     def _from_dump(cls, dump: Dump, overrides: Mapping[str, Any]) -> "Buffer":
-        buffer = cls(**{**dump["options"], "seed": 0, **overrides})
-        buffer._settings["seed"] = dump["options"]["seed"]
+        """The buffer in `dump`, with the options in `overrides` replaced."""
+        saved = dump["options"]
+        kept = {k: v for k, v in saved.items() if f"prioritized_replay_{k}" not in overrides}
+        buffer = cls(**{**kept, "seed": 0, **overrides})  # None would draw on the global generator.
+        if "seed" in overrides:
+            dump = dump | {"random": buffer._whole_dump()["random"]}
+        else:
+            buffer._settings["seed"] = saved["seed"]
         buffer._adopt(dump)
         return buffer
 
     def _whole_dump(self) -> Dump:
-        generator = self._rng.bit_generator.state["state"]
+        random = dict(self._rng.bit_generator.state)
+        random["state"] = {key: hex(value) for key, value in random["state"].items()}
         return {
             "format_version": snapshot.FORMAT_VERSION,
             "class": self._public_name(),
             "options": self._settings,
-            "random": {key: hex(value) for key, value in generator.items()},
+            "random": random,
             **self._dump(),
         }
 
     def _adopt(self, dump: Dump) -> None:
         snapshot.check_version(dump)
         bits: Any = np.random.PCG64(0)
-        bits.state |= {"state": {key: int(value, 16) for key, value in dump["random"].items()}}
+        counters = {key: int(value, 16) for key, value in dump["random"]["state"].items()}
+        bits.state = dump["random"] | {"state": counters}
         adopt = self._restore(dump)
         with self._lock:
             adopt()

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 def located(where: str, error: Exception) -> ValueError:
     """`error` as a refusal that starts by naming the policy, column or file."""
-    return ValueError(f"{where}: {error}")
+    return ValueError(f"{where}: {str(error).removeprefix(where + ': ')}")
 
 
 @contextmanager

@@ -90,6 +90,6 @@ class _Place:
     def entering(self, node: dict[Any, Any], allow_pickle: bool) -> "_Place":
         if self.field == "columns":
             return self
-        if node.get("pickled") and not allow_pickle:
+        if node.get("kind") == "objects" and node.get("pickled") and not allow_pickle:
             raise PickleRefused(f"column {self.column!r} of {self.key!r}")
         return _Place(node.get("key", self.key), self.column, self.field)

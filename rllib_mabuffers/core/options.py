@@ -1,15 +1,29 @@
 """Option values, as people type them and as YAML hands them over."""
 
+import difflib
 import enum
 import math
 import numbers
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
 
+from .errors import Warner
+
 Schedule = float | list[list[float]]
+
+_warn = Warner()  # For the whole process: RLlib builds a buffer each time it validates.
+
+
+def warn_of_unknown(owner: str, given: Iterable[str], known: Collection[str]) -> None:
+    """Warn, once for each, of the keys in `given` that are not `known`."""
+    for key in given:
+        if key not in known:
+            nearest = difflib.get_close_matches(str(key), sorted(known), n=1)
+            hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+            _warn((owner, key), f"{owner} ignores the unknown option {key!r}.{hint}")
 
 
 def _refuse(name: str, expected: str, value: object) -> ValueError:
@@ -41,7 +55,8 @@ def integer(name: str, value: Any, low: int = 1) -> int:
     parsed = _as_float(value)
     if not (parsed.is_integer() and parsed >= low):
         raise _refuse(name, f"a whole number of at least {low}", value)
-    return int(value) if isinstance(value, numbers.Integral) else int(parsed)
+    exact = isinstance(value, numbers.Integral) or (isinstance(value, str) and value.isdecimal())
+    return int(value if exact else parsed)
 
 
 def optional_integer(name: str, value: Any, low: int = 1) -> int | None:

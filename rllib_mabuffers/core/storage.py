@@ -52,7 +52,7 @@ class Storage:
 
     def check_room(self, capacity: int, kinds: Iterable[Data]) -> None:
         """Refuse a capacity if that many rows of each of `kinds` cannot fit."""
-        widths = []
+        widths: list[int] = []
         for data in kinds:
             widths += self._widths(data)
             stacks = (self._stacks("obs", leaf) for leaf in leaves(data.get("obs", ())))

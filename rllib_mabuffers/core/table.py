@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from . import ring
+from .column import NO_SLOTS
 from .data import Array, Data
 from .rows import Rows, StagedRows
 from .selector import Ranking, Selector, new_selector
@@ -120,9 +121,7 @@ class Table:
         """Check new items and make room for them. Nothing that can be seen is changed."""
         number, parts, steps, _ = items
         if not self.groups and parts:
-            lightest = min((part.data for part in parts.values()), key=self._storage.row_bytes)
-            self._storage.check_room(self.capacity, [lightest])
-            self.selector.reserve(self.capacity)
+            self._reserve([part.data for part in parts.values()])
         end = self.clock.tail + number
         if steps is not None:
             end = self.clock.tail + int(steps.sum())
@@ -202,8 +201,13 @@ class Table:
             group.selector.reserve(size)
             _restore_selector(group.selector, node["selector"], start, group.rows.tail)
         if self.groups:
-            self.selector.reserve(self.capacity)
+            self._reserve([group.rows.read(NO_SLOTS) for group in self.groups.values()])
         _restore_selector(self.selector, dump["selector"], head, tail)
+
+    def _reserve(self, kinds: list[Data]) -> None:
+        """A step takes at least one row of the lightest of `kinds`."""
+        self._storage.check_room(self.capacity, [min(kinds, key=self._storage.row_bytes)])
+        self.selector.reserve(self.capacity)
 
     def _new_group(self, key: Hashable, items: int) -> Group:
         rows = Rows(self._storage, self._label(key))

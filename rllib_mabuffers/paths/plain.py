@@ -1,6 +1,5 @@
 """`PathReplayBuffer`, on which the ensemble buffer builds."""
 
-import difflib
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
@@ -10,7 +9,7 @@ from ..core import options
 from ..core.buffer import Buffer
 from ..core.column import NO_SLOTS
 from ..core.data import Array, Data, concatenate, row_shape
-from ..core.errors import Warner, located
+from ..core.errors import located
 from ..core.storage import Storage
 from ..core.stream import Dump
 from ..core.table import Items, Part, Table
@@ -20,7 +19,6 @@ _Self = TypeVar("_Self", bound="PathReplayBuffer")
 
 _GROUP = "transitions"
 _PATH_KEYS = ("observations", "actions", "rewards", "next_observations", "terminals")
-_warn = Warner()
 
 
 class PathReplayBuffer(Buffer):
@@ -95,11 +93,7 @@ class PathReplayBuffer(Buffer):
             "one_hot": firsts,
         }
         self._start(settings, seed)
-        for key in unknown:
-            nearest = difflib.get_close_matches(key, [*self._settings, "mask_probability"], n=1)
-            hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
-            name = self._public_name()
-            _warn((name, key), f"{name} ignores the unknown option {key!r}.{hint}")
+        options.warn_of_unknown(self._public_name(), unknown, [*self._settings, "mask_probability"])
 
     @classmethod
     def for_env(

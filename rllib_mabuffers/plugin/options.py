@@ -1,11 +1,9 @@
 """RLlib's option names, in all the spellings that its configs use."""
 
-import difflib
 from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any
 
 from ..core import options
-from ..core.errors import Warner
 from ..core.selector import check_priorities
 
 DEFAULT_BETA = 0.4
@@ -28,7 +26,6 @@ _PASSED_BY_RLLIB = {
     "type",
     "worker_side_prioritization",
 }
-_warn = Warner()  # For the whole process: RLlib builds a buffer each time it validates.
 
 
 def priority_options(default_alpha: float, *sources: Mapping[str, Any]) -> dict[str, Any]:
@@ -51,12 +48,8 @@ def priority_options(default_alpha: float, *sources: Mapping[str, Any]) -> dict[
 
 def warn_of_unknown(owner: str, given: Collection[str], known: Collection[str]) -> None:
     """Warn, once for each, of the keys in `given` that mean nothing to `owner` or RLlib."""
-    meaningful = {*known, *_PRIORITY_KEYS}
-    for key in given:
-        if key not in meaningful and key not in _PASSED_BY_RLLIB:
-            nearest = difflib.get_close_matches(str(key), sorted(meaningful), n=1)
-            hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
-            _warn((owner, key), f"{owner} ignores the unknown option {key!r}.{hint}")
+    ours = [key for key in given if key not in _PASSED_BY_RLLIB]
+    options.warn_of_unknown(owner, ours, {*known, *_PRIORITY_KEYS})
 
 
 def arguments(scope: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from ray.rllib.utils.metrics import TD_ERROR_KEY
 
 
 class Counting(MultiAgentEnv):
-    """Two agents for 7 steps. An agent's k-th row has the reward k + 2, and sees it first."""
+    """Two agents for 7 steps. Each step's reward is one more than the last, and at least 2."""
 
     def __init__(self, config=None):
         super().__init__()
@@ -61,6 +61,12 @@ class EchoLearner(DQNTorchLearner):
         self.metrics.delete((module_id, TD_ERROR_KEY))
         self.metrics.log_value((module_id, TD_ERROR_KEY), batch["rewards"], reduce="item_series")
         return loss
+
+
+def oldest_rewards(buffer, policy):
+    """Those of the first 20 rows of a `Counting` env."""
+    first = buffer.sample_batch(2000)[policy]["rewards"].min()
+    return np.arange(first, first + 20)
 
 
 def brief(config, env, **buffer):

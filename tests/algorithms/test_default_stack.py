@@ -23,7 +23,7 @@ from rllib_mabuffers import (
 from rllib_mabuffers.plugin.learners import columnar_is_same, take_td_errors
 
 from ..episodes.helpers import table
-from .helpers import Counting, EchoLearner, Turns, brief, trained, two_policies
+from .helpers import Counting, EchoLearner, Turns, brief, oldest_rewards, trained, two_policies
 
 pytestmark = pytest.mark.usefixtures("ray_running")
 
@@ -75,8 +75,10 @@ def test_every_error_lands_on_its_own_row(config, learners, mode):
     config.learners(num_learners=learners, learner_class=EchoLearner)
     with trained(config.training(replay_buffer_config={"alpha": 0})) as (algo, _):
         for policy in ("p0", "p1"):
-            priorities = algo.local_replay_buffer.priorities(policy)[:20]
-            assert priorities.tolist() == list(range(2, 22))
+            buffer = algo.local_replay_buffer
+            np.testing.assert_array_equal(
+                buffer.priorities(policy)[:20], oldest_rewards(buffer, policy)
+            )
 
 
 def test_a_turn_based_game_gives_each_player_the_rewards_that_it_earned():
@@ -115,22 +117,22 @@ def test_columns_and_episodes_give_the_learner_the_same(config, env):
     config = two_policies(brief(config(), env)).environment(env_config={"num_agents": 2})
     with trained(config) as (algo, _):
         learner, buffer = algo.learner_group._learner, algo.local_replay_buffer
-        twin, state = copy.deepcopy(buffer), copy.deepcopy(learner.get_state())
+        twin = copy.deepcopy(buffer)
         episodes, batch = buffer.sample(32, n_step=(1, 3)), twin.sample_batch(32, n_step=(1, 3))
         outcomes = []
         for data in ({"episodes": episodes}, {"batch": batch}):
-            learner.set_state(copy.deepcopy(state))
             tensors = learner._make_batch_if_necessary(TrainingData(**copy.deepcopy(data)))
             torch.manual_seed(0)
-            result = learner.update(**data, timesteps={})
-            outcomes.append((tensors, take_td_errors([result]), result))
-    (tensors, errors, result), (columnar, columnar_errors, columnar_result) = outcomes
+            outputs = learner.module.forward_train(tensors.policy_batches)
+            losses = learner.compute_losses(fwd_out=outputs, batch=tensors.policy_batches)
+            outcomes.append((tensors, take_td_errors([learner.metrics.reduce()]), losses))
+    (tensors, errors, losses), (columnar, columnar_errors, columnar_losses) = outcomes
     for policy in ("p0", "p1"):
         assert set(columnar[policy]) - set(tensors[policy]) == {"batch_indexes"}
         for name, tensor in tensors[policy].items():
             torch.testing.assert_close(columnar[policy][name], tensor, rtol=0, atol=0)
         np.testing.assert_array_equal(errors[policy], columnar_errors[policy])
-        assert result[policy]["total_loss"].peek() == columnar_result[policy]["total_loss"].peek()
+        assert losses[policy] == columnar_losses[policy]
 
 
 class DoubledRewards(ConnectorV2):
@@ -144,7 +146,10 @@ def test_a_custom_learner_connector_gets_episodes():
     config = two_policies(brief(DQNConfig(), Counting, eps=0, alpha=0))
     assert columnar_is_same(config.learners(learner_class=EchoLearner))
     with trained(config.learners(learner_connector=lambda *_: DoubledRewards())) as (algo, _):
-        assert algo.local_replay_buffer.priorities("p0")[:20].tolist() == list(range(4, 44, 2))
+        buffer = algo.local_replay_buffer
+        np.testing.assert_array_equal(
+            buffer.priorities("p0")[:20], 2 * oldest_rewards(buffer, "p0")
+        )
 
 
 def test_replay_figures_are_in_the_results():

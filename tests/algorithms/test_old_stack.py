@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 from ray.rllib.algorithms.algorithm import Algorithm
-from ray.rllib.algorithms.dqn.dqn_torch_policy import DQNTorchPolicy
+from ray.rllib.algorithms.dqn.dqn_torch_policy import DQNTorchPolicy, build_q_losses
 from ray.rllib.policy.policy import PolicySpec
 
 from rllib_mabuffers import DQNConfig, MultiAgentPrioritizedReplayBuffer, SACConfig
@@ -12,13 +12,14 @@ from .helpers import Counting, brief, old_stack, trained
 pytestmark = pytest.mark.usefixtures("ray_running")
 
 
-class EchoPolicy(DQNTorchPolicy):
+def echo_loss(policy, model, dist_class, train_batch):
     """Reports each row's reward as its TD error."""
+    loss = build_q_losses(policy, model, dist_class, train_batch)
+    model.tower_stats["td_error"] = torch.as_tensor(train_batch["rewards"])
+    return loss
 
-    def loss(self, model, dist_class, train_batch):
-        loss = super().loss(model, dist_class, train_batch)
-        model.tower_stats["td_error"] = torch.as_tensor(train_batch["rewards"])
-        return loss
+
+EchoPolicy = DQNTorchPolicy.with_updates(name="EchoPolicy", loss_fn=echo_loss)
 
 
 @pytest.mark.parametrize(

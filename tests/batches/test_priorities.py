@@ -104,6 +104,7 @@ def test_errors_past_a_cut_off_sequence_are_ignored():
     buffer = prioritized(storage_unit="sequences", replay_sequence_length=4, min_sample_size=6)
     buffer.add(steps([1, 2, 3, 4]))
     ids = buffer.sample(1)[P]["batch_indexes"]
+    buffer.sample(2)
     buffer.update_priorities({P: (ids, [2, 2, 2, 2, 2, 2, 99, 99])})
     assert buffer.priorities(P).tolist() == [2]
 

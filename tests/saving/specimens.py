@@ -1,0 +1,116 @@
+"""A small used buffer of every kind, and further calls to make on it.
+
+`python -m tests.saving.specimens` writes the fixtures that the current format version lacks.
+"""
+
+from examples import local_ray  # noqa: F401
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+import rllib_mabuffers
+from rllib_mabuffers.core.snapshot import FORMAT_VERSION
+
+from ..batches.helpers import multi, steps
+from ..episodes.helpers import chunk, team
+from ..storage.test_frames import stacks
+
+FIXTURES = Path(__file__).parent / "fixtures"
+
+
+def batch_calls(buffer, turn):
+    obs = stacks(4, shape=(2, 2, 1), seed=turn)
+    a = steps(range(3), turn // 2, t=turn % 2 * 3, end=turn % 2, weights=[2, 3, turn])
+    a.update(obs=obs[:3], new_obs=obs[1:], infos=np.array([{}, {"turn": (turn, "x")}, {}]))
+    b = steps([turn, -turn], turn, agent=1, end=True, rewards=[0.5, turn])
+    buffer.add(multi(a=a, b=b))
+    sample = buffer.sample(3).policy_batches
+    if hasattr(buffer, "update_priorities"):
+        for policy, rows in sample.items():
+            buffer.update_priorities({policy: (rows["batch_indexes"], rows["t"] + turn)})
+    return {policy: dict(rows) for policy, rows in sample.items()}
+
+
+def episode_calls(buffer, turn):
+    if turn and hasattr(buffer, "update_priorities"):  # For the sample of the turn before.
+        count = len(buffer._latest["default_policy"][0])
+        buffer.update_priorities(np.arange(count) + turn, "default_policy")
+    finished = team([2, 1], base=turn)
+    finished.id_ = f"team {turn}"
+    buffer.add([finished, chunk(4 * turn, 4 * turn + 4)])
+    sample = buffer.sample_batch(9, n_step=(1, 3), include_extra_model_outputs=True)
+    return {module: dict(rows) for module, rows in sample.policy_batches.items()}
+
+
+def path_calls(buffer, turn):
+    for t in range(3):
+        buffer.add_sample([turn, t], [t], 0.5 * t, [turn, t + 1], t == 2)
+    return buffer.random_batch(3)
+
+
+@dataclass
+class Specimen:
+    name: str
+    kind: str
+    options: dict
+    calls: object
+
+    def used(self):
+        buffer = getattr(rllib_mabuffers, self.kind)(**self.options, seed=5)
+        for turn in range(7):
+            self.calls(buffer, turn)
+        return buffer
+
+    def further(self, buffer):
+        return [self.calls(buffer, turn) for turn in range(7, 13)]
+
+
+def batches(name, kind="MultiAgentPrioritizedReplayBuffer", **options):
+    return Specimen(name, kind, {"capacity": 13, **options}, batch_calls)
+
+
+def episodes(name, kind="MultiAgentPrioritizedEpisodeReplayBuffer", **options):
+    return Specimen(name, kind, {"capacity": 17, **options}, episode_calls)
+
+
+SPECIMENS = [
+    batches("uniform", "MultiAgentReplayBuffer"),
+    batches("prioritized", beta=[[0, 0.2], [50, 1]]),
+    batches("lockstep", replay_mode="lockstep", replay_sequence_length=2),
+    batches("sequences", storage_unit="sequences", replay_sequence_length=3, replay_burn_in=1),
+    batches("whole_episodes", storage_unit="episodes"),
+    batches("frames", frame_stack=4),
+    batches("mixin", "MultiAgentMixInReplayBuffer", replay_ratio=0.5),
+    episodes("episodes", "MultiAgentEpisodeReplayBuffer"),
+    episodes("prioritized_episodes"),
+    episodes("synchronized", replay_mode="synchronized"),
+    Specimen("paths", "PathReplayBuffer", {"max_replay_buffer_size": 8}, path_calls),
+    Specimen(
+        "ensemble",
+        "EnsembleReplayBuffer",
+        {"max_replay_buffer_size": 8, "num_ensemble": 3},
+        path_calls,
+    ),
+]
+
+
+def as_plain(results):
+    """Results as JSON holds them, with floats rounded past what platforms disagree on."""
+    text = json.dumps(results, default=lambda array: array.tolist())
+    return json.loads(text, parse_float=lambda number: round(float(number), 6))
+
+
+def write_fixtures():
+    directory = FIXTURES / f"v{FORMAT_VERSION}"
+    for specimen in SPECIMENS:
+        if not (path := directory / f"{specimen.name}.zip").exists():
+            buffer = specimen.used()
+            buffer.save(path)
+            path.with_suffix(".json").write_text(json.dumps(as_plain(specimen.further(buffer))))
+
+
+if __name__ == "__main__":
+    write_fixtures()

@@ -1,0 +1,68 @@
+import datetime
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from ray.rllib.policy.sample_batch import MultiAgentBatch
+
+from rllib_mabuffers.cli import main
+
+from ..batches.helpers import prioritized, steps
+from .specimens import FIXTURES
+
+NAME = "red\x1b[31m\n$"
+
+
+@pytest.fixture
+def path(tmp_path):
+    buffer, infos = prioritized(8, replay_sequence_length=2), [{"day": datetime.date.min}] * 4
+    batch = steps(np.ones((4, 3)), rewards=[0, 1, 2, np.nan], weights=[2, 2, 60, 60], infos=infos)
+    buffer.add(MultiAgentBatch({NAME: batch}, 4))
+    buffer.save(tmp_path / "buffer", allow_pickle=True)
+    return str(tmp_path / "buffer")
+
+
+def test_json_has_the_figures(path, capsys):
+    assert main(["inspect", path, "--json"]) == 0
+    policy = json.loads(capsys.readouterr().out)["policies"][NAME]
+    assert (policy["rows"], policy["items"], policy["fill"]) == (4, 2, 0.5)
+    assert policy["columns"]["obs"] == {"dtype": "float32", "shape": [3], "bytes": 48}
+    assert (policy["priorities"]["min"], policy["priorities"]["max"]) == (2, 60)
+    assert (policy["rewards"]["mean"], policy["rewards"]["not_finite"]) == (1, 1)
+    assert (policy["ages"]["min"], policy["ages"]["max"]) == (0, 2)
+
+
+def test_text_escapes_names_and_the_plot_is_an_image(path, capsys):
+    assert main(["inspect", path, "--plot", path + ".png"]) == 0
+    text = capsys.readouterr().out
+    assert r"red\x1b[31m\n$: 4 rows" in text
+    assert "\x1b" not in text
+    assert Path(path + ".png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("fixture", sorted(FIXTURES.glob("v*/*.zip")), ids=lambda p: p.stem)
+def test_every_kind_of_snapshot_is_understood(fixture, capsys):
+    assert main(["inspect", str(fixture)]) == 0
+    assert " rows, " in capsys.readouterr().out
+
+
+def test_a_bad_file_gets_one_line(path, capsys):
+    Path(path).write_bytes(Path(path).read_bytes()[:500])
+    assert main(["inspect", path]) == main(["inspect", path + "-missing"]) == 1
+    first, second = capsys.readouterr().err.splitlines()
+    assert ("truncated" in first, "No such file" in second) == (True, True)
+
+
+def test_the_installed_command_works_without_importing_ray(path):
+    command = [
+        sys.executable,
+        "-X",
+        "importtime",
+        Path(sys.executable).with_name("rllib-mabuffers"),
+    ]
+    done = subprocess.run([*command, "inspect", path], capture_output=True, text=True, check=True)
+    assert "MultiAgentPrioritizedReplayBuffer" in done.stdout
+    assert not {"ray", "torch"} & {line.split()[-1] for line in done.stderr.splitlines()}
