@@ -5,8 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from matplotlib.figure import Figure
 
-from .measure import in_new_process, in_turn, print_machine, print_table, resident
+from .measure import PLOTS, in_new_process, in_turn, print_machine, print_table, resident
 from .peers import PEERS, filled, make_rows
 
 CAPACITY = 2**20
@@ -47,6 +48,19 @@ def bytes_per_row(name: str, capacity: int) -> float:
     return (resident() - before) / peer.capacity
 
 
+def plot(figures: dict[str, dict[str, float]]) -> None:
+    figure = Figure(figsize=(9, 3.8), layout="constrained")
+    axes = figure.subplots()
+    for offset, name in enumerate(PEERS):
+        heights = [values.get(name, np.nan) for values in figures.values()]
+        axes.bar(np.arange(len(figures)) + 0.16 * (offset - 2), heights, 0.16, label=name)
+    axes.set_xticks(range(len(figures)), list(figures))
+    axes.set(yscale="log", ylabel="microseconds a call (lower is better)")
+    axes.legend(ncols=len(PEERS), loc="upper left", frameon=False)
+    axes.margins(y=0.12)
+    figure.savefig(PLOTS / "operations.png", dpi=110)
+
+
 def main() -> None:
     print_machine()
     memory = {name: in_new_process(bytes_per_row, name, CAPACITY) for name in PEERS}
@@ -63,6 +77,7 @@ def main() -> None:
         for name in list(PEERS)[1:]
     }
     print_table(["", *figures], [[name, *values] for name, values in ratios.items()])
+    plot({op: values for op, values in figures.items() if values is not memory})
 
 
 if __name__ == "__main__":

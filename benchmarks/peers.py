@@ -81,6 +81,29 @@ class Cpprb:
         self.buffer.update_priorities(ids, errors)
 
 
+class Tianshou:
+    """Its vector buffer is the one that takes many rows in a call."""
+
+    def __init__(self, capacity: int) -> None:
+        from tianshou import data
+
+        self.capacity, self.batch = capacity, data.Batch
+        self.buffer = data.PrioritizedVectorReplayBuffer(capacity, 64, alpha=ALPHA, beta=BETA)
+
+    def wrap(self, rows: Rows) -> Any:
+        names = ("obs", "obs_next", "act", "rew", "terminated", "truncated")
+        return self.batch(dict(zip(names, rows.values(), strict=True))), np.arange(len(rows["obs"]))
+
+    def add(self, batch: Any) -> None:
+        self.buffer.add(*batch)
+
+    def sample(self, count: int) -> Any:
+        return self.buffer.sample(count)[1]
+
+    def update(self, ids: Any, errors: np.ndarray) -> None:
+        self.buffer.update_weight(ids, errors)
+
+
 class BareNumPy:
     """The floor: a copy and a gather, with no priorities and no checks."""
 
@@ -111,7 +134,13 @@ class BareNumPy:
         pass
 
 
-PEERS = {"ours": Ours, "RLlib": RLlib, "cpprb": Cpprb, "bare NumPy": BareNumPy}
+PEERS = {
+    "ours": Ours,
+    "RLlib": RLlib,
+    "cpprb": Cpprb,
+    "Tianshou": Tianshou,
+    "bare NumPy": BareNumPy,
+}
 
 
 def filled(name: str, capacity: int) -> Any:

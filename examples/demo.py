@@ -5,9 +5,12 @@ from examples import local_ray
 import argparse
 import time
 
-from ray.rllib.algorithms.dqn import DQNConfig
+import torch
+from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 from ray.rllib.examples.envs.classes.multi_agent import MultiAgentCartPole
 from tqdm import tqdm
+
+from rllib_mabuffers import DQNConfig
 
 
 def main() -> None:
@@ -16,30 +19,30 @@ def main() -> None:
     seconds = parser.parse_args().seconds
 
     local_ray.start()
+    torch.set_num_threads(1)  # Networks this small gain nothing from more.
     algo = (
         DQNConfig()
         .environment(MultiAgentCartPole, env_config={"num_agents": 2})
-        .api_stack(enable_rl_module_and_learner=False, enable_env_runner_and_connector_v2=False)
         .multi_agent(policies={"p0", "p1"}, policy_mapping_fn=lambda agent, *_, **__: f"p{agent}")
-        .env_runners(rollout_fragment_length=4)
-        .reporting(min_sample_timesteps_per_iteration=200)
+        .env_runners(rollout_fragment_length=8)
+        .rl_module(model_config=DefaultModelConfig(fcnet_hiddens=[64]))
+        .reporting(min_sample_timesteps_per_iteration=200, metrics_num_episodes_for_smoothing=20)
         .debugging(seed=0)
         .training(
             n_step=3,
-            train_batch_size=64,
-            model={"fcnet_hiddens": [64]},
-            replay_buffer_config={
-                "type": "rllib_mabuffers.MultiAgentPrioritizedReplayBuffer",
-                "min_sample_size": 64,
-            },
+            lr=0.002,
+            train_batch_size=128,
+            target_network_update_freq=200,
+            epsilon=[(0, 1.0), (3000, 0.05)],
         )
         .build_algo()
     )
     returns, start = [], time.monotonic()
     with tqdm(total=seconds, bar_format="training {bar} {n}/{total} s{postfix}") as bar:
         while bar.n < seconds:
-            returns.append(algo.train()["env_runners"]["policy_reward_mean"])
-            bar.set_postfix(returns[-1], refresh=False)
+            if means := algo.train()["env_runners"].get("module_episode_returns_mean"):
+                returns.append(means)
+                bar.set_postfix(means, refresh=False)
             bar.update(min(seconds, int(time.monotonic() - start)) - bar.n)
     algo.stop()
 

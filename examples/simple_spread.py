@@ -6,10 +6,10 @@ import argparse
 
 from mpe2 import simple_spread_v4
 from ray import tune
-from ray.rllib.algorithms.dqn import DQNConfig
+from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 from ray.rllib.env.wrappers.pettingzoo_env import ParallelPettingZooEnv
 
-from rllib_mabuffers import MultiAgentPrioritizedReplayBuffer
+from rllib_mabuffers import DQNConfig
 
 
 def main() -> None:
@@ -22,26 +22,23 @@ def main() -> None:
     algo = (
         DQNConfig()
         .environment("spread")
-        .api_stack(enable_rl_module_and_learner=False, enable_env_runner_and_connector_v2=False)
         .multi_agent(policies={"shared"}, policy_mapping_fn=lambda *_, **__: "shared")
         .env_runners(rollout_fragment_length=5)
+        .rl_module(model_config=DefaultModelConfig(fcnet_hiddens=[64, 64], fcnet_activation="relu"))
         .debugging(seed=0)
         .training(
             gamma=0.9,
-            train_batch_size=128,
-            model={"fcnet_hiddens": [64, 64]},
-            replay_buffer_config={
-                "type": MultiAgentPrioritizedReplayBuffer,
-                "capacity": 100_000,
-                "min_sample_size": 128,
-            },
+            lr=0.001,
+            n_step=3,
+            train_batch_size=256,
+            replay_buffer_config={"capacity": 100_000},
         )
         .build_algo()
     )
     for _ in range(iterations):
-        result = algo.train()
-        steps, mean = result["num_env_steps_sampled"], result["env_runners"]["episode_return_mean"]
-        print(f"{steps:>7,} steps  mean return {mean:.1f}")
+        runners = algo.train()["env_runners"]
+        steps, mean = runners["num_env_steps_sampled_lifetime"], runners["episode_return_mean"]
+        print(f"{steps:>7,.0f} steps  mean return {mean:.1f}")
     algo.stop()
 
 

@@ -8,6 +8,8 @@ from pathlib import Path
 import yaml
 from ray import tune
 
+import rllib_mabuffers
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -22,6 +24,7 @@ def main() -> None:
         parser.error(f"{args.experiment} must have exactly the keys run, stop and config")
 
     local_ray.start()
+    rllib_mabuffers.register()
     run = tune.RunConfig(
         stop=experiment["stop"], storage_path=str(args.results.resolve()), verbose=0
     )

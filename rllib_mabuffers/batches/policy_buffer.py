@@ -164,9 +164,11 @@ class PolicyBuffer:
             positions = positions[: others + lengths[-1]]
         data = group.rows.read(positions)
         data.pop(OFFSET, None)
-        if self._ranked:
-            data["weights"] = weights.copy() if lengths is None else weights.repeat(lengths)
-            data["batch_indexes"] = ids.copy() if lengths is None else ids.repeat(lengths)
+        if self._ranked and lengths is None and not self._settings.lockstep:
+            data["weights"], data["batch_indexes"] = weights, ids
+        elif self._ranked:
+            repeats = 1 if lengths is None else lengths
+            data["weights"], data["batch_indexes"] = weights.repeat(repeats), ids.repeat(repeats)
         if self._padded and lengths is not None:
             width = self._settings.replay_sequence_length
             row_ids = ids.repeat(width)

@@ -1,6 +1,7 @@
 """`MultiAgentPrioritizedReplayBuffer`."""
 
 from collections.abc import Hashable, Mapping
+from time import perf_counter
 from typing import Any
 
 from ray.rllib.utils.replay_buffers import multi_agent_prioritized_replay_buffer as rllib
@@ -9,6 +10,7 @@ from ray.rllib.utils.replay_buffers.replay_buffer import StorageUnit
 
 from ..core.options import Schedule
 from ..plugin.options import arguments
+from ..plugin.timing import Durations
 from .fragment import label
 from .settings import ALL_POLICIES
 from .uniform import MultiAgentReplayBuffer
@@ -59,6 +61,7 @@ class MultiAgentPrioritizedReplayBuffer(
     ) -> None:
         super().__init__(**arguments(locals()))
         self.prioritized_replay_eps = self._options.eps
+        self.update_priorities_timer = Durations()
 
     def update_priorities(self, prio_dict: Mapping[Hashable, tuple[Any, Any]]) -> None:
         """Set priorities from ``{policy_id: (batch_indexes, td_errors)}``.
@@ -67,10 +70,10 @@ class MultiAgentPrioritizedReplayBuffer(
         Errors on padding and burn-in are ignored, and those for evicted items are dropped and
         counted. If anything is wrong a `ValueError` says what, and no priority changes.
         """
-        if not isinstance(prio_dict, dict | Mapping):
+        if not hasattr(prio_dict, "items"):
             raise ValueError("expected {policy_id: (batch_indexes, td_errors)}")
-        with self._lock, self.update_priorities_timer:
-            updates = {}
+        with self._lock:
+            start, updates = perf_counter(), {}
             for policy_id, update in prio_dict.items():
                 try:
                     ids, errors = update
@@ -85,3 +88,4 @@ class MultiAgentPrioritizedReplayBuffer(
             elif updates:
                 target = self.replay_buffers[ALL_POLICIES]
                 target._reports.apply(target._table.selector, updates)
+            self.update_priorities_timer.append(perf_counter() - start)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Hashable, Mapping
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from ..core.stream import Dump
 from ..core.table import Items
 from ..plugin.naming import AnswersToItsName
 from ..plugin.options import arguments, given_weight
+from ..plugin.timing import Durations
 from .cutting import as_items, cut
 from .fragment import Fragment, as_multi_agent, label, read_fragments, row_weights
 from .lockstep import cut_lockstep
@@ -83,6 +85,7 @@ class MultiAgentReplayBuffer(Buffer, rllib.MultiAgentReplayBuffer, metaclass=Ans
         self._storage_rules = settings.new_storage()
         self._short_fragments = 0
         self._num_added = 0
+        self.add_batch_timer, self.replay_timer = Durations(), Durations()
         self.replay_buffers: dict[Hashable, PolicyBuffer] = {}
         self.capacity = settings.capacity
         self.storage_unit = StorageUnit(settings.storage_unit)
@@ -112,7 +115,8 @@ class MultiAgentReplayBuffer(Buffer, rllib.MultiAgentReplayBuffer, metaclass=Ans
         """
         if batch is None:
             return
-        with self._lock, self.add_batch_timer:
+        with self._lock:
+            start = perf_counter()
             batch = as_multi_agent(batch)
             fragments = read_fragments(batch, self._storage_rules.warn)
             if not fragments:
@@ -123,6 +127,7 @@ class MultiAgentReplayBuffer(Buffer, rllib.MultiAgentReplayBuffer, metaclass=Ans
                 self._add_independent(fragments, kwargs.get("weight"))
                 added = batch.count
             self._num_added += int(added)
+            self.add_batch_timer.append(perf_counter() - start)
 
     def add_batch(self, batch: SampleBatch | MultiAgentBatch | None, **kwargs: Any) -> None:
         """RLlib's earlier name for `add`."""
@@ -138,8 +143,8 @@ class MultiAgentReplayBuffer(Buffer, rllib.MultiAgentReplayBuffer, metaclass=Ans
         number = options.integer("num_items", num_items, 0)
         beta = kwargs.get("beta")
         plan = self._options.beta if beta is None else options.schedule("beta", beta)
-        with self._lock, self.replay_timer:
-            sources = self.replay_buffers
+        with self._lock:
+            start, sources = perf_counter(), self.replay_buffers
             if policy_id is not None and sources:
                 if self._options.lockstep:
                     raise ValueError("policy_id cannot be given in lockstep mode")
@@ -151,6 +156,7 @@ class MultiAgentReplayBuffer(Buffer, rllib.MultiAgentReplayBuffer, metaclass=Ans
                     served, steps = source._serve(picks)
                     batches.update(served)
                     count += steps
+            self.replay_timer.append(perf_counter() - start)
             return MultiAgentBatch(batches, count)
 
     def priorities(self, policy_id: Hashable | None = None) -> Array:

@@ -20,6 +20,9 @@ NO_SLOTS = np.empty(0, np.int64)
 class Column(ABC):
     """A fixed number of slots, each for one row's value."""
 
+    usual: tuple[np.dtype[Any], tuple[int, ...]] | None = None
+    """The dtype and row shape of the arrays that can be `put` without being admitted."""
+
     @abstractmethod
     def admit(self, values: Any, live: list[slice], make: Maker) -> tuple["Column", Any]:
         """Check `values`; return the column that can hold them, and what to `put` in it.
@@ -84,6 +87,7 @@ class ArrayColumn(TypedColumn):
 
     def __init__(self, allocate: Callable[..., Array], size: int, like: Array) -> None:
         super().__init__(like.shape[1:], like.dtype)
+        self.usual = self.dtype, self.shape
         self._allocate = allocate
         self.array = allocate((size, *self.shape), self.dtype)
 

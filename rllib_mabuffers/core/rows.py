@@ -46,18 +46,18 @@ class Rows:
         changed = () if columns.keys() == data.keys() else columns.keys() ^ data.keys()
         if changed:
             columns, data = self._reconcile(columns, data, count, size)
-        staged, values = {}, {}
-        live = ring.slots(self.head, self.tail, size)
-        name = ""
-
-        def make(like: Array) -> Column:
-            return self._storage.column(name, size, like)
-
-        try:
-            for name, column in columns.items():
-                staged[name], values[name] = column.admit(data[name], live, make)
-        except ValueError as error:
-            raise self._refusal(name, error) from None
+        staged, values = columns, data
+        for name, column in columns.items():
+            given = data[name]
+            if type(given) is np.ndarray and (given.dtype, given.shape[1:]) == column.usual:
+                continue
+            if staged is columns:
+                staged, values = dict(columns), dict(data)
+            live, make = ring.slots(self.head, self.tail, size), self._maker(name, size)
+            try:
+                staged[name], values[name] = column.admit(given, live, make)
+            except ValueError as error:
+                raise self._refusal(name, error) from None
         if changed and self.columns and (shown := sorted(n for n in changed if n[:1] != PRIVATE)):
             self._storage.warn(
                 "columns",

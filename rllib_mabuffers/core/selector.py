@@ -153,11 +153,16 @@ class PrioritySelector(Selector):
         self.head, self.tail = head, tail
 
     def draw(self, rng: np.random.Generator, count: int, beta: float) -> tuple[Array, Array]:
-        bounds = (self.head, self.tail, len(self._priorities))
-        ids, weights, self.sample_age = _draw(
-            self._nodes, self._levels, rng.random(count), *bounds, beta
+        ids, ratios, self.sample_age = _draw(
+            self._nodes,
+            self._levels,
+            rng.random(count),
+            self.head,
+            self.tail,
+            self._priorities.size,
         )
-        return ids, weights
+        ratios **= beta  # NumPy's power is vectorised, and a kernel's is not.
+        return ids, ratios
 
     def update(self, ids: Array, errors: Array, eps: float | None = None) -> None:
         dropped, largest = _update(
@@ -262,16 +267,16 @@ def _draw_evenly(uniforms: Array, head: int, tail: int) -> tuple[Array, Array, f
 
 @kernel
 def _draw(
-    nodes: Array, levels: Array, uniforms: Array, head: int, tail: int, size: int, beta: float
+    nodes: Array, levels: Array, uniforms: Array, head: int, tail: int, size: int
 ) -> tuple[Array, Array, float]:
     ids = tree.descend(nodes, levels, uniforms)
     least, oldest = tree.smallest(nodes, levels), head % size
-    weights = np.empty(len(ids))
+    ratios = np.empty(len(ids))
     for i in range(len(ids)):
         slot = ids[i]
-        weights[i] = (least / nodes[slot]) ** beta
+        ratios[i] = least / nodes[slot]
         ids[i] = head + slot - oldest + (size if slot < oldest else 0)
-    return ids, weights, _mean_age(ids, tail)
+    return ids, ratios, _mean_age(ids, tail)
 
 
 @kernel

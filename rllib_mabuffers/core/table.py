@@ -146,17 +146,16 @@ class Table:
     def commit(self, staged: StagedItems) -> None:
         """Store staged items, and evict the oldest to make room."""
         (number, parts, steps, priorities), head, groups = staged
-        for key, (group, rows) in groups.items():
+        for key, (group, staged_rows) in groups.items():
             self.groups[key] = group
-            group.spans.append(number, parts[key].lengths)
-            group.rows.commit(rows)
+            group.rows.commit(staged_rows)
         for key, group in self.groups.items():
-            part = parts.get(key)
-            if part is None:
-                group.spans.append(number, np.zeros(number, np.int64))
-            group.rows.head = group.spans.start(head)
-            group.selector.reserve(group.rows.size)
-            group.selector.advance(group.rows.head, group.rows.tail, part and part.priorities)
+            part, rows = parts.get(key), group.rows
+            group.spans.append(number, np.zeros(number, np.int64) if part is None else part.lengths)
+            rows.head = group.spans.start(head)
+            if self._row_ranking:
+                group.selector.reserve(rows.size)
+            group.selector.advance(rows.head, rows.tail, part and part.priorities)
         self.clock.append(number, steps)
         self.selector.advance(head, self.selector.tail + number, priorities)
 

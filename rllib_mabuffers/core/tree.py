@@ -16,6 +16,7 @@ from .kernel import kernel, prefetch
 from .memory import allocate
 
 _FAN = 8
+_ONE = np.uint64(1)
 
 
 def new_tree(size: int) -> tuple[Array, Array]:
@@ -43,10 +44,17 @@ def smallest(nodes: Array, levels: Array) -> float:
 
 
 @kernel
+def _four(nodes: Array, first: np.uint64) -> float:
+    """The sum of four nodes. Unsigned indexes spare the check for negative ones."""
+    third = first + _ONE + _ONE
+    return float((nodes[first] + nodes[first + _ONE]) + (nodes[third] + nodes[third + _ONE]))
+
+
+@kernel
 def refresh(nodes: Array, levels: Array, changed: Array) -> None:
     """Recompute what lies above the leaves `changed`, which is used up. O(n log size)."""
     to_minima = levels[-1] - levels[1]
-    count = len(changed)
+    count, bits = len(changed), nodes.view(np.uint64)
     for level in range(len(levels) - 2):
         sums = levels[level]
         minima = sums + to_minima if level else sums
@@ -62,14 +70,20 @@ def refresh(nodes: Array, levels: Array, changed: Array) -> None:
                 continue
             changed[done] = parent
             done += 1
-            mass, least = 0.0, np.inf
-            for child in range(_FAN):
-                mass += nodes[np.uint64(sums + parent * _FAN + child)]
-                value = nodes[np.uint64(minima + parent * _FAN + child)]
-                least = min(least, value if value > 0.0 else np.inf)
-            nodes[above + parent] = mass
-            nodes[above + to_minima + parent] = least if mass > 0.0 else 0.0
+            a, b = np.uint64(sums + parent * _FAN), np.uint64(minima + parent * _FAN)
+            nodes[np.uint64(above + parent)] = _four(nodes, a) + _four(nodes, a + np.uint64(4))
+            # Positive floats are ordered as their bits are, and 0 - 1 is the largest of all.
+            least = bits[b] - _ONE
+            for child in range(1, _FAN):
+                least = min(least, bits[b + np.uint64(child)] - _ONE)
+            bits[np.uint64(above + to_minima + parent)] = least + _ONE
         count = done
+
+
+@kernel
+def _halve(node: np.uint64, target: float, left: float, width: int) -> tuple[np.uint64, float]:
+    right = target >= left
+    return node + np.uint64(right * width), target - left * right
 
 
 @kernel
@@ -80,17 +94,14 @@ def descend(nodes: Array, levels: Array, uniforms: Array) -> Array:
     for level in range(len(levels) - 3, -1, -1):
         here, below = levels[level], levels[max(level - 1, 0)]
         for i in range(len(found)):
-            first = here + found[i] * _FAN
-            target = rest[i]
-            child, running, passed = 0, 0.0, 0.0
-            for sibling in range(_FAN - 1):
-                running += nodes[np.uint64(first + sibling)]
-                child += running <= target
-                passed = running if running <= target else passed
-            while nodes[first + child] == 0.0 and child:  # Rounding ran past the last child.
-                child -= 1
-            rest[i] = target - passed
-            found[i] = found[i] * _FAN + child
+            first = node = np.uint64(here + found[i] * _FAN)
+            # Halve the children three times, without a branch to mispredict.
+            node, target = _halve(node, rest[i], _four(nodes, node), 4)
+            node, target = _halve(node, target, nodes[node] + nodes[node + _ONE], 2)
+            node, rest[i] = _halve(node, target, nodes[node], 1)
+            while nodes[node] == 0.0 and node > first:  # Rounding ran past the last child.
+                node -= _ONE
+            found[i] = np.int64(node) - here
             if level:
                 prefetch(nodes, below + found[i] * _FAN)
     return found

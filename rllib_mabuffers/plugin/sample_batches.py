@@ -10,6 +10,8 @@ from ray.rllib.utils.compression import unpack
 from ..core.data import Array, Data, as_values, map_leaves, objects
 
 _PACKED = "BCJNG"  # LZ4's magic number in base 64, with which RLlib's packed values start.
+_EMPTY = vars(SampleBatch())
+_CONTAINERS = [(k, type(v)) for k, v in _EMPTY.items() if isinstance(v, list | set | dict)]
 
 
 def columns_of(batch: SampleBatch) -> Data:
@@ -45,8 +47,11 @@ def _decompressed(values: Array) -> Any:
 
 def make_batch(data: Data, count: int) -> SampleBatch:
     """A batch of `count` rows, without the constructor's slow look at every column."""
-    batch = SampleBatch()
+    batch = SampleBatch.__new__(SampleBatch)
     dict.update(batch, data)
+    fields = batch.__dict__ = _EMPTY.copy()
+    for name, container in _CONTAINERS:
+        fields[name] = container()
     batch.count = count
     if "seq_lens" in data and count:
         batch.max_seq_len = int(data["seq_lens"].max())

@@ -51,6 +51,15 @@ def test_columns_come_back_as_they_went_in_and_nothing_is_shared():
     assert_same(dict(buffer.sample(1)[P]), one_row())
 
 
+def test_a_sample_is_a_sample_batch_like_any_other():
+    buffer = MultiAgentReplayBuffer()
+    buffer.add(steps([1, 2], seq_lens=[2]))
+    sample, other = buffer.sample(3)[P], buffer.sample(3)[P]
+    assert vars(sample) == vars(SampleBatch(dict(sample))) | {"accessed_keys": set()}
+    sample["new"] = sample["obs"]
+    assert not other.added_keys
+
+
 def test_each_row_gets_its_own_info_dict():
     buffer = MultiAgentReplayBuffer()
     buffer.add(steps([1], infos=[{}]))

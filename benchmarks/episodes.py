@@ -1,0 +1,94 @@
+"""The prioritized episode buffer beside RLlib's: adding one-step chunks, sampling, updating."""
+
+from examples import local_ray  # noqa: F401
+
+import itertools
+import statistics
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
+from ray.rllib.utils import replay_buffers as rllib
+
+import rllib_mabuffers
+
+from .measure import in_turn, print_machine, print_table
+
+AGENTS, LENGTH = range(4), 100
+
+
+def chunks(size: int) -> Iterator[MultiAgentEpisode]:
+    """Episodes of four agents with a module each, cut as an env runner cuts them."""
+    obs = dict(enumerate(np.random.default_rng(0).random((len(AGENTS), 16), np.float32)))
+    while True:
+        episode = MultiAgentEpisode(agent_to_module_mapping_fn=lambda agent, _: f"m{agent}")
+        episode.add_env_reset(observations=obs)
+        for t in range(1, LENGTH + 1):
+            actions, rewards = dict.fromkeys(AGENTS, 1), dict.fromkeys(AGENTS, 1.0)
+            episode.add_env_step(obs, actions, rewards, terminateds={"__all__": t == LENGTH})
+            if t % size == 0:
+                chunk, episode = episode, episode if t == LENGTH else episode.cut(1)
+                yield chunk.to_numpy()
+
+
+def filled(package: Any, capacity: int) -> Any:
+    buffer = package.MultiAgentPrioritizedEpisodeReplayBuffer(capacity, alpha=0.6)
+    whole = next(chunks(LENGTH))
+    for number in range(capacity // LENGTH + 1):
+        whole.id_ = str(number)
+        buffer.add(whole)
+    return buffer
+
+
+def adding(buffers: dict[str, Any]) -> dict[str, float]:
+    """Microseconds a chunk. Each round is a whole episode, so RLlib evicts once in it."""
+    source, times = chunks(1), {name: [] for name in buffers}
+    for _ in range(15):
+        episode = list(itertools.islice(source, LENGTH))
+        for name, buffer in buffers.items():
+            start = time.perf_counter()
+            for chunk in episode:
+                buffer.add([chunk])
+            times[name].append((time.perf_counter() - start) / LENGTH * 1e6)
+    return {name: statistics.median(values) for name, values in times.items()}
+
+
+def main() -> None:
+    print_machine()
+    small, large = (filled(rllib_mabuffers, capacity) for capacity in (10**4, 10**6))
+    theirs = filled(rllib, 10**4)
+    errors = itertools.cycle(np.random.default_rng(0).random((1009, 256)))
+    request = {"n_step": 3, "gamma": 0.99, "beta": 0.4}
+
+    def by_episodes(buffer: Any) -> None:
+        buffer.sample(256, **request)
+        for agent in AGENTS:
+            buffer.update_priorities(next(errors), f"m{agent}")
+
+    def by_columns(buffer: Any) -> None:
+        batches = buffer.sample_batch(256, **request).policy_batches
+        buffer.update_priorities(
+            {m: (b["batch_indexes"], next(errors)) for m, b in batches.items()}
+        )
+
+    sampling = {
+        "RLlib, 10^4, sample": lambda: by_episodes(theirs),
+        "ours, 10^4, sample": lambda: by_episodes(small),
+        "ours, 10^4, sample_batch": lambda: by_columns(small),
+        "ours, 10^6, sample_batch": lambda: by_columns(large),
+    }
+    for title, times in [
+        ("sample 4 x 256 and update", in_turn(sampling, seconds=0.3)),
+        (
+            "add one env step",
+            adding({"RLlib, 10^4": theirs, "ours, 10^4": small, "ours, 10^6": large}),
+        ),
+    ]:
+        base = next(iter(times.values()))
+        print_table([title, "µs", "RLlib / this"], [[n, t, base / t] for n, t in times.items()])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,61 @@
+"""Whole DQN training steps on full buffers, with RLlib's default models, beside RLlib's own."""
+
+from examples import local_ray
+
+from typing import Any
+
+from ray.rllib.algorithms import dqn
+from ray.rllib.utils import replay_buffers
+
+import rllib_mabuffers
+
+from .measure import in_turn, print_machine, print_table
+from .setups import SETUPS, multi_agent_cartpole
+
+CAPACITY, BATCH = 5000, 256
+
+
+class OldStackDQN(dqn.DQN):
+    """RLlib's DQN on RLlib's buffer, which it cannot build by itself."""
+
+    def _create_local_replay_buffer_if_necessary(self, config: Any) -> Any:
+        return replay_buffers.MultiAgentPrioritizedReplayBuffer(CAPACITY)
+
+
+def old_stack(config: Any) -> Any:
+    buffer = {"type": "MultiAgentPrioritizedReplayBuffer", "capacity": CAPACITY}
+    return (
+        config.environment("CartPole-v1")
+        .api_stack(enable_rl_module_and_learner=False, enable_env_runner_and_connector_v2=False)
+        .training(replay_buffer_config=buffer)
+    )
+
+
+def compare(title: str, configs: dict[str, Any]) -> None:
+    algos = {}
+    for name, config in configs.items():
+        config.training(train_batch_size=BATCH, num_steps_sampled_before_learning_starts=0)
+        algos[name] = algo = config.debugging(seed=0).build_algo()
+        runner, buffer = algo.env_runner, algo.local_replay_buffer
+        if config.enable_env_runner_and_connector_v2:
+            buffer.add(runner.sample(num_timesteps=CAPACITY))
+        else:
+            while len(buffer) < CAPACITY:
+                buffer.add(runner.sample())
+    times = in_turn({name: algo.training_step for name, algo in algos.items()}, seconds=1.5)
+    rows = [[name, time / 1000, times["RLlib"] / time] for name, time in times.items()]
+    print_table([title, "ms a step", "speed-up"], rows)
+    for algo in algos.values():
+        algo.stop()
+
+
+def main() -> None:
+    print_machine()
+    local_ray.start()
+    compare("3 policies", {name: multi_agent_cartpole(name, 3, CAPACITY) for name in SETUPS})
+    configs = {"RLlib": dqn.DQNConfig(OldStackDQN), "our DQNConfig": rllib_mabuffers.DQNConfig()}
+    compare("old stack, 1 policy", {name: old_stack(config) for name, config in configs.items()})
+
+
+if __name__ == "__main__":
+    main()
