@@ -1,6 +1,6 @@
 """The prioritized episode buffer beside RLlib's: adding one-step chunks, sampling, updating."""
 
-from examples import local_ray  # noqa: F401
+from examples import local_ray
 
 import itertools
 import statistics
@@ -9,12 +9,14 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from ray.rllib.algorithms.dqn import DQNConfig
 from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
 from ray.rllib.utils import replay_buffers as rllib
 
 import rllib_mabuffers
 
 from .measure import in_turn, print_machine, print_table
+from .setups import multi_agent_cartpole
 
 AGENTS, LENGTH = range(4), 100
 
@@ -42,9 +44,9 @@ def filled(package: Any, capacity: int) -> Any:
     return buffer
 
 
-def adding(buffers: dict[str, Any]) -> dict[str, float]:
-    """Microseconds a chunk. Each round is a whole episode, so RLlib evicts once in it."""
-    source, times = chunks(1), {name: [] for name in buffers}
+def adding(source: Iterator[Any], buffers: dict[str, Any]) -> dict[str, float]:
+    """Microseconds a chunk. A round is long enough for RLlib to evict in it."""
+    times = {name: [] for name in buffers}
     for _ in range(15):
         episode = list(itertools.islice(source, LENGTH))
         for name, buffer in buffers.items():
@@ -53,6 +55,24 @@ def adding(buffers: dict[str, Any]) -> dict[str, float]:
                 buffer.add([chunk])
             times[name].append((time.perf_counter() - start) / LENGTH * 1e6)
     return {name: statistics.median(values) for name, values in times.items()}
+
+
+def adding_from_runner(config: Any, theirs: type) -> dict[str, float]:
+    """The same for the chunks of a real env runner, which carry spaces and model outputs."""
+    algo = config.build_algo()
+    ours = rllib_mabuffers.MultiAgentPrioritizedEpisodeReplayBuffer
+    buffers = {"RLlib, 10^4": theirs(10**4), "ours, 10^4": ours(10**4)}
+    episodes = algo.env_runner.sample(num_timesteps=11_000)
+    for buffer in buffers.values():
+        buffer.add(episodes)
+    times = adding(itertools.chain.from_iterable(iter(algo.env_runner.sample, None)), buffers)
+    algo.stop()
+    return times
+
+
+def report(title: str, times: dict[str, float]) -> None:
+    base = next(iter(times.values()))
+    print_table([title, "µs", "RLlib / this"], [[n, t, base / t] for n, t in times.items()])
 
 
 def main() -> None:
@@ -79,15 +99,20 @@ def main() -> None:
         "ours, 10^4, sample_batch": lambda: by_columns(small),
         "ours, 10^6, sample_batch": lambda: by_columns(large),
     }
-    for title, times in [
-        ("sample 4 x 256 and update", in_turn(sampling, seconds=0.3)),
-        (
-            "add one env step",
-            adding({"RLlib, 10^4": theirs, "ours, 10^4": small, "ours, 10^6": large}),
-        ),
-    ]:
-        base = next(iter(times.values()))
-        print_table([title, "µs", "RLlib / this"], [[n, t, base / t] for n, t in times.items()])
+    report("sample 4 x 256 and update", in_turn(sampling, seconds=0.3))
+    buffers = {"RLlib, 10^4": theirs, "ours, 10^4": small, "ours, 10^6": large}
+    report("add a step: 4 agents, no spaces", adding(chunks(1), buffers))
+    local_ray.start()
+    config = multi_agent_cartpole("RLlib", 3, 10**4)
+    report(
+        "add a step: CartPole, 3 agents",
+        adding_from_runner(config, rllib.MultiAgentPrioritizedEpisodeReplayBuffer),
+    )
+    config = DQNConfig().environment("CartPole-v1")
+    report(
+        "add a step: CartPole, 1 agent",
+        adding_from_runner(config, rllib.PrioritizedEpisodeReplayBuffer),
+    )
 
 
 if __name__ == "__main__":

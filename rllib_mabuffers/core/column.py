@@ -119,16 +119,23 @@ class ObjectColumn(Column):
         self._cell_bytes = 0
 
     def admit(self, values: Any, live: list[slice], make: Maker) -> tuple[Column, Any]:
+        return self, self.encoded(values)
+
+    def encoded(self, values: Any) -> list[bytes]:
+        """What `admit` gives to `put`. A column of objects never has to be widened."""
         if type(values) is not np.ndarray or (self._shape and values.shape[1:] != self._shape):
             raise self._misshapen(values)
-        rows = values.reshape(len(values), -1).tolist() if self._shape and len(values) else values
-        return self, list(map(cells.encode, rows))
+        if self._shape and len(values):
+            values = values.reshape(len(values), -1)
+        rows = values.tolist() if values.ndim == 1 or self._shape else values
+        return list(map(cells.encode, rows))
 
     def put(self, slots: slice, admitted: Any) -> None:
         if slots.stop > len(self._cells):
             self._cells += [b""] * (slots.stop - len(self._cells))
-        self._cell_bytes += sum(map(len, admitted)) - sum(map(len, self._cells[slots]))
-        self._cells[slots] = admitted
+        if self._cell_bytes or any(admitted):
+            self._cell_bytes += sum(map(len, admitted)) - sum(map(len, self._cells[slots]))
+            self._cells[slots] = admitted
 
     def take(self, slots: Array) -> Any:
         if not self._cell_bytes and not self._shape:

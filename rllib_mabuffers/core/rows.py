@@ -53,9 +53,12 @@ class Rows:
                 continue
             if staged is columns:
                 staged, values = dict(columns), dict(data)
-            live, make = ring.slots(self.head, self.tail, size), self._maker(name, size)
             try:
-                staged[name], values[name] = column.admit(given, live, make)
+                if type(column) is ObjectColumn:
+                    values[name] = column.encoded(given)
+                else:
+                    live, make = ring.slots(self.head, self.tail, size), self._maker(name, size)
+                    staged[name], values[name] = column.admit(given, live, make)
             except ValueError as error:
                 raise self._refusal(name, error) from None
         if changed and self.columns and (shown := sorted(n for n in changed if n[:1] != PRIVATE)):
@@ -83,11 +86,15 @@ class Rows:
     def commit_at(self, staged: StagedRows, slots: list[int]) -> None:
         """Store staged rows one by one, in a ring that is used as an array and never wraps."""
         self.columns, values, count, self.size = staged
-        for name, column in self.columns.items():
-            for row, slot in enumerate(slots):
-                own = values[name] if count == 1 else select(values[name], slice(row, row + 1))
-                column.put(slice(slot, slot + 1), own)
-        self.tail = max(self.tail, max(slots) + 1)
+        for row, slot in enumerate(slots):
+            run, own = (
+                slice(slot, slot + 1),
+                values if count == 1 else select(values, np.s_[row : row + 1]),
+            )
+            for name, column in self.columns.items():
+                column.put(run, own[name])
+            if slot >= self.tail:
+                self.tail = slot + 1
 
     def read(self, positions: Array, names: Iterable[str] | None = None) -> Data:
         """A copy of the rows at `positions`, which must be held."""
@@ -134,7 +141,11 @@ class Rows:
         else:
             values = node["values"]
             column = new_column(np.empty((0, *values.shape[1:]), values.dtype), make)
-            batches = (column.admit(chunk, [], make)[1] for chunk in values.chunks())
+            if isinstance(column, ArrayColumn):
+                values.into(column.array, position)
+                position, batches = position + len(values), ()
+            else:
+                batches = (column.admit(chunk, [], make)[1] for chunk in values.chunks())
         for batch in batches:
             _put(column, self.size, position, batch, len(batch))
             position += len(batch)

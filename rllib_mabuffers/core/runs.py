@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .column import NO_SLOTS
 from .data import PRIVATE, Array, Data
 from .kernel import kernel
 from .rows import Rows, StagedRows
@@ -67,16 +68,18 @@ class Runs:
 
     def commit(self, rows: Rows, staged: StagedRuns | None, leaving: Array, owners: int) -> None:
         """After the table has committed: link its new rows, and free the runs that are gone."""
-        new_rows = leaving[:0]
+        new_rows = NO_SLOTS
         if staged is not None:
             self.ends.commit_at(staged.ends, staged.slots)
-            del self._free[max(0, len(self._free) - staged.opened) :]
+            if staged.opened:
+                del self._free[-staged.opened :]
             new_rows = staged.new_rows
         if owners > len(self.evicted):
             self.evicted = np.pad(self.evicted, ((0, owners - len(self.evicted)), (0, 0)))
         links, about = rows.array(LINKS), self.ends.array(ABOUT)
         freed = _relink(links, about, self.evicted, new_rows, leaving, rows.head, rows.tail)
-        self._free += freed.tolist()
+        if len(freed):
+            self._free += freed.tolist()
 
     def dump(self) -> Dump:
         free = Stream.of(np.array(self._free, np.int64))
@@ -100,6 +103,15 @@ class Runs:
         gone = np.flatnonzero((about[:, LAST] >= 0) & (about[:, LAST] < rows.head))
         about[gone, LAST] = -1
         self._free += gone.tolist()
+
+
+@kernel
+def unlinked(run: int, t: int, items: Array) -> Array:
+    """The `LINKS` column for a run's next rows, from step `t` on. `Runs.commit` links them."""
+    links = np.full((len(items), 5), -1, np.int64)
+    for i in range(len(items)):
+        links[i, RUN], links[i, T], links[i, ITEM] = run, t + i, items[i]
+    return links
 
 
 @kernel

@@ -11,7 +11,7 @@ import os
 import re
 import struct
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -104,7 +104,7 @@ def _progress(verb: str, total: int) -> Any:
 class _Reader:
     """Finds members with `zipfile`, and reads them without its copies."""
 
-    def __init__(self, file: BinaryIO) -> None:
+    def __init__(self, file: io.BufferedReader) -> None:
         self.size = os.fstat(file.fileno()).st_size
         self.bar: Any = None
         self._file = file
@@ -159,23 +159,30 @@ class _Reader:
         if len(header) + shape[0] * width != size:
             raise Damaged(f"{name} does not have the size that its header states")
 
-        def chunks() -> Iterator[Array]:
+        def read(targets: Iterable[Array]) -> Iterator[Array]:
             self._unfinished.add(name)
-            checksum, scratch = crc32(header), None
-            for run in ring.chunks([slice(0, shape[0])], width):
-                if scratch is None:
-                    scratch = np.empty((run.stop, *shape[1:]), dtype)
-                chunk = scratch[: run.stop - run.start]
-                self._file.seek(start + len(header) + run.start * width)
-                assert isinstance(self._file, io.BufferedReader)
-                self.bar.update(self._file.readinto(raw_bytes(chunk)))
-                checksum = crc32(raw_bytes(chunk), checksum)
-                if run.stop == shape[0]:
+            checksum, offset = crc32(header), start + len(header)
+            for target in targets:
+                self._file.seek(offset)
+                self.bar.update(self._file.readinto(raw_bytes(target)))
+                checksum, offset = crc32(raw_bytes(target), checksum), offset + target.nbytes
+                if offset == start + size:
                     self._check(name, checksum)
-                yield chunk
+                yield target
             self._unfinished.discard(name)
 
-        return Stream(dtype, shape, chunks)
+        def chunks() -> Iterator[Array]:
+            counts = [run.stop - run.start for run in ring.chunks([slice(0, shape[0])], width)]
+            scratch = np.empty((max(counts, default=0), *shape[1:]), dtype)
+            return read(scratch[:count] for count in counts)
+
+        def fill(arrays: list[Array]) -> None:
+            if any(array.shape[1:] != shape[1:] for array in arrays):
+                raise Damaged(f"{name} has rows of another shape than expected")
+            for _ in read(a[run] for a in arrays for run in ring.chunks([slice(0, len(a))], width)):
+                pass
+
+        return Stream(dtype, shape, chunks, fill)
 
     def verify_unfinished(self) -> None:
         """Check the members that were being read."""

@@ -24,6 +24,8 @@ class Stream:
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
     chunks: Callable[[], Iterable[Array]]
+    fill: Callable[[list[Array]], None] | None = None
+    """Reads all rows straight into the given arrays, where that saves a copy."""
 
     @classmethod
     def of(cls, array: Array, runs: list[slice] | None = None) -> "Stream":
@@ -50,6 +52,9 @@ class Stream:
 
     def into(self, target: Array, start: int = 0) -> Array:
         """Write the rows into the ring `target` from position `start` on, and return it."""
+        if self.fill and target.dtype == self.dtype and len(self) <= len(target):
+            self.fill([target[run] for run in ring.slots(start, start + len(self), len(target))])
+            return target
         for chunk in self.chunks():
             ring.write(target, start, chunk)
             start += len(chunk)

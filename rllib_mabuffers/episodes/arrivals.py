@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 
 from ..core.data import Array, Data, concatenate, leaves, select
-from ..core.runs import ABOUT, ITEM, LINKS, RUN, Runs, StagedRuns, T
+from ..core.runs import ABOUT, ITEM, LINKS, RUN, Runs, StagedRuns, unlinked
 from ..core.selector import informative
 from ..core.table import Part
 from .chunks import OUTPUT, Piece
+
+_WEIGHTS = OUTPUT + "weights"
 
 
 class Arrivals:
@@ -28,12 +30,9 @@ class Arrivals:
     def continues(self, slot: int, piece: Piece) -> bool:
         """Whether `piece` starts from the observation with which the run in `slot` ends."""
         end = self._ends.get(slot) or self.runs.ends.read(np.array([slot]), ["obs"])
-        for held, given in zip(leaves(end["obs"]), leaves(piece.data["obs"]), strict=False):
-            if held.dtype.kind == given.dtype.kind == "f":
-                given = given[:1].astype(held.dtype)
-            if held.tobytes() != given[:1].tobytes() and not _equal(held, given[:1]):
-                return False
-        return True
+        if type(end["obs"]) is type(piece.data["obs"]) is np.ndarray:
+            return _same(end["obs"], piece.data["obs"])
+        return all(map(_same, leaves(end["obs"]), leaves(piece.data["obs"])))
 
     def append(self, piece: Piece, slot: int | None, steps: Array, owner: int, episode: int) -> int:
         """Add `piece`, completed in env steps `steps`, to a run or a new one; return its slot."""
@@ -42,9 +41,7 @@ class Arrivals:
             self.opened += 1
         else:
             last = self._ends[slot][ABOUT].item(0) if slot in self._ends else self.runs.last(slot)
-        links = np.empty((piece.rows, 5), np.int64)
-        links[:, RUN], links[:, ITEM] = slot, steps
-        links[:, T] = np.arange(piece.t_started, piece.t_started + piece.rows)
+        links = unlinked(slot, int(piece.t_started), steps)
         self._rows.append((piece.data | {LINKS: links}, piece.rows))
         self._ends[slot] = piece.end | {ABOUT: np.array([[last, owner, episode, piece.ending]])}
         self._in_order &= steps.item(0) >= self._last_step
@@ -62,8 +59,8 @@ class Arrivals:
         priorities = None
         if weight is not None:
             priorities = np.full(rows, weight)
-        elif ranked and np.shape(data.get(OUTPUT + "weights", 0)) == (rows,):
-            priorities = informative(data[OUTPUT + "weights"])
+        elif ranked and _WEIGHTS in data and np.shape(data[_WEIGHTS]) == (rows,):
+            priorities = informative(data[_WEIGHTS])
         return Part(data, rows, lengths, priorities)
 
     def stage(self, part: Part) -> StagedRuns:
@@ -73,6 +70,11 @@ class Arrivals:
         return self.runs.stage(data, list(self._ends), self.opened, part.data[LINKS][:, RUN].copy())
 
 
-def _equal(held: Array, given: Array) -> bool:
-    """Objects have no sure test of equality, and are taken on trust."""
+def _same(held: Array, given: Array) -> bool:
+    """Whether `given` starts with the row `held`. Objects have no sure test, and are trusted."""
+    given = given[:1]
+    if held.dtype != given.dtype and held.dtype.kind == given.dtype.kind == "f":
+        given = given.astype(held.dtype)
+    if held.tobytes() == given.tobytes():
+        return True
     return object in (held.dtype, given.dtype) or np.array_equal(held, given)

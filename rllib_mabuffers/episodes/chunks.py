@@ -102,7 +102,7 @@ def _columns(own: SingleAgentEpisode, rows: int) -> tuple[Data, Data]:
     data = {
         "obs": select(obs, slice(-1)),
         "actions": _newest("actions", own.actions, rows),
-        "rewards": rewards.astype(np.float64).ravel(),
+        "rewards": rewards.astype(np.float64, copy=False).ravel(),
         "infos": infos[:-1],
     }
     for name, values in own.extra_model_outputs.items():
@@ -113,6 +113,8 @@ def _columns(own: SingleAgentEpisode, rows: int) -> tuple[Data, Data]:
 def _newest(name: str, buffer: Any, count: int) -> Any:
     """The last `count` values of a lookback buffer, whether it holds a list or arrays."""
     held = buffer.data
+    if type(held) is np.ndarray and len(held) >= count:
+        return held[-count:]
     try:
         if isinstance(held, list):
             values = _stacked(held[-count:])

@@ -9,6 +9,7 @@ from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 
 from ..core.data import select
 from ..core.runs import OWNER, T
+from ..plugin.episodes import EpisodeMaker
 from .chunks import OUTPUT, TERMINATED, TRUNCATED
 from .request import Request
 from .sampling import Drawn
@@ -25,25 +26,21 @@ def episodes(
     """
     made: list[SingleAgentEpisode] = []
     for module, drawn in sample.items():
-        observation_space, action_space = store.spaces[module]
-        contents = (_sequences if request.length else _transitions)(drawn, request)
-        entries = (drawn.about[:, OWNER], drawn.links[:, T], drawn.ending, drawn.draws)
-        for fields, owner, t, ending, draw in zip(
+        make = EpisodeMaker(*store.spaces[module])
+        contents = (_sequences if request.length else _transitions)(drawn, request, make)
+        entries = drawn.about[:, OWNER], drawn.links[:, T], drawn.lengths, drawn.ending, drawn.draws
+        for episode, owner, t, length, ending, draw in zip(
             contents, *(values.tolist() for values in entries), strict=True
         ):
-            own_id, agent = f"{serial}_{len(made)}", store.agents[owner]
-            if agent is not None or module != DEFAULT_MODULE_ID:
-                shared_id = f"{serial}_step_{draw}" if request.synchronized else own_id
-                fields.update(agent_id=agent, module_id=module, multi_agent_episode_id=shared_id)
-            episode = SingleAgentEpisode(
-                own_id,
-                observation_space=observation_space,
-                action_space=action_space,
-                terminated=bool(ending & TERMINATED),
-                truncated=bool(ending & TRUNCATED),
-                t_started=t,
-                **fields,
-            )
+            episode.id_ = f"{serial}_{len(made)}"
+            episode.t_started, episode.t = t, t + length
+            episode.is_terminated = bool(ending & TERMINATED)
+            episode.is_truncated = bool(ending & TRUNCATED)
+            episode.agent_id = store.agents[owner]
+            episode.module_id = episode.multi_agent_episode_id = None
+            if episode.agent_id is not None or module != DEFAULT_MODULE_ID:
+                shared_id = f"{serial}_step_{draw}" if request.synchronized else episode.id_
+                episode.module_id, episode.multi_agent_episode_id = module, shared_id
             made.append(episode.to_numpy() if request.to_numpy else episode)
     return made
 
@@ -58,22 +55,24 @@ def _unbatched(values: Any) -> list[Any]:
     return list(values)
 
 
-def _transitions(drawn: Drawn, request: Request) -> Iterator[dict[str, Any]]:
+def _transitions(
+    drawn: Drawn, request: Request, make: EpisodeMaker
+) -> Iterator[SingleAgentEpisode]:
     rows = {name: _unbatched(values) for name, values in drawn.data.items()}
     outputs = {name.removeprefix(OUTPUT): rows[name] for name in rows if name.startswith(OUTPUT)}
     outputs |= {"weights": list(drawn.weights), "n_step": rows["n_step"]}
     for i in range(len(drawn.ids)):
-        yield {
-            "observations": [rows["obs"][i], rows["new_obs"][i]],
-            "infos": [rows["infos"][i], rows["new_infos"][i]] if request.infos else [{}, {}],
-            "actions": [rows["actions"][i]],
-            "rewards": [rows["rewards"][i]],
-            "extra_model_outputs": {name: [values[i]] for name, values in outputs.items()},
-            "len_lookback_buffer": 0,
-        }
+        yield make(
+            [rows["obs"][i], rows["new_obs"][i]],
+            [rows["infos"][i], rows["new_infos"][i]] if request.infos else [{}, {}],
+            [rows["actions"][i]],
+            [rows["rewards"][i]],
+            {name: [values[i]] for name, values in outputs.items()},
+            0,
+        )
 
 
-def _sequences(drawn: Drawn, request: Request) -> Iterator[dict[str, Any]]:
+def _sequences(drawn: Drawn, request: Request, make: EpisodeMaker) -> Iterator[SingleAgentEpisode]:
     """A lookback whose rows are no longer held is zeros, as a recurrent state starts out."""
     lookbacks = np.minimum(drawn.links[:, T], request.lookback).tolist()
     for i, (lookback, length) in enumerate(zip(lookbacks, drawn.lengths.tolist(), strict=True)):
@@ -82,11 +81,7 @@ def _sequences(drawn: Drawn, request: Request) -> Iterator[dict[str, Any]]:
         outputs = {n.removeprefix(OUTPUT): rows[n][:-1] for n in rows if n.startswith(OUTPUT)}
         outputs["weights"] = [drawn.weights[i]] * (lookback + length)
         outputs["n_step"] = [1] * (lookback + length)
-        yield {
-            "observations": rows["obs"],
-            "infos": rows.get("infos"),
-            "actions": rows["actions"][:-1],
-            "rewards": rows["rewards"][:-1],
-            "extra_model_outputs": outputs,
-            "len_lookback_buffer": lookback,
-        }
+        infos = rows.get("infos") or [{} for _ in rows["obs"]]
+        yield make(
+            rows["obs"], infos, rows["actions"][:-1], rows["rewards"][:-1], outputs, lookback
+        )

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core.data import Array
+from ..core.column import NO_SLOTS
 from ..core.errors import located
 from ..core.runs import ABOUT, ENDING, Runs
 from ..core.selector import Ranking, mean_priorities
@@ -105,7 +105,7 @@ class Store:
         self._commit(plan)
         self.steps_added += sum(chunk.steps for chunk in chunks)
         for module, runs in self.runs.items():
-            gone = leaving.get(module, _NO_RUNS)
+            gone = leaving.get(module, NO_SLOTS)
             runs.commit(table.groups[module].rows, staged_runs.get(module), gone, len(self.agents))
         for run, ending in plan.endings:
             self.runs[run.module].ends.array(ABOUT)[run.slot, ENDING] = ending
@@ -117,7 +117,7 @@ class Store:
         count = chunk.steps
         if self.synchronized and all(piece.rows != count for piece in chunk.pieces):
             # An env step that completes no row could never be updated, so it is no item.
-            used = np.unique(np.concatenate([_NO_RUNS, *steps]))
+            used = np.unique(np.concatenate([NO_SLOTS, *steps]))
             steps, count = [used.searchsorted(own) for own in steps], len(used)
         if episode is None:
             if not count:
@@ -226,6 +226,3 @@ class Store:
         self._finished = deque(dump["finished"].read().tolist())
         self.steps_added, self.episodes_added = dump["steps_added"], dump["episodes_added"]
         self._forget_evicted()
-
-
-_NO_RUNS: Array = np.empty(0, np.int64)

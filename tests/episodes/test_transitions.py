@@ -178,6 +178,27 @@ def test_nested_observations_infos_and_outputs_come_back_as_copies(numpy):
     assert (bare.is_numpy, bare.agent_id, bare.module_id) == (True, None, None)
 
 
+@pytest.mark.parametrize("request_", [{}, {"batch_length_T": 3, "lookback": 1}])
+def test_a_sampled_episode_is_what_the_constructor_would_make(request_):
+    spaces = {"observation_space": gym.spaces.Box(0, 9, ()), "action_space": gym.spaces.Discrete(9)}
+    buffer = prioritized()
+    buffer.add(chunk(0, 5, **spaces))
+    for episode in buffer.sample(20, **request_):
+        made = SingleAgentEpisode(
+            episode.id_,
+            **{
+                n: getattr(episode, n).data for n in ("observations", "infos", "actions", "rewards")
+            },
+            extra_model_outputs={k: v.data for k, v in episode.extra_model_outputs.items()},
+            t_started=episode.t_started,
+            len_lookback_buffer=episode.rewards.lookback,
+            **spaces,
+        )
+        for name in SingleAgentEpisode.__slots__:
+            ours, theirs = getattr(episode, name), getattr(made, name)
+            assert getattr(ours, "__dict__", ours) == getattr(theirs, "__dict__", theirs)
+
+
 def test_an_observation_that_needs_a_wider_column_is_kept_whole():
     buffer = prioritized()
     buffer.add(chunk(0, 1, "a", observations=[1, 2]))
