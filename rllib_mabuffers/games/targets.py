@@ -1,0 +1,131 @@
+"""What the learner is trained towards: n-step values, unrolled windows and two-hot bins."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..core import options
+from ..core.data import Array
+from ..core.kernel import kernel, prefetch
+
+_SPAN = math.sqrt(2.0) - 1.0
+
+
+class Support(NamedTuple):
+    """`size + 1` bins from `low` to `high`, which lie closer together towards `low`.
+
+    >>> support = Support(0.0, 10.0, 4)
+    >>> support.encode(np.array([10.0])).tolist()
+    [[0.0, 0.0, 0.0, 0.0, 1.0]]
+    >>> round(float(support.decode(support.encode(np.array([3.0])))[0]), 4)
+    3.0
+    """
+
+    low: float
+    high: float
+    size: int
+
+    def encode(self, values: Array) -> Array:
+        """`values` as weights on two neighbouring bins, along a new last axis."""
+        flat = np.ascontiguousarray(values, np.float32).reshape(-1)
+        bins = np.zeros((len(flat), self.size + 1), np.float32)
+        _two_hot(flat, float(self.low), float(self.high), bins)
+        return bins.reshape(*np.shape(values), self.size + 1)
+
+    def decode(self, weights: Array) -> Array:
+        """The values that distributions over the bins stand for."""
+        position = np.asarray(weights) @ np.arange(self.size + 1)
+        scaled = (position * _SPAN / self.size + 1.0) ** 2 - 1.0
+        return np.asarray(self.low + scaled * (self.high - self.low))
+
+
+def optional_support(name: str, value: Any) -> Support | None:
+    """A support from ``(low, high, size)`` or a dict of those, or None."""
+    if value is None:
+        return None
+    if isinstance(value, Mapping) and set(value) == set(Support._fields):
+        value = [value[field] for field in Support._fields]
+    if not isinstance(value, list | tuple) or len(value) != 3:
+        raise ValueError(f"{name} must be (low, high, size), got {value!r}")
+    low, high = (options.number(f"a bound of {name}", bound, -math.inf) for bound in value[:2])
+    if not 0 < high - low < math.inf:
+        raise ValueError(f"{name} must have low below high, got {value!r}")
+    return Support(low, high, options.integer(f"the size of {name}", value[2]))
+
+
+@kernel
+def _two_hot(values: Array, low: float, high: float, bins: Array) -> None:
+    size = bins.shape[1] - 1
+    for i in range(len(values)):
+        scaled = (values[i] - low) / (high - low)
+        scaled = min(scaled, 1.0) if scaled > 0.0 else 0.0
+        position = size * ((math.sqrt(scaled + 1.0) - 1.0) / _SPAN)
+        below = min(int(position), size - 1)
+        bins[i, below] = below + 1 - position
+        bins[i, below + 1] = position - below
+
+
+@kernel
+def value_targets(
+    rewards: Array, root_values: Array, to_plays: Array,
+    lengths: Array, truncated: Array, td_steps: int, discount: float,
+) -> Array:  # fmt: skip
+    """The value target of every move of some games, which are laid end to end."""
+    targets = np.empty(len(rewards), np.float32)
+    end = 0
+    for game in range(len(lengths)):
+        start, end = end, end + lengths[game]
+        horizon = end - 1 if truncated[game] else end
+        for here in range(start, end):
+            stop = here + min(td_steps, horizon - here)
+            total, scale = 0.0, 1.0
+            for move in range(here, stop):
+                total += (scale if to_plays[move] == to_plays[here] else -scale) * rewards[move]
+                scale *= discount
+            if stop < end:
+                total += (scale if to_plays[stop] == to_plays[here] else -scale) * root_values[stop]
+            targets[here] = total
+    return targets
+
+
+@kernel
+def unroll(
+    positions: Array, moves_left: Array, truncated: Array,
+    actions: Array, rewards: Array, values: Array, policies: Array, out_actions: Array,
+) -> tuple[Array, Array, Array, Array, Array]:  # fmt: skip
+    """Read the rings `actions` to `policies` from each of `positions` on.
+
+    `moves_left` and `truncated` have an entry for each position. `out_actions`, of shape
+    (B, K), keeps what it holds past a game's end. Returns the rewards, values, policies,
+    policy mask and value mask.
+    """
+    count, steps = out_actions.shape
+    size, width = policies.shape
+    out_rewards = np.zeros((count, steps), np.float32)
+    out_values = np.zeros((count, steps + 1), np.float32)
+    out_policies = np.empty((count, steps + 1, width), np.float32)
+    policy_mask = np.ones((count, steps + 1), np.float32)
+    value_mask = np.ones((count, steps + 1), np.float32)
+    slots = positions % size
+    for i in range(count):
+        if i + 8 < count:
+            ahead = slots[i + 8]
+            prefetch(actions, ahead)
+            prefetch(rewards, ahead)
+            prefetch(values, ahead)
+            prefetch(policies, ahead * width)
+        slot, played = slots[i], max(0, min(moves_left[i], steps + 1))
+        for k in range(played):
+            if k < steps:
+                out_actions[i, k], out_rewards[i, k] = actions[slot], rewards[slot]
+            out_values[i, k] = values[slot]
+            for action in range(width):
+                out_policies[i, k, action] = policies[slot, action]
+            slot = slot + 1 if slot + 1 < size else 0
+        for k in range(played, steps + 1):
+            out_policies[i, k, :] = 1.0 / width
+            policy_mask[i, k] = 0.0
+            value_mask[i, k] = 0.0 if truncated[i] else 1.0
+    return out_rewards, out_values, out_policies, policy_mask, value_mask
