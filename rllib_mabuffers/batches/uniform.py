@@ -1,6 +1,8 @@
 """`MultiAgentReplayBuffer`, on which the other batch buffers build."""
 
+import os
 from collections.abc import Callable, Hashable, Mapping
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -12,12 +14,12 @@ from ..core import options
 from ..core.buffer import Buffer
 from ..core.data import Array, concatenate, select
 from ..core.errors import located, reading
-from ..core.selector import check_priorities
 from ..core.storage import Storage
 from ..core.stream import Dump
 from ..core.table import Items
 from ..plugin.naming import AnswersToItsName
-from ..plugin.options import arguments
+from ..plugin.options import arguments, given_weight
+from ..plugin.timing import Durations
 from .cutting import as_items, cut
 from .fragment import Fragment, as_multi_agent, label, read_fragments, row_weights
 from .lockstep import cut_lockstep
@@ -45,6 +47,8 @@ class MultiAgentReplayBuffer(Buffer, rllib.MultiAgentReplayBuffer, metaclass=Ans
         underlying_buffer_config: May name RLlib's `ReplayBuffer` or `PrioritizedReplayBuffer`.
         min_sample_size: A sample that would have fewer rows for a policy (env steps in
             lockstep) has exactly this many. Set it to the train batch size.
+        frame_stack: Observations are this many frames along their last axis; store each once.
+        storage_dir: Keep large columns in memory-mapped files in this directory.
         seed: Makes samples repeatable. By default it comes from NumPy's global generator.
 
     Example:
@@ -69,6 +73,8 @@ class MultiAgentReplayBuffer(Buffer, rllib.MultiAgentReplayBuffer, metaclass=Ans
         underlying_buffer_config: dict[str, Any] | None = None,
         *,
         min_sample_size: int | None = None,
+        frame_stack: int | None = None,
+        storage_dir: str | os.PathLike[str] | None = None,
         seed: int | None = None,
         **kwargs: Any,
     ) -> None:
@@ -76,9 +82,10 @@ class MultiAgentReplayBuffer(Buffer, rllib.MultiAgentReplayBuffer, metaclass=Ans
         self._options = settings
         super().__init__(capacity=1)  # RLlib allocates by capacity, for storage we do not use.
         self._start(settings.as_arguments(), seed)
-        self._storage_rules = Storage()
+        self._storage_rules = settings.new_storage()
         self._short_fragments = 0
         self._num_added = 0
+        self.add_batch_timer, self.replay_timer = Durations(), Durations()
         self.replay_buffers: dict[Hashable, PolicyBuffer] = {}
         self.capacity = settings.capacity
         self.storage_unit = StorageUnit(settings.storage_unit)
@@ -108,7 +115,8 @@ class MultiAgentReplayBuffer(Buffer, rllib.MultiAgentReplayBuffer, metaclass=Ans
         """
         if batch is None:
             return
-        with self._lock, self.add_batch_timer:
+        with self._lock:
+            start = perf_counter()
             batch = as_multi_agent(batch)
             fragments = read_fragments(batch, self._storage_rules.warn)
             if not fragments:
@@ -119,6 +127,7 @@ class MultiAgentReplayBuffer(Buffer, rllib.MultiAgentReplayBuffer, metaclass=Ans
                 self._add_independent(fragments, kwargs.get("weight"))
                 added = batch.count
             self._num_added += int(added)
+            self.add_batch_timer.append(perf_counter() - start)
 
     def add_batch(self, batch: SampleBatch | MultiAgentBatch | None, **kwargs: Any) -> None:
         """RLlib's earlier name for `add`."""
@@ -134,8 +143,8 @@ class MultiAgentReplayBuffer(Buffer, rllib.MultiAgentReplayBuffer, metaclass=Ans
         number = options.integer("num_items", num_items, 0)
         beta = kwargs.get("beta")
         plan = self._options.beta if beta is None else options.schedule("beta", beta)
-        with self._lock, self.replay_timer:
-            sources = self.replay_buffers
+        with self._lock:
+            start, sources = perf_counter(), self.replay_buffers
             if policy_id is not None and sources:
                 if self._options.lockstep:
                     raise ValueError("policy_id cannot be given in lockstep mode")
@@ -147,6 +156,7 @@ class MultiAgentReplayBuffer(Buffer, rllib.MultiAgentReplayBuffer, metaclass=Ans
                     served, steps = source._serve(picks)
                     batches.update(served)
                     count += steps
+            self.replay_timer.append(perf_counter() - start)
             return MultiAgentBatch(batches, count)
 
     def priorities(self, policy_id: Hashable | None = None) -> Array:
@@ -181,10 +191,10 @@ class MultiAgentReplayBuffer(Buffer, rllib.MultiAgentReplayBuffer, metaclass=Ans
 
     def _converted(self, state: Mapping[str, Any]) -> Dump:
         """RLlib's state as a dump of ours."""
-        policies, fresh = [], {}
+        policies, fresh, storage = [], {}, self._options.new_storage()
         for key, node in state["replay_buffers"].items():
-            target = self._new_policy_buffer(key)
-            for items, priority in stored_items(key, node, self._options, self._storage_rules.warn):
+            target = self._new_policy_buffer(key, storage)
+            for items, priority in stored_items(key, node, self._options, storage.warn):
                 target._table.add(self._weighted(key, items, priority, target._ranked))
             target._sampled = int(node["sampled_count"])
             dump = target._dump()
@@ -198,14 +208,15 @@ class MultiAgentReplayBuffer(Buffer, rllib.MultiAgentReplayBuffer, metaclass=Ans
                 fresh[key] = list(range(tail - len(pending), tail))
         with self._lock:
             theirs = {"num_added": state["num_added"], "last_added_batches": fresh}
-            return self._whole_dump() | theirs | {"policies": policies}
+            return self._whole_dump() | theirs | {"policies": policies, "frames": storage.dump()}
 
     def _pick(self, source: PolicyBuffer, number: int, beta: float) -> Picks | None:
         """The items that one table gives to a sample, if it has any to give."""
         return source._draw(number, beta) if len(source._table) else None
 
-    def _new_policy_buffer(self, key: Hashable) -> PolicyBuffer:
-        return PolicyBuffer(key, self._options, self._storage_rules, self._lock, self._rng)
+    def _new_policy_buffer(self, key: Hashable, storage: Storage | None = None) -> PolicyBuffer:
+        storage = storage or self._storage_rules
+        return PolicyBuffer(key, self._options, storage, self._lock, self._rng)
 
     def _policy_buffer(self, policy_id: Hashable) -> PolicyBuffer:
         """The table that holds a policy's rows."""
@@ -218,6 +229,8 @@ class MultiAgentReplayBuffer(Buffer, rllib.MultiAgentReplayBuffer, metaclass=Ans
 
     def _add_lockstep(self, fragments: dict[Hashable, Fragment], weight: Any) -> int:
         settings = self._options
+        if isinstance(weight, Mapping):
+            raise ValueError("weight must be one number in lockstep mode, got a dict")
         whole = settings.storage_unit == "fragments"
         limit = 2**62 if whole else settings.replay_sequence_length
         ranked = settings.ranking is not None
@@ -273,14 +286,15 @@ class MultiAgentReplayBuffer(Buffer, rllib.MultiAgentReplayBuffer, metaclass=Ans
         for part in items.parts.values():
             part.data.pop("weights", None)
             part.data.pop("batch_indexes", None)
-        if weight is not None and isinstance(weight, Mapping):
-            weight = weight.get(key)
         if weight is None:
             return items
-        checked = check_priorities(weight, f"{label(key)}: weight")
-        if len(checked) != 1:
-            raise ValueError(f"{label(key)}: weight must be one number, got {len(checked)}")
-        return items._replace(priorities=checked.repeat(items.number))
+        try:
+            priority = given_weight(weight, key)
+        except ValueError as error:
+            raise located(label(key), error) from None
+        if priority is None:
+            return items
+        return items._replace(priorities=np.full(items.number, priority))
 
     def _watch_lengths(self, longest: int) -> None:
         length = self._options.replay_sequence_length
@@ -295,7 +309,8 @@ class MultiAgentReplayBuffer(Buffer, rllib.MultiAgentReplayBuffer, metaclass=Ans
 
     def _dump(self) -> Dump:
         policies = [buffer._dump() for buffer in self.replay_buffers.values()]
-        return {"num_added": self._num_added, "policies": policies}
+        frames = self._storage_rules.dump()
+        return {"num_added": self._num_added, "policies": policies, "frames": frames}
 
     def _restore(self, dump: Dump) -> Callable[[], None]:
         if "policies" not in dump:
@@ -307,15 +322,16 @@ class MultiAgentReplayBuffer(Buffer, rllib.MultiAgentReplayBuffer, metaclass=Ans
         for name in same:
             if theirs[name] != ours[name]:
                 raise ValueError(f"it has {name}={theirs[name]!r}, expected {ours[name]!r}")
-        buffers, num_added = {}, int(dump["num_added"])
-        for node in dump["policies"]:
-            buffers[node["key"]] = self._new_policy_buffer(node["key"])
-            try:
-                buffers[node["key"]]._restore(node)
-            except ValueError as error:
-                raise located(label(node["key"]), error) from error
+        buffers, num_added, storage = {}, int(dump["num_added"]), self._options.new_storage()
+        with storage.restoring(dump["frames"]):
+            for node in dump["policies"]:
+                buffers[node["key"]] = self._new_policy_buffer(node["key"], storage)
+                try:
+                    buffers[node["key"]]._restore(node)
+                except ValueError as error:
+                    raise located(label(node["key"]), error) from error
 
         def adopt() -> None:
-            self.replay_buffers, self._num_added = buffers, num_added
+            self.replay_buffers, self._num_added, self._storage_rules = buffers, num_added, storage
 
         return adopt

@@ -1,6 +1,5 @@
 """A ring of rows in named columns."""
 
-import weakref
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -33,7 +32,6 @@ class Rows:
         self.label = label
         self.columns: dict[str, Column] = {}
         self._storage = storage
-        self._shared: Any = weakref.WeakValueDictionary()
 
     def __len__(self) -> int:
         return self.tail - self.head
@@ -45,36 +43,51 @@ class Rows:
     def stage(self, data: Data, count: int, size: int) -> StagedRows:
         """Check `count` rows, and make ready a ring of `size` slots. Nothing is changed."""
         columns = self.columns if size == self.size else self._resized(size)
-        if columns.keys() != data.keys():
+        changed = () if columns.keys() == data.keys() else columns.keys() ^ data.keys()
+        if changed:
             columns, data = self._reconcile(columns, data, count, size)
-        staged, values = {}, {}
-        live = ring.slots(self.head, self.tail, size)
-        name = ""
-
-        def make(like: Array) -> Column:
-            return self._storage.column(name, size, like, self._shared)
-
-        try:
-            for name, column in columns.items():
-                staged[name], values[name] = column.admit(data[name], live, make)
-        except ValueError as error:
-            raise self._refusal(name, error) from None
+        staged, values = columns, data
+        for name, column in columns.items():
+            given = data[name]
+            if type(given) is np.ndarray and (given.dtype, given.shape[1:]) == column.usual:
+                continue
+            if staged is columns:
+                staged, values = dict(columns), dict(data)
+            live, make = ring.slots(self.head, self.tail, size), self._maker(name, size)
+            try:
+                staged[name], values[name] = column.admit(given, live, make)
+            except ValueError as error:
+                raise self._refusal(name, error) from None
+        if changed and self.columns and (shown := sorted(n for n in changed if n[:1] != PRIVATE)):
+            self._storage.warn(
+                "columns",
+                f"{self.label}: not every batch has the columns {shown}. Rows without them "
+                "read as 1 for 'weights' and 'n_step', as {} for 'infos', and otherwise as zeros.",
+            )
         return StagedRows(staged, values, count, size)
 
-    def commit(self, staged: StagedRows, position: int) -> None:
-        """Store staged rows from `position` on: at the tail, or over rows that are held."""
+    def commit(self, staged: StagedRows) -> None:
+        """Store staged rows at the tail."""
         self.columns, values, count, self.size = staged
         if count:
-            first = position % self.size
+            first = self.tail % self.size
             if first + count <= self.size:
                 run = slice(first, first + count)
                 for name, column in self.columns.items():
                     column.put(run, values[name])
             else:
                 for name, column in self.columns.items():
-                    _put(column, self.size, position, values[name], count)
-            if position + count > self.tail:
-                self.tail = position + count
+                    _put(column, self.size, self.tail, values[name], count)
+            self.tail += count
+
+    def commit_at(self, staged: StagedRows, slots: list[int]) -> None:
+        """Store staged rows one by one, in a ring that is used as an array and never wraps."""
+        self.columns, values, count, self.size = staged
+        for name, column in self.columns.items():
+            for row, slot in enumerate(slots):
+                own = values[name] if count == 1 else select(values[name], slice(row, row + 1))
+                column.put(slice(slot, slot + 1), own)
+        self.tail = max(self.tail, max(slots) + 1)
 
     def read(self, positions: Array, names: Iterable[str] | None = None) -> Data:
         """A copy of the rows at `positions`, which must be held."""
@@ -86,7 +99,8 @@ class Rows:
     def array(self, name: str) -> Array:
         """The ring itself of a plain column, for kernels. It lasts until the next commit."""
         column = self.columns[name]
-        assert isinstance(column, ArrayColumn)
+        if not isinstance(column, ArrayColumn):
+            raise self._refusal(name, ValueError("is not an array"))
         return column.array
 
     def dump(self) -> Dump:
@@ -110,6 +124,10 @@ class Rows:
         if node["kind"] in ("dict", "tuple"):
             members = {key: self._restored(child, position, make) for key, child in node["members"]}
             return NestedColumn(members, node["kind"] == "tuple")
+        if node["kind"] == "frames":
+            if position + len(node["numbers"]) != self.tail:
+                raise ValueError("has the wrong number of rows")
+            return self._storage.restored_frames(node, self.size, position)
         if node["kind"] == "objects":
             column = ObjectColumn(tuple(node["shape"]))
             batches: Iterable[Any] = ObjectColumn.read_cells(node)
@@ -125,7 +143,7 @@ class Rows:
         return column
 
     def _maker(self, name: str, size: int) -> Maker:
-        return lambda like: self._storage.column(name, size, like, self._shared)
+        return lambda like: self._storage.column(name, size, like)
 
     def _refusal(self, name: str, error: Exception) -> ValueError:
         return ValueError(f"{self.label}: column {name!r} {error}")
@@ -152,13 +170,6 @@ class Rows:
                 columns[name] = self._blank_column(name, data[name], size)
             except ValueError as error:
                 raise self._refusal(name, error) from None
-        changed = [name for name in missing + new if not name.startswith(PRIVATE)]
-        if changed and self.columns:
-            self._storage.warn(
-                "columns",
-                f"{self.label}: not every batch has the columns {changed}. Rows without them "
-                "read as 1 for 'weights' and 'n_step', as {} for 'infos', and otherwise as zeros.",
-            )
         return columns, data
 
     def _blank_column(self, name: str, like: Any, size: int) -> Column:
@@ -177,7 +188,7 @@ def _put(column: Column, size: int, position: int, admitted: Any, count: int) ->
 
 def _loose_rows(data: Data, count: int) -> Rows:
     rows = Rows(Storage(), "an unfinished item")
-    rows.commit(rows.stage(data, count, count), 0)
+    rows.commit(rows.stage(data, count, count))
     return rows
 
 

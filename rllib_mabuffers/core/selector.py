@@ -1,6 +1,6 @@
 """Which items are held, and which of them a draw picks: evenly, or by priority."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -153,11 +153,16 @@ class PrioritySelector(Selector):
         self.head, self.tail = head, tail
 
     def draw(self, rng: np.random.Generator, count: int, beta: float) -> tuple[Array, Array]:
-        bounds = (self.head, self.tail, len(self._priorities))
-        ids, weights, self.sample_age = _draw(
-            self._nodes, self._levels, rng.random(count), *bounds, beta
+        ids, ratios, self.sample_age = _draw(
+            self._nodes,
+            self._levels,
+            rng.random(count),
+            self.head,
+            self.tail,
+            self._priorities.size,
         )
-        return ids, weights
+        ratios **= beta  # NumPy's power is vectorised, and a kernel's is not.
+        return ids, ratios
 
     def update(self, ids: Array, errors: Array, eps: float | None = None) -> None:
         dropped, largest = _update(
@@ -209,6 +214,23 @@ def check_priorities(values: Any, name: str) -> Array:
     return priorities
 
 
+def informative(weights: Array) -> Array | None:
+    """A `weights` column as priorities, unless it is RLlib's placeholder of all ones."""
+    return check_priorities(weights, "column 'weights'") if np.count_nonzero(weights != 1) else None
+
+
+def mean_priorities(number: int, parts: Iterable[tuple[Array | None, Array | None]]) -> Array:
+    """The mean for each of `number` items over (row priorities, rows an item); NaN for none."""
+    sums, counts = np.zeros((2, number))
+    for priorities, lengths in parts:
+        if priorities is not None:
+            rows = np.ones(number, np.int64) if lengths is None else lengths
+            sums += np.bincount(np.arange(number).repeat(rows), priorities, number)
+            counts += rows
+    means: Array = np.divide(sums, counts, out=np.full(number, np.nan), where=counts > 0)
+    return means
+
+
 @kernel
 def _first_unfit(priorities: Array) -> int:
     for i in range(len(priorities)):
@@ -245,16 +267,16 @@ def _draw_evenly(uniforms: Array, head: int, tail: int) -> tuple[Array, Array, f
 
 @kernel
 def _draw(
-    nodes: Array, levels: Array, uniforms: Array, head: int, tail: int, size: int, beta: float
+    nodes: Array, levels: Array, uniforms: Array, head: int, tail: int, size: int
 ) -> tuple[Array, Array, float]:
     ids = tree.descend(nodes, levels, uniforms)
     least, oldest = tree.smallest(nodes, levels), head % size
-    weights = np.empty(len(ids))
+    ratios = np.empty(len(ids))
     for i in range(len(ids)):
         slot = ids[i]
-        weights[i] = (least / nodes[slot]) ** beta
+        ratios[i] = least / nodes[slot]
         ids[i] = head + slot - oldest + (size if slot < oldest else 0)
-    return ids, weights, _mean_age(ids, tail)
+    return ids, ratios, _mean_age(ids, tail)
 
 
 @kernel
@@ -264,8 +286,9 @@ def _advance(
     alpha: float, floor: float, default: float,
 ) -> None:  # fmt: skip
     size = len(priorities)
-    # Slots that new items take over need no clearing.
-    cleared = range(max(old_head, tail - size), min(head, old_tail))
+    # Slots that new items take over need no clearing, but some new items may never be held.
+    taken_over = tail - size if head <= old_tail else old_head
+    cleared = range(max(old_head, taken_over), min(head, old_tail))
     admitted = range(max(old_tail, head), tail)
     changed = np.empty(len(cleared) + len(admitted), np.int64)
     count = 0

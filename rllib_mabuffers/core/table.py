@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from . import ring
+from .column import NO_SLOTS
 from .data import Array, Data
 from .rows import Rows, StagedRows
 from .selector import Ranking, Selector, new_selector
@@ -43,6 +44,10 @@ class Group:
         self.spans = spans
         self.selector = selector
         """Draws single rows. Its ids are their positions."""
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows.nbytes + self.selector.nbytes
 
     def locate(self, ids: Array) -> tuple[Array, Lengths]:
         """The positions of the rows of items `ids`, and how many each has."""
@@ -106,8 +111,7 @@ class Table:
 
     @property
     def nbytes(self) -> int:
-        held = sum(group.rows.nbytes + group.selector.nbytes for group in self.groups.values())
-        return held + self.selector.nbytes
+        return sum(group.nbytes for group in self.groups.values()) + self.selector.nbytes
 
     def add(self, items: Items) -> None:
         """Stage and commit."""
@@ -117,9 +121,7 @@ class Table:
         """Check new items and make room for them. Nothing that can be seen is changed."""
         number, parts, steps, _ = items
         if not self.groups and parts:
-            lightest = min((part.data for part in parts.values()), key=self._storage.row_bytes)
-            self._storage.check_room(self.capacity, [lightest])
-            self.selector.reserve(self.capacity)
+            self._reserve([part.data for part in parts.values()])
         end = self.clock.tail + number
         if steps is not None:
             end = self.clock.tail + int(steps.sum())
@@ -144,17 +146,16 @@ class Table:
     def commit(self, staged: StagedItems) -> None:
         """Store staged items, and evict the oldest to make room."""
         (number, parts, steps, priorities), head, groups = staged
-        for key, (group, rows) in groups.items():
+        for key, (group, staged_rows) in groups.items():
             self.groups[key] = group
-            group.spans.append(number, parts[key].lengths)
-            group.rows.commit(rows, group.rows.tail)
+            group.rows.commit(staged_rows)
         for key, group in self.groups.items():
-            part = parts.get(key)
-            if part is None:
-                group.spans.append(number, np.zeros(number, np.int64))
-            group.rows.head = group.spans.start(head)
-            group.selector.reserve(group.rows.size)
-            group.selector.advance(group.rows.head, group.rows.tail, part and part.priorities)
+            part, rows = parts.get(key), group.rows
+            group.spans.append(number, np.zeros(number, np.int64) if part is None else part.lengths)
+            rows.head = group.spans.start(head)
+            if self._row_ranking:
+                group.selector.reserve(rows.size)
+            group.selector.advance(rows.head, rows.tail, part and part.priorities)
         self.clock.append(number, steps)
         self.selector.advance(head, self.selector.tail + number, priorities)
 
@@ -199,8 +200,13 @@ class Table:
             group.selector.reserve(size)
             _restore_selector(group.selector, node["selector"], start, group.rows.tail)
         if self.groups:
-            self.selector.reserve(self.capacity)
+            self._reserve([group.rows.read(NO_SLOTS) for group in self.groups.values()])
         _restore_selector(self.selector, dump["selector"], head, tail)
+
+    def _reserve(self, kinds: list[Data]) -> None:
+        """A step takes at least one row of the lightest of `kinds`."""
+        self._storage.check_room(self.capacity, [min(kinds, key=self._storage.row_bytes)])
+        self.selector.reserve(self.capacity)
 
     def _new_group(self, key: Hashable, items: int) -> Group:
         rows = Rows(self._storage, self._label(key))

@@ -1,11 +1,10 @@
 """RLlib's option names, in all the spellings that its configs use."""
 
-import difflib
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any
 
 from ..core import options
-from ..core.errors import Warner
+from ..core.selector import check_priorities
 
 DEFAULT_BETA = 0.4
 """Setting a buffer's type drops RLlib's default, and `sample(beta=None)` follows."""
@@ -27,7 +26,6 @@ _PASSED_BY_RLLIB = {
     "type",
     "worker_side_prioritization",
 }
-_warn = Warner()  # For the whole process: RLlib builds a buffer each time it validates.
 
 
 def priority_options(default_alpha: float, *sources: Mapping[str, Any]) -> dict[str, Any]:
@@ -50,15 +48,23 @@ def priority_options(default_alpha: float, *sources: Mapping[str, Any]) -> dict[
 
 def warn_of_unknown(owner: str, given: Collection[str], known: Collection[str]) -> None:
     """Warn, once for each, of the keys in `given` that mean nothing to `owner` or RLlib."""
-    meaningful = {*known, *_PRIORITY_KEYS}
-    for key in given:
-        if key not in meaningful and key not in _PASSED_BY_RLLIB:
-            nearest = difflib.get_close_matches(str(key), sorted(meaningful), n=1)
-            hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
-            _warn((owner, key), f"{owner} ignores the unknown option {key!r}.{hint}")
+    ours = [key for key in given if key not in _PASSED_BY_RLLIB]
+    options.warn_of_unknown(owner, ours, {*known, *_PRIORITY_KEYS})
 
 
 def arguments(scope: Mapping[str, Any]) -> dict[str, Any]:
     """All of a constructor's arguments by name, from ``locals()`` on its first line."""
     named = {k: v for k, v in scope.items() if k not in ("self", "kwargs", "__class__")}
     return {**named, **scope["kwargs"]}
+
+
+def given_weight(weight: Any, policy_id: Hashable) -> float | None:
+    """A policy's share of `add`'s `weight`: one number, a dict of them by policy, or None."""
+    if weight is not None and isinstance(weight, Mapping):
+        weight = weight.get(policy_id)
+    if weight is None:
+        return None
+    checked = check_priorities(weight, "weight")
+    if len(checked) != 1:
+        raise ValueError(f"weight must be one number, got {len(checked)}")
+    return float(checked[0])

@@ -104,6 +104,7 @@ def test_errors_past_a_cut_off_sequence_are_ignored():
     buffer = prioritized(storage_unit="sequences", replay_sequence_length=4, min_sample_size=6)
     buffer.add(steps([1, 2, 3, 4]))
     ids = buffer.sample(1)[P]["batch_indexes"]
+    buffer.sample(2)
     buffer.update_priorities({P: (ids, [2, 2, 2, 2, 2, 2, 99, 99])})
     assert buffer.priorities(P).tolist() == [2]
 
@@ -133,6 +134,14 @@ def test_uniform_draws_are_even_and_independent():
     buffer.add(steps(range(20)))
     drawn = buffer.sample(100_000)[P]["obs"].astype(int) - 8
     assert stats.chisquare(np.bincount(drawn[::2] * 12 + drawn[1::2])).pvalue > 0.001
+
+
+@pytest.mark.parametrize("added", range(3, 14))
+def test_an_add_that_overflows_the_capacity_leaves_no_earlier_item(added):
+    buffer = prioritized(4, replay_sequence_length=2)
+    buffer.add(steps([-1, -1, -1, -1]))
+    buffer.add(steps(range(2 * added)))
+    assert set(buffer.sample(100)[P]["batch_indexes"]) == {added, added + 1}
 
 
 def test_extreme_priorities_leave_no_trace():
