@@ -1,0 +1,1 @@
+"""MuZero on CartPole-v1, with self-play actors on Ray. Run `python -m examples.muzero`."""
