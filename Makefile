@@ -8,7 +8,7 @@ setup: .venv/.installed
 
 .venv/.installed: setup.cfg constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,examples,plot]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,examples,grpc,plot]'
 	touch $@
 
 demo: setup

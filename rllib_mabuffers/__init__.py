@@ -26,6 +26,9 @@ if TYPE_CHECKING:
     )
     from .episodes.uniform import EpisodeReplayBuffer as EpisodeReplayBuffer
     from .episodes.uniform import MultiAgentEpisodeReplayBuffer as MultiAgentEpisodeReplayBuffer
+    from .games.client import RemoteGameReplay as RemoteGameReplay
+    from .games.game import Game as Game
+    from .games.replay import GameReplay as GameReplay
     from .loading import load as load
     from .paths.ensemble import EnsembleReplayBuffer as EnsembleReplayBuffer
     from .paths.plain import PathReplayBuffer as PathReplayBuffer
@@ -35,6 +38,8 @@ _HOMES = {
     "DQNConfig": "algorithms.dqn",
     "EnsembleReplayBuffer": "paths.ensemble",
     "EpisodeReplayBuffer": "episodes.uniform",
+    "Game": "games.game",
+    "GameReplay": "games.replay",
     "MultiAgentEpisodeReplayBuffer": "episodes.uniform",
     "MultiAgentMixInReplayBuffer": "batches.mixin",
     "MultiAgentPrioritizedEpisodeReplayBuffer": "episodes.prioritized",
@@ -42,6 +47,7 @@ _HOMES = {
     "MultiAgentReplayBuffer": "batches.uniform",
     "PathReplayBuffer": "paths.plain",
     "PrioritizedEpisodeReplayBuffer": "episodes.prioritized",
+    "RemoteGameReplay": "games.client",
     "SAC": "algorithms.sac",
     "SACConfig": "algorithms.sac",
     "load": "loading",

@@ -5,9 +5,11 @@ import sys
 from collections.abc import Sequence
 
 from . import inspect_command
+from .games import serve_command
 
 _COMMANDS = {
     "inspect": (inspect_command, "show what a snapshot holds"),
+    "serve": (serve_command, "serve MuZero game replay over gRPC"),
 }
 
 

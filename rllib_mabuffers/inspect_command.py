@@ -50,7 +50,7 @@ def _lines(summary: dict[str, Any]) -> Iterator[str]:
         yield ""
         yield (
             f"{name}: {policy['rows']:,} rows, {_size(policy['bytes'])}, "
-            f"fill {policy['fill']:.1%} of {policy['capacity']:,}"
+            f"fill {policy['fill']:.1%} of capacity {policy['capacity']:,}"
         )
         width = max(map(len, [*map(escaped, policy["columns"]), *_SPREADS]))
         for path, column in policy["columns"].items():

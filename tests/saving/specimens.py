@@ -51,6 +51,24 @@ def path_calls(buffer, turn):
     return buffer.random_batch(3)
 
 
+def game_calls(buffer, turn):
+    moves = 2 + turn % 3
+    game = rllib_mabuffers.Game(
+        observations=np.arange(moves + 1.0)[:, None] + turn,
+        actions=np.arange(moves) % 2,
+        rewards=np.ones(moves),
+        root_values=np.arange(moves) / 2,
+        policies=np.full((moves, 2), 0.5),
+        to_plays=np.arange(moves + 1) % 2,
+        metadata={"agent_id": f"agent {turn % 2}"},
+        truncated=turn % 4 == 0,
+    )
+    buffer.save_game(game)
+    sample = buffer.sample(3)
+    buffer.update_priorities(sample["batch_indexes"], np.arange(3.0) + turn)
+    return sample
+
+
 @dataclass
 class Specimen:
     name: str
@@ -87,6 +105,12 @@ SPECIMENS = [
     episodes("episodes", "MultiAgentEpisodeReplayBuffer"),
     episodes("prioritized_episodes"),
     episodes("synchronized", replay_mode="synchronized"),
+    Specimen(
+        "games",
+        "GameReplay",
+        {"window_size": 5, "unroll_steps": 2, "td_steps": 2, "discount": 0.9, "alpha": 1},
+        game_calls,
+    ),
     Specimen("paths", "PathReplayBuffer", {"max_replay_buffer_size": 8}, path_calls),
     Specimen(
         "ensemble",
