@@ -49,13 +49,17 @@ class ReplayInCheckpoints(Algorithm):
     def save_to_path(
         self, path: Any = None, *, state: Any = None, filesystem: Any = None, **kwargs: Any
     ) -> str:
-        self._writing_checkpoint = True
+        given, self._writing_checkpoint = bool(state), True
         try:
             written = str(super().save_to_path(path, state=state, filesystem=filesystem, **kwargs))
         finally:
             self._writing_checkpoint = False
-        if self._stores_replay and state is None:
-            filesystem, target = _locate(path or written, filesystem)
+        filesystem, target = _locate(path or written, filesystem)
+        if filesystem.get_file_info(target).is_file and (given or not self._stores_replay):
+            filesystem.delete_file(target)  # It is from an earlier checkpoint in this place.
+        if self.config.store_buffer_in_checkpoints and not self._stores_replay:
+            warnings.warn("Only rllib_mabuffers' buffers are kept in checkpoints.", stacklevel=2)
+        if self._stores_replay and not given:
             with _local(filesystem, target) as local:
                 # Checkpoints are pickles already, and must not fail hours into a run.
                 self.local_replay_buffer.save(local, allow_pickle=True)

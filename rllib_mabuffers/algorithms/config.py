@@ -26,7 +26,8 @@ class ReplayConfig(AlgorithmConfig):
         if isinstance(given, dict):
             if "type" in given:
                 kwargs["replay_buffer_config"] = given | {"type": buffer_class(given["type"])}
-            # A setting replaces the one before it, in whichever spelling that was.
+            # A setting replaces the one before it, in whichever spelling that was. With the
+            # old type gone, RLlib sees no change of type, for which it would drop the rest.
             self.replay_buffer_config = {
                 key: value
                 for key, value in self.replay_buffer_config.items()

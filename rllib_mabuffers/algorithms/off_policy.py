@@ -95,6 +95,8 @@ class OffPolicy(ReplayInCheckpoints):
         """One update from replay. Returns the keys of the learners' results."""
         config, buffer = self.config, self.local_replay_buffer
         request = {"n_step": config.n_step, "gamma": config.gamma, "batch_length_T": 0}
+        # A module that was removed keeps its rows until they are evicted.
+        request["modules_to_sample"] = [m for m in buffer.get_module_ids() if m in config.policies]
         if self._module_is_stateful:
             request["batch_length_T"] = config.model_config.get("max_seq_len", 0)
             request |= {"lookback": 1, "min_batch_length_T": getattr(config, "burn_in_len", 0)}

@@ -45,4 +45,4 @@ def memory_limit() -> int:
 
 def gigabytes(size: float) -> str:
     """A byte count for a message."""
-    return f"{size / 1e9:,.2f} GB"
+    return f"{size / 1e9:,.2f} GB" if size >= 1e8 else f"{size / 1e6:.3g} MB"

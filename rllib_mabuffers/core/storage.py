@@ -50,11 +50,13 @@ class Storage:
         """The least that one row like those of `data` takes."""
         return sum(self._widths(data))
 
-    def check_room(self, capacity: int, kinds: Iterable[Data]) -> None:
-        """Refuse a capacity if that many rows of each of `kinds` cannot fit."""
-        widths: list[int] = []
+    def check_room(self, capacity: int, kinds: Iterable[Data], allocated: bool = False) -> None:
+        """Refuse a capacity if that many rows of each of `kinds` cannot fit.
+
+        Files that are `allocated` already have shown that they fit.
+        """
+        kinds = list(kinds)
         for data in kinds:
-            widths += self._widths(data)
             stacks = (self._stacks("obs", leaf) for leaf in leaves(data.get("obs", ())))
             if self._depth and not any(stacks):
                 self.warn(
@@ -62,19 +64,34 @@ class Storage:
                     f"frame_stack={self._depth} saves nothing: no observation is an image with "
                     f"a multiple of {self._depth} channels on its last axis.",
                 )
-        on_disk = sum(width for width in widths if self._directory and width >= _LARGE_ROW)
-        places = [(sum(widths) - on_disk, memory.memory_limit(), "of memory")]
-        if self._directory:
+        if lack := self._lack(capacity, [(data, 1.0) for data in kinds], not allocated):
+            raise ValueError(f"capacity {capacity:,} needs at least {lack}")
+
+    def forecast(self, capacity: int, kinds: list[tuple[Data, float]]) -> None:
+        """Warn if a capacity will not fit with these (rows, how many of them a step)."""
+        if lack := self._lack(capacity, kinds, True):
+            self.warn("room", f"If steps go on like these, capacity {capacity:,} will need {lack}.")
+
+    def _lack(self, capacity: int, kinds: list[tuple[Data, float]], disk_too: bool) -> str | None:
+        in_memory = on_disk = 0.0
+        for data, rate in kinds:
+            for width in self._widths(data):
+                if self._directory and width >= _LARGE_ROW:
+                    on_disk += rate * width
+                else:
+                    in_memory += rate * width
+        places = [(in_memory, memory.memory_limit(), "of memory")]
+        if self._directory and disk_too:
             room = disk.free_space(self._directory)
             places.append((on_disk, room, f"free in storage_dir {self._directory!r}"))
-        for width, room, place in places:
-            if capacity * width > room:
-                raise ValueError(
-                    f"capacity {capacity:,} needs at least {gigabytes(capacity * width)} "
-                    f"({width:,} bytes a step), but there is {gigabytes(room)} {place}. Lower "
-                    "capacity, set frame_stack if observations are stacked frames, or set "
-                    "storage_dir to a disk with room"
+        for step, room, place in places:
+            if capacity * step > room:
+                return (
+                    f"{gigabytes(capacity * step)} ({step:,.0f} bytes a step), but there is "
+                    f"{gigabytes(room)} {place}. Lower capacity, set frame_stack if observations "
+                    "are stacked frames, or set storage_dir to a disk with room"
                 )
+        return None
 
     def dump(self) -> list[Stream]:
         """The frames that stacks refer to."""

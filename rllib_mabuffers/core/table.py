@@ -121,7 +121,13 @@ class Table:
         """Check new items and make room for them. Nothing that can be seen is changed."""
         number, parts, steps, _ = items
         if not self.groups and parts:
-            self._reserve([part.data for part in parts.values()])
+            self._reserve([part.data for part in parts.values()], False)
+            if not self._row_per_step:
+                # While a ring grows for the last time, the one before it is an eighth as large.
+                scale = 1.125 / (number if steps is None else steps.sum())
+                self._storage.forecast(
+                    self.capacity, [(p.data, p.rows * scale) for p in parts.values()]
+                )
         end = self.clock.tail + number
         if steps is not None:
             end = self.clock.tail + int(steps.sum())
@@ -200,12 +206,14 @@ class Table:
             group.selector.reserve(size)
             _restore_selector(group.selector, node["selector"], start, group.rows.tail)
         if self.groups:
-            self._reserve([group.rows.read(NO_SLOTS) for group in self.groups.values()])
+            self._reserve([group.rows.read(NO_SLOTS) for group in self.groups.values()], True)
         _restore_selector(self.selector, dump["selector"], head, tail)
 
-    def _reserve(self, kinds: list[Data]) -> None:
+    def _reserve(self, kinds: list[Data], allocated: bool) -> None:
         """A step takes at least one row of the lightest of `kinds`."""
-        self._storage.check_room(self.capacity, [min(kinds, key=self._storage.row_bytes)])
+        self._storage.check_room(
+            self.capacity, [min(kinds, key=self._storage.row_bytes)], allocated
+        )
         self.selector.reserve(self.capacity)
 
     def _new_group(self, key: Hashable, items: int) -> Group:

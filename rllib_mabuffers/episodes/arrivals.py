@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core.data import Array, Data, concatenate, leaves, select
+from ..core.data import Array, Data, concatenate, leaves, map_leaves, row_shape, select
 from ..core.runs import ABOUT, ITEM, LINKS, RUN, Runs, StagedRuns, unlinked
 from ..core.selector import informative
 from ..core.table import Part
@@ -32,7 +32,9 @@ class Arrivals:
         end = self._ends.get(slot) or self.runs.ends.read(np.array([slot]), ["obs"])
         if type(end["obs"]) is type(piece.data["obs"]) is np.ndarray:
             return _same(end["obs"], piece.data["obs"])
-        return all(map(_same, leaves(end["obs"]), leaves(piece.data["obs"])))
+        if row_shape(end["obs"]) != row_shape(piece.data["obs"]):
+            return False
+        return all(leaves(map_leaves(_same, end["obs"], piece.data["obs"])))
 
     def append(self, piece: Piece, slot: int | None, steps: Array, owner: int, episode: int) -> int:
         """Add `piece`, completed in env steps `steps`, to a run or a new one; return its slot."""

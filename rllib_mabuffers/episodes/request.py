@@ -63,7 +63,7 @@ def parse(
     lookback = options.integer("lookback", lookback, 0)
     burn_in = options.integer("min_batch_length_T", min_batch_length_T, 0)
     horizons = _horizons(n_step)
-    if length <= 1 and not (length and lookback):
+    if length <= 1 and not (length and lookback and horizons == (1, 1)):
         length = 0
     elif horizons != (1, 1):
         raise ValueError(f"n_step must be 1 when sequences are sampled, got {n_step!r}")

@@ -149,6 +149,13 @@ class Store:
                 runs[piece.agent] = _OpenRun(piece.module, slot, t, own_steps.item(-1))
         plan.next_step += count
         plan.episodes.pop(chunk.episode, None)
+        if chunk.done and runs:
+            self.storage.warn(
+                "endings",
+                f"An episode ended without a last step for the agents {list(runs)}. RLlib can drop "
+                "that step and its reward if the env gives an agent no final observation: return "
+                "one for every agent that ends, or set batch_mode='complete_episodes'.",
+            )
         if chunk.done:
             plan.episodes[chunk.episode] = None
             plan.finished.append(plan.next_step - 1)

@@ -69,5 +69,5 @@ def needing_grpc() -> Iterator[None]:
         if (error.name or "").partition(".")[0] not in ("grpc", "grpc_health", "google"):
             raise
         raise ModuleNotFoundError(
-            f"{error.name} is missing; install the grpc extra: pip install 'rllib_mabuffers[grpc]'"
+            f"{error.name} is missing; install the grpc extra: pip install '.[grpc]' in a clone"
         ) from None

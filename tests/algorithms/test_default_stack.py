@@ -175,6 +175,25 @@ def test_checkpoints_and_states_keep_the_buffer(tmp_path):
     restored.stop()
 
 
+def test_a_checkpoint_of_a_given_state_outdates_the_snapshot(tmp_path):
+    config = brief(DQNConfig(), "CartPole-v1").training(store_buffer_in_checkpoints=True)
+    with trained(config) as (algo, _):
+        algo.save_to_path(tmp_path)
+        algo.train()
+        algo.save_to_path(tmp_path, state=algo.get_state())
+        algo.restore_from_path(tmp_path)
+        assert len(algo.local_replay_buffer) == 60
+
+
+def test_training_goes_on_after_a_module_is_removed():
+    with trained(two_policies(brief(DQNConfig(), Counting))) as (algo, _):
+        algo.remove_module("p1", new_agent_to_module_mapping_fn=lambda *_, **__: "p0")
+        algo.env_runner._needs_initial_reset = True
+        before = algo.local_replay_buffer.get_sampled_timesteps("p1")
+        algo.train()
+        assert algo.local_replay_buffer.get_sampled_timesteps("p1") == before > 0
+
+
 def test_tune_restores_a_failed_trial_with_its_buffer(tmp_path):
     flag = tmp_path / "failed"
 

@@ -67,6 +67,25 @@ def test_a_chunk_that_does_not_continue_starts_a_new_run(second):
     assert table(buffer, "obs", "new_obs", "n_step", n_step=5)[:2] == [(0, 2, 2), (1, 2, 1)]
 
 
+def test_chunks_join_whatever_the_order_of_an_observations_keys():
+    buffer = prioritized()
+    obs = [{"a": 0, "b": 10}, {"b": 11, "a": 1}, {"b": 12, "a": 2}]
+    for t in range(2):
+        buffer.add(chunk(t, t + 1, observations=obs[t : t + 2]))
+    assert table(buffer, "n_step", n_step=3, lookback=3) == [(1,), (2,)]
+
+
+def test_a_last_step_that_rllib_dropped_is_reported():
+    episode = MultiAgentEpisode()
+    episode.add_env_reset(observations={"a": 0, "b": 0})
+    acted = {"a": 0, "b": 0}
+    episode.add_env_step({"a": 1, "b": 1}, acted, acted)
+    rest = episode.cut(1)
+    rest.add_env_step({"a": 2}, acted, acted, terminateds={"__all__": True})
+    with pytest.warns(UserWarning, match=r"\['b'\].*final observation"):
+        prioritized().add([episode, rest])
+
+
 def test_an_ending_that_arrives_without_a_step_is_kept():
     buffer = prioritized()
     buffer.add([chunk(0, 1), chunk(1, 1, end="terminated")])

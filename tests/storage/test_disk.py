@@ -1,10 +1,12 @@
+import shutil
+
 import numpy as np
 import pytest
 from ray.rllib.policy.sample_batch import SampleBatch
 
 from rllib_mabuffers import MultiAgentPrioritizedEpisodeReplayBuffer, MultiAgentReplayBuffer
 
-from ..batches.helpers import P
+from ..batches.helpers import P, multi, steps
 from ..episodes.helpers import chunk
 from ..helpers import assert_same, file_size_limit
 from .test_frames import stacks
@@ -40,6 +42,14 @@ def test_disk_space_is_checked_up_front(tmp_path):
     buffer = MultiAgentReplayBuffer(1e13, storage_dir=tmp_path)
     with pytest.raises(ValueError, match=r"needs at least .* GB free in storage_dir"):
         buffer.add(SampleBatch({"obs": stacks(1)}))
+
+
+def test_a_capacity_that_will_not_fit_at_this_many_agents_is_foreseen(tmp_path):
+    capacity = shutil.disk_usage(tmp_path).free // (3 * 2**20)
+    buffer = MultiAgentReplayBuffer(capacity, replay_mode="lockstep", storage_dir=tmp_path)
+    batch = steps(np.zeros((1, 2**18)))
+    with pytest.warns(UserWarning, match="will need .* free in storage_dir"):
+        buffer.add(multi(a=batch, b=batch, c=batch, d=batch))
 
 
 def test_a_disk_that_fills_up_refuses_the_add_and_loses_nothing(tmp_path):
