@@ -1,0 +1,1 @@
+"""One batch buffer, spread over Ray actors."""

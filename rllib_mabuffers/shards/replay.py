@@ -1,0 +1,343 @@
+"""`ShardedReplay`."""
+
+import collections
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from ray import cloudpickle
+from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
+
+from ..batches.fragment import as_multi_agent, label
+from ..batches.uniform import MultiAgentReplayBuffer
+from ..core import atomic, options, snapshot
+from ..core.buffer import Buffer
+from ..core.data import Array
+from ..core.errors import Warner, located
+from ..core.selector import Selector
+from ..core.stream import Dump, freeze
+from ..plugin.types import buffer_class
+from . import routing, saving
+from .holding import Holding, Status, Tally
+from .parcel import ID_BITS
+from .roster import Roster
+from .sampling import Order
+
+_DEFAULT_TYPE = "MultiAgentPrioritizedReplayBuffer"
+_SAVED_TYPES = (_DEFAULT_TYPE, "MultiAgentReplayBuffer", "MultiAgentMixInReplayBuffer")
+_SUMMED = ("added_count", "sampled_count", "est_size_bytes", "num_entries", "dropped_updates")
+
+
+def batch_buffer_class(kind: Any) -> type[MultiAgentReplayBuffer]:
+    """The batch buffer that a `replay_buffer_config`'s type names."""
+    found = buffer_class(kind)
+    if not issubclass(found, MultiAgentReplayBuffer):
+        raise ValueError(f"type must be one of {', '.join(_SAVED_TYPES)}, got {kind!r}")
+    return found
+
+
+class ShardedReplay(Buffer):
+    """A batch buffer spread over Ray actors, which samples as one big buffer would.
+
+    Pass it to other actors or tasks, and they talk to the shards directly. Every call waits
+    for the shards' replies, so a fast producer is slowed to their pace. A shard that dies is
+    restarted empty while the others keep serving.
+
+    Args:
+        replay_buffer_config: The `type` of one of the batch buffers, prioritized by default,
+            and its arguments. `capacity` is that of all shards together.
+        num_shards: The number of actors.
+        actor_options: For ``ray.remote``. By default shards reserve no CPU, and are spread
+            over the nodes.
+    """
+
+    def __init__(
+        self,
+        replay_buffer_config: Mapping[str, Any],
+        num_shards: int,
+        *,
+        actor_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        given = dict(replay_buffer_config)
+        kind = batch_buffer_class(given.pop("type", _DEFAULT_TYPE))
+        count = options.integer("num_shards", num_shards)
+        seed = given.pop("seed", None)
+        model = kind(**given | {"num_shards": count, "seed": 0})  # Checks the options.
+        own = {name: value for name, value in model._settings.items() if name != "seed"}
+        self.capacity: int = model.capacity * count
+        config = own | {"type": kind._public_name(), "capacity": self.capacity}
+        self._start({"replay_buffer_config": config, "num_shards": count}, seed)
+        self._options = model._options
+        self._prioritized = kind._prioritized
+        self._replay_ratio: float = own.get("replay_ratio", 1.0)
+        given["num_shards"] = count
+        recipe = functools.partial(Holding, kind, given, int(self._rng.integers(2**62)))
+        self._roster = Roster.started(cloudpickle.dumps(recipe), count, actor_options or {})
+        self._turn = 0
+        self._start_use()
+
+    def _start_use(self) -> None:
+        self._warn = Warner()
+        self._checked_layouts: set[str] = set()
+        self._cuts: dict[Hashable, tuple[int, int]] = {}
+        self._undelivered_updates = 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy refers to the same shards."""
+        shared = ("capacity", "_settings", "_options", "_prioritized", "_replay_ratio", "_roster")
+        return _another_user, (type(self), {name: getattr(self, name) for name in shared})
+
+    @property
+    def shards(self) -> list[Any]:
+        """The handles of the shards' actors. A restarted shard has a new one."""
+        return [seat.actor for seat in self._roster.ask_keeper("seats")]
+
+    @property
+    def num_added(self) -> int:
+        """The env steps ever added."""
+        with self._lock:
+            return self._added(self._survey())
+
+    def __len__(self) -> int:
+        """The items held, over all policies and shards."""
+        with self._lock:
+            return sum(status.held.items for status in self._survey().values())
+
+    def add(self, batch: SampleBatch | MultiAgentBatch | None, **kwargs: Any) -> None:
+        """Store a copy of `batch` in the shard whose turn it is, and wait until it is there."""
+        if batch is None:
+            return
+        batch = as_multi_agent(batch)
+        with self._lock:
+            # One shard alone would accept columns that do not go with those of the others.
+            if (layout := routing.layout(batch)) not in self._checked_layouts:
+                self._roster.call_all("check", batch)
+            for delivery in routing.route(batch, self._options, len(self._roster), self._warn):
+                self._deliver(delivery, kwargs)
+            self._checked_layouts.add(layout)
+
+    def sample(
+        self, num_items: int, policy_id: Hashable | None = None, **kwargs: Any
+    ) -> MultiAgentBatch:
+        """Draw `num_items` items, with replacement, for each policy or for `policy_id` alone.
+
+        In a prioritized buffer, `beta=` overrides the exponent of the importance weights.
+        """
+        number = options.integer("num_items", num_items, 0)
+        beta = kwargs.get("beta")
+        plan = self._options.beta if beta is None else options.schedule("beta", beta)
+        with self._lock:
+            while True:  # Until no shard is lost on the way.
+                statuses = self._survey()
+                orders = self._orders(statuses, number, policy_id)
+                if self._fill(orders):
+                    break
+            added = self._added(statuses) if isinstance(plan, list) else 0
+            batches, count = {}, 0
+            for key, order in orders.items():
+                served, steps, self._cuts[key] = order.batches(options.value_at(plan, added))
+                batches.update(served)
+                count += steps
+        return MultiAgentBatch(batches, count)
+
+    def update_priorities(self, prio_dict: Mapping[Hashable, tuple[Any, Any]]) -> None:
+        """Set priorities from ``{policy_id: (batch_indexes, td_errors)}``.
+
+        Errors for items that were evicted, or lost with their shard, are dropped and counted.
+        If anything is wrong a `ValueError` says what, and no priority changes in any shard.
+        """
+        if not self._prioritized:
+            raise ValueError("the shards are not prioritized, so there are no priorities to set")
+        if not isinstance(prio_dict, Mapping):
+            raise ValueError("expected {policy_id: (batch_indexes, td_errors)}")
+        with self._lock:
+            work: dict[int, Any] = collections.defaultdict(lambda: ({}, {}))
+            for policy_id, update in prio_dict.items():
+                ids, errors = _flat_update(policy_id, update)
+                homes = (ids >> ID_BITS) % len(self._roster)
+                for index in np.unique(homes).tolist():
+                    work[index][0][policy_id] = ids[homes == index], errors[homes == index]
+                last_id, last_length = self._cuts.get(policy_id, (-1, 0))
+                if len(ids) and ids[-1] == last_id:
+                    work[int(homes[-1])][1][policy_id] = last_length
+            reachable = {index: work[index] for index in self._roster.up() if index in work}
+            if len(reachable) > 1:
+                checked = self._roster.call("check_update", reachable)
+                reachable = {index: work[index] for index in checked}
+            for index in work.keys() - self._roster.call("update", reachable).keys():
+                self._undelivered_updates += sum(len(ids) for ids, _ in work[index][0].values())
+
+    def stats(self, debug: bool = False) -> dict[str, Any]:
+        """Totals, each policy's under ``policy_<id>``, and each shard's under ``shard_<i>``.
+
+        `lost_items` counts what dead shards held when they last answered anyone who has since
+        missed them. `stale_updates` counts errors that were meant for those items.
+        """
+        with self._lock:
+            replies = self._roster.call_all("stats", debug)
+            for index, (held, _, _) in replies.items():
+                self._roster.held[index] = held
+            losses = self._roster.ask_keeper("losses")
+            stale = self._undelivered_updates + sum(stale for _, stale, _ in replies.values())
+        stats: dict[str, Any] = {
+            "num_entries": sum(held.items for held, _, _ in replies.values()),
+            "num_shards": len(self._roster),
+            "num_shards_up": len(replies),
+            "shard_restarts": len(losses),
+            "lost_items": sum(loss.items for loss in losses),
+            "stale_updates": stale,
+        }
+        for index, (_, _, own) in replies.items():
+            stats[f"shard_{index}"] = own
+            for name in (name for name in own if name.startswith("policy_")):
+                total = stats.setdefault(name, dict.fromkeys((*_SUMMED, "fill"), 0))
+                total["fill"] += own[name]["fill"] / len(self._roster)
+                for figure in _SUMMED:
+                    total[figure] += own[name][figure]
+        return stats
+
+    def save(self, path: snapshot.Path, *, allow_pickle: bool = False) -> None:
+        """Write one snapshot of all shards, which ``load(path, num_shards=...)`` opens.
+
+        Each shard writes a temporary file of its own, and serves other users again while that
+        is copied here. A crash or a full disk leaves the previous file at `path` whole.
+        """
+        with atomic.replacing(path) as file, self._dumped(allow_pickle) as dump:
+            snapshot.write(file, dump, allow_pickle)
+
+    def get_state(self) -> dict[str, Any]:
+        """A copy of everything held, as plain values and bytes."""
+        with self._dumped(allow_pickle=True) as dump:
+            state: dict[str, Any] = freeze(dump)
+        return state
+
+    def close(self) -> None:
+        """End the actors now, for every user. Otherwise they end with the last reference."""
+        self._roster.close()
+
+    def _survey(self) -> dict[int, Status]:
+        statuses: dict[int, Status] = self._roster.call_all("status")
+        for index, status in statuses.items():
+            self._roster.held[index] = status.held
+        return statuses
+
+    def _added(self, statuses: Mapping[int, Status]) -> int:
+        counts = [*self._roster.ask_keeper("losses"), *(s.held for s in statuses.values())]
+        return sum(count.added for count in counts)
+
+    def _deliver(self, delivery: routing.Delivery, kwargs: dict[str, Any]) -> None:
+        roster, replies = self._roster, {}
+        first = self._turn if delivery.home is None else delivery.home
+        while not replies:
+            index = min(roster.up(at_least=1), key=lambda i: (i - first) % len(roster))
+            replies = roster.call("add", {index: (delivery.batch, kwargs)})
+        roster.held[index] = replies[index]
+        if delivery.home is None:
+            self._turn = (index + delivery.ends_turn) % len(roster)
+
+    def _orders(
+        self, statuses: Mapping[int, Status], number: int, policy_id: Hashable | None
+    ) -> dict[Hashable, Order]:
+        tables: dict[Hashable, dict[int, Tally]] = collections.defaultdict(dict)
+        for index, status in statuses.items():
+            for key, tally in status.tables.items():
+                tables[key][index] = tally
+        if policy_id is not None and tables:
+            if self._options.lockstep:
+                raise ValueError("policy_id cannot be given in lockstep mode")
+            if policy_id not in tables:
+                known = list(tables)
+                raise ValueError(f"unknown {label(policy_id)}; the known policies are {known}")
+            tables = {policy_id: tables[policy_id]}
+        rules = (number, self._options, self._replay_ratio, self._rng)
+        orders = {key: Order(tallies, *rules) for key, tallies in tables.items()}
+        return {key: order for key, order in orders.items() if order.wanted}
+
+    def _fill(self, orders: Mapping[Hashable, Order]) -> bool:
+        """Ask the shards until the orders are complete. Returns False if one fails to serve."""
+        while orders:
+            asked: dict[int, dict[Hashable, Any]] = collections.defaultdict(dict)
+            for key, order in orders.items():
+                for index, request in order.requests().items():
+                    asked[index][key] = request
+            replies = self._roster.call("draw", {index: (a,) for index, a in asked.items()})
+            if any(len(replies.get(index, ())) < len(asked[index]) for index in asked):
+                return False
+            orders = {
+                key: order
+                for key, order in orders.items()
+                if not order.receive([draws[key] for draws in replies.values() if key in draws])
+            }
+        return True
+
+    @contextlib.contextmanager
+    def _dumped(self, allow_pickle: bool) -> Iterator[Dump]:
+        with self._lock, saving.transfer(self._roster) as ticket:
+            shards = saving.dump_shards(self._roster, ticket, allow_pickle)
+            yield self._whole_dump() | {"shards": shards}
+
+    def _dump(self) -> Dump:
+        return {"turn": self._turn}
+
+    def _adopt(self, dump: Dump) -> None:
+        with self._lock, saving.transfer(self._roster) as self._ticket:
+            super()._adopt(dump)
+
+    def _restore(self, dump: Dump) -> Callable[[], None]:
+        if "shards" not in dump:
+            raise ValueError(f"it is the state of a {dump['class']}, not of a ShardedReplay")
+        roster, turn = self._roster, int(dump["turn"])
+        lives = saving.stage_shards(roster, self._ticket, dump["shards"])
+
+        def adopt() -> None:
+            work = {index: (self._ticket, life) for index, life in enumerate(lives)}
+            for index, held in roster.call("adopt", work).items():
+                roster.held[index] = held
+            self._turn = turn % len(roster)
+            self._start_use()
+
+        return adopt
+
+    @classmethod
+    def _from_dump(cls, dump: Dump, overrides: Mapping[str, Any]) -> "ShardedReplay":
+        saved, changes = dump["options"], dict(overrides)
+        if saved["replay_buffer_config"]["type"] not in _SAVED_TYPES:
+            raise ValueError("its shards are not one of this package's batch buffers")
+        count = changes.pop("num_shards", saved["num_shards"])
+        actor_options = changes.pop("actor_options", None)
+        config = {**saved["replay_buffer_config"], "seed": 0, **changes}
+        replay = cls(config, count, actor_options=actor_options)
+        replay._settings["seed"] = saved["seed"]
+        try:
+            replay._adopt(dump)
+        except BaseException:
+            replay.close()
+            raise
+        return replay
+
+
+def _another_user(kind: type[ShardedReplay], shared: dict[str, Any]) -> ShardedReplay:
+    replay = kind.__new__(kind)
+    vars(replay).update(shared)
+    replay._lock, replay._rng = threading.RLock(), np.random.default_rng()
+    replay._turn = int(replay._rng.integers(len(replay._roster)))  # Users do not move in step.
+    replay._start_use()
+    return replay
+
+
+def _flat_update(policy_id: Hashable, update: Any) -> tuple[Array, Array]:
+    """Ids and errors of one length. Only the shards know which errors have to be finite."""
+    try:
+        ids, errors = update
+        errors = np.array(errors, np.float64)
+    except (TypeError, ValueError, RuntimeError):
+        raise ValueError(f"{label(policy_id)}: expected (batch_indexes, td_errors)") from None
+    every_id = Selector()
+    every_id.advance(0, 2**63 - 1)
+    try:
+        return every_id.check_update(ids, np.zeros_like(errors))[0], errors.ravel()
+    except ValueError as error:
+        raise located(label(policy_id), error) from None

@@ -1,0 +1,93 @@
+"""Decides which shard gets which rows of a new batch."""
+
+import zlib
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from ray.rllib.policy.sample_batch import MultiAgentBatch
+
+from ..batches.dressing import plain_batch
+from ..batches.fragment import BEGINS, Fragment, flat_column, read_fragments
+from ..batches.settings import Settings
+from ..core.data import Array, map_leaves, select
+from ..core.errors import Warner
+
+
+class Delivery(NamedTuple):
+    """Rows for the shard `home`, or if that is None, for the shard whose turn it is."""
+
+    batch: MultiAgentBatch
+    home: int | None = None
+    ends_turn: bool = True
+
+
+def layout(batch: MultiAgentBatch) -> str:
+    """The same for batches that have the same policies, columns and shapes of rows."""
+
+    def shape(leaf: Any) -> Any:
+        return np.shape(leaf[0]) if isinstance(leaf, list) and leaf else np.shape(leaf)[1:]
+
+    def shapes(rows: Any) -> Any:
+        return {name: map_leaves(shape, v) for name, v in dict.items(rows) if name != "infos"}
+
+    try:
+        return repr({policy_id: shapes(rows) for policy_id, rows in batch.policy_batches.items()})
+    except ValueError:  # Ragged lists.
+        return repr({policy_id: list(rows) for policy_id, rows in batch.policy_batches.items()})
+
+
+def route(batch: MultiAgentBatch, settings: Settings, shards: int, warn: Warner) -> list[Delivery]:
+    """A batch stays whole, unless its episodes have homes or its steps overfill a shard."""
+    if settings.storage_unit == "episodes":
+        return _by_episode(batch, read_fragments(batch, warn), shards)
+    longest = max((rows.count for rows in batch.policy_batches.values()), default=0)
+    single_steps = settings.storage_unit == "timesteps" and settings.replay_sequence_length == 1
+    if longest > settings.capacity and single_steps and not settings.lockstep:
+        fragments = read_fragments(batch, warn)
+        if not any(BEGINS in fragment.data for fragment in fragments.values()):
+            places = {key: np.arange(f.rows) // settings.capacity for key, f in fragments.items()}
+            return [Delivery(piece) for piece in _split(batch, fragments, places).values()]
+    return [Delivery(batch)]
+
+
+def _by_episode(
+    batch: MultiAgentBatch, fragments: Mapping[Hashable, Fragment], shards: int
+) -> list[Delivery]:
+    """All pieces of an episode meet in one shard, which joins them."""
+    places = {}
+    for policy_id, fragment in fragments.items():
+        if (episodes := flat_column(fragment, "eps_id")) is None:
+            return [Delivery(batch, ends_turn=all(map(_ends_episode, fragments.values())))]
+        names, inverse = np.unique(episodes, return_inverse=True)
+        homes = [n if isinstance(n, int) else zlib.crc32(str(n).encode()) for n in names.tolist()]
+        places[policy_id] = np.array([home % shards for home in homes])[inverse]
+    return [Delivery(piece, home) for home, piece in _split(batch, fragments, places).items()]
+
+
+def _ends_episode(fragment: Fragment) -> bool:
+    flags = [flat_column(fragment, name) for name in ("terminateds", "truncateds")]
+    ends = [column[-1] for column in flags if column is not None]
+    return not ends or any(ends)
+
+
+def _split(
+    batch: MultiAgentBatch,
+    fragments: Mapping[Hashable, Fragment],
+    places: Mapping[Hashable, Array],
+) -> dict[int, MultiAgentBatch]:
+    """The rows of each place. The batch's env steps are shared out by rows."""
+    wanted = sorted({place for column in places.values() for place in np.unique(column).tolist()})
+    if len(wanted) <= 1:
+        return dict.fromkeys(wanted, batch)
+    pieces, rows, counted = {}, 0, 0
+    for place in wanted:
+        chosen = {}
+        for policy_id, fragment in fragments.items():
+            if len(index := np.flatnonzero(places[policy_id] == place)):
+                data = select(fragment.data, index)
+                chosen[policy_id] = plain_batch(data, len(index), np.array([len(index)]))
+                rows += len(index)
+        steps = batch.count * rows // sum(fragment.rows for fragment in fragments.values())
+        pieces[place], counted = MultiAgentBatch(chosen, steps - counted), steps
+    return pieces
