@@ -1,0 +1,223 @@
+"""`ApexDQN`: distributed prioritized experience replay (Horgan et al., 2018)."""
+
+import collections
+import logging
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import ray
+import torch
+from ray.rllib.algorithms.dqn import DQN
+from ray.rllib.core import COMPONENT_LEARNER, COMPONENT_RL_MODULE
+from ray.rllib.utils import metrics as keys
+from ray.util import placement_group, remove_placement_group
+
+from ..plugin.learners import take_td_errors
+from ..shards.replay import ShardedReplay
+from ..shards.roster import this_node
+from .apex_config import ApexDQNConfig
+from .apex_flow import Feeders, Pace, Prefetcher
+from .apex_networks import learner_clock
+from .checkpoints import ReplayInCheckpoints
+
+__all__ = ["ApexDQN", "ApexDQNConfig"]
+
+logger = logging.getLogger(__name__)
+
+_POLL_S = 0.02  # How long an idle driver waits for its runners at a time.
+_STEP_S = 1.0  # The longest that a training step waits for something to do.
+_PROBE_S = 2.0  # Between looks at whether lost runners are back.
+_STARVED_S = 30.0  # Between warnings that no runner delivers.
+_SAMPLED = (keys.ENV_RUNNER_RESULTS, keys.NUM_ENV_STEPS_SAMPLED_LIFETIME)
+_TRAINED = (keys.LEARNER_RESULTS, keys.ALL_MODULES, keys.NUM_ENV_STEPS_TRAINED_LIFETIME)
+
+
+class ApexDQN(ReplayInCheckpoints, DQN):
+    """DQN whose runners feed a `ShardedReplay`, `local_replay_buffer`, while it learns."""
+
+    @classmethod
+    def get_default_config(cls) -> ApexDQNConfig:
+        return ApexDQNConfig()
+
+    @classmethod
+    def default_resource_request(cls, config: Any) -> Any:
+        """Those of the driver, runners and learners. Shards reserve nothing."""
+        request = super().default_resource_request(config)
+        held = ray.cluster_resources() if ray.is_initialized() else None
+        if held and any(n > held.get(name, 0) for name, n in request.required_resources.items()):
+            logger.warning("%s The trial waits until the cluster grows.", _lack(request.bundles))
+        return request
+
+    def setup(self, config: Any) -> None:
+        self._check_resources()
+        try:
+            super().setup(config)
+            if self._module_is_stateful:
+                raise ValueError("Ape-X replays single transitions, so modules cannot be recurrent")
+        except BaseException:
+            self.cleanup()
+            raise
+        config, replay = self.config, self.local_replay_buffer
+        self._feeders = Feeders(self.env_runner_group, replay, config, self._get_weights)
+        self._prefetcher = Prefetcher(replay, config.total_train_batch_size)
+        self._probed_at = self._fed_at = time.monotonic()
+        self._pace = self._new_pace(0)
+
+    def step(self) -> dict[str, Any]:
+        # A learner in this process keeps to its CPUs, as Ray makes one in an actor do. More
+        # threads would spin on the cores that the runners need.
+        config, threads = self.config, torch.get_num_threads()
+        own = 1 if config.num_cpus_per_learner == "auto" else config.num_cpus_per_learner
+        torch.set_num_threads(max(1, int(own), int(config.num_cpus_for_main_process)))
+        self._fed_at = time.monotonic()
+        try:
+            results: dict[str, Any] = super().step()
+        finally:
+            torch.set_num_threads(threads)
+        if self.env_runner is not None:  # It is where `get_module` looks.
+            self.env_runner.set_state(self._get_weights())
+        stats = self.local_replay_buffer.stats()
+        results[keys.REPLAY_BUFFER_RESULTS] = {
+            name: value
+            for name, value in stats.items()
+            if not (name.startswith("shard_") and isinstance(value, dict))
+        }
+        return results
+
+    def training_step(self) -> None:
+        """Take the runners' reports, keep them supplied, and learn from at most one batch."""
+        pace, deadline = self._pace, time.monotonic() + _STEP_S
+        reports = self._feeders.collect(0.0)
+        while True:
+            pace.sampled += sum(report.steps for report in reports)
+            if pace.may_sample:
+                self._feeders.request()
+            if reports or pace.may_train or time.monotonic() > deadline:
+                break
+            reports = self._feeders.collect(_POLL_S)
+            if not reports and not self.env_runner_group.num_in_flight_async_reqs():
+                time.sleep(_POLL_S)
+        if reports:
+            self.metrics.aggregate([r.metrics for r in reports], key=keys.ENV_RUNNER_RESULTS)
+            self._fed_at = time.monotonic()
+        elif pace.may_sample:
+            self._watch_runners()
+        if pace.may_train:
+            self._learn()
+
+    def restore_env_runners(self, env_runner_group: Any) -> list[int]:
+        """As RLlib's, but the others do not wait for a lost runner in every step."""
+        if env_runner_group is not self.env_runner_group:
+            return list(super().restore_env_runners(env_runner_group))
+        if time.monotonic() < self._probed_at + _PROBE_S:
+            return []
+        restored: list[int] = super().restore_env_runners(env_runner_group)
+        self._feeders.restarted(restored)
+        self._probed_at = time.monotonic()
+        return restored
+
+    def save_to_path(self, *args: Any, **kwargs: Any) -> str:
+        self._prefetcher.drain()
+        return super().save_to_path(*args, **kwargs)
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        self._prefetcher.drain()
+        super().set_state(state)
+        self._resume()
+
+    def restore_from_path(self, path: Any, *args: Any, **kwargs: Any) -> None:
+        self._prefetcher.drain()
+        super().restore_from_path(path, *args, **kwargs)
+        self._resume()
+
+    def cleanup(self) -> None:
+        if hasattr(self, "_prefetcher"):
+            self._prefetcher.close()
+        super().cleanup()
+        if self.local_replay_buffer is not None:
+            self.local_replay_buffer.close()
+
+    def _create_local_replay_buffer_if_necessary(self, config: Any) -> ShardedReplay:
+        colocated = config._replay_flag("replay_buffer_shards_colocated_with_driver")
+        placement = {"scheduling_strategy": this_node()} if colocated else {}
+        return ShardedReplay(
+            config.replay_buffer_config, config.num_shards, actor_options=placement
+        )
+
+    def _new_pace(self, sampled: int) -> Pace:
+        config = self.config
+        fragments = max(1, config.num_env_runners) * config.num_envs_per_env_runner
+        one_round = fragments * config.get_rollout_fragment_length()
+        intensity = float(config.training_intensity or 0)
+        slack = 2 * config.total_train_batch_size + intensity * one_round
+        start = int(config.num_steps_sampled_before_learning_starts)
+        return Pace(start, intensity, slack, min(sampled, start))
+
+    def _resume(self) -> None:
+        """Go on from restored state. Shards that came back empty fill up again first."""
+        self._pace = self._new_pace(self.local_replay_buffer.num_added)
+        self._feeders.weights_changed(urgently=True)
+
+    def _learn(self) -> None:
+        with self.metrics.log_time((keys.TIMERS, keys.REPLAY_BUFFER_SAMPLE_TIMER)):
+            batch, ids = self._prefetcher.next_batch()
+        if not batch.count:  # The shards were lost, or nothing has been completed yet.
+            self._pace.start, self._pace.trained = self._pace.sampled + 1, 0
+            return
+        self._pace.trained += batch.count
+        sampled, trained = (int(self.metrics.peek(key, default=0)) for key in (_SAMPLED, _TRAINED))
+        with self.metrics.log_time((keys.TIMERS, keys.LEARNER_UPDATE_TIMER)):
+            clock = learner_clock(sampled, trained + batch.count)
+            results = self.learner_group.update(batch=batch, timesteps=clock)
+        self._prefetcher.report(ids, take_td_errors(results))
+        self.metrics.aggregate(results, key=keys.LEARNER_RESULTS)
+        self._feeders.weights_changed()
+
+    def _get_weights(self) -> dict[str, Any]:
+        part = f"{COMPONENT_LEARNER}/{COMPONENT_RL_MODULE}"
+        state = self.learner_group.get_state(part, inference_only=True)[COMPONENT_LEARNER]
+        return {name: state[name] for name in (COMPONENT_RL_MODULE, keys.WEIGHTS_SEQ_NO)}
+
+    def _watch_runners(self) -> None:
+        if time.monotonic() < self._fed_at + _STARVED_S:
+            return
+        self._fed_at = time.monotonic()
+        healthy = self.env_runner_group.num_healthy_remote_env_runners()
+        if not healthy and not self.config.restart_failed_env_runners:
+            raise RuntimeError("all env runners have failed, and restart_failed_env_runners is off")
+        logger.warning(
+            "No env runner has delivered for %d s. %d of %d are up, and the cluster has %s free.",
+            _STARVED_S, healthy, self.config.num_env_runners, ray.available_resources(),
+        )  # fmt: skip
+
+    def _check_resources(self) -> None:
+        """Refuse to start actors that would wait for ever. Tune has reserved a trial's room."""
+        if ray.util.get_current_placement_group() is not None:
+            return
+        request = super().default_resource_request(self.config.to_dict())
+        bundles = request.bundles if request.head_bundle_is_empty else request.bundles[1:]
+        if bundles := [bundle for bundle in bundles if bundle]:
+            probe = placement_group(bundles)  # An autoscaler sees this, and adds nodes.
+            fits = probe.wait(self.config.resource_timeout_s)
+            remove_placement_group(probe)
+            if not fits:
+                raise ValueError(
+                    f"{_lack(bundles)} Lower num_env_runners or num_cpus_per_env_runner, or if "
+                    "the cluster is growing, raise resources(resource_timeout_s=...)"
+                )
+
+
+def _lack(bundles: Iterable[Mapping[str, float]]) -> str:
+    needed: dict[str, float] = collections.defaultdict(float)
+    for bundle in bundles:
+        for name, amount in bundle.items():
+            needed[name] += amount
+
+    def listed(held: Mapping[str, float]) -> str:
+        return ", ".join(f"{held.get(name, 0):g} {name}" for name in needed)
+
+    return (
+        f"Ape-X needs these resources: {listed(needed)}. The cluster has "
+        f"{listed(ray.cluster_resources())}, with {listed(ray.available_resources())} free."
+    )

@@ -1,0 +1,139 @@
+"""`ApexDQNConfig`."""
+
+from typing import Any
+
+from ray.rllib.algorithms.dqn import DQNConfig
+from ray.rllib.algorithms.dqn.torch.dqn_torch_learner import DQNTorchLearner
+from ray.rllib.core.rl_module.rl_module import RLModuleSpec
+from ray.rllib.utils.from_config import NotProvided
+
+from ..core import options
+from ..plugin.learners import columnar_is_same
+from ..shards.replay import batch_buffer_class
+from .apex_networks import ApexLearner, ApexModule
+from .apex_runner import runner_class
+
+_OPTIMIZER = {"num_replay_buffer_shards": 4, "max_weight_sync_delay": 400}
+_REPLAY = {
+    "type": "MultiAgentPrioritizedReplayBuffer",
+    "capacity": 2_000_000,
+    "prioritized_replay_alpha": 0.6,
+    "prioritized_replay_beta": 0.4,
+    "prioritized_replay_eps": 1e-6,
+    "worker_side_prioritization": True,
+    "no_local_replay_buffer": True,
+    "replay_buffer_shards_colocated_with_driver": True,
+}
+
+
+class ApexDQNConfig(DQNConfig):
+    """DQN's settings, with those of Ray 2.8's Ape-X. docs/apex.md lists them.
+
+    Example:
+        >>> config = ApexDQNConfig().environment("CartPole-v1").env_runners(num_env_runners=8)
+        >>> config = config.training(optimizer={"num_replay_buffer_shards": 2})
+        >>> config.num_shards, config.replay_buffer_config["capacity"]
+        (2, 2000000)
+    """
+
+    def __init__(self, algo_class: Any = None) -> None:
+        from .apex import ApexDQN
+
+        super().__init__(algo_class=algo_class or ApexDQN)
+        self.optimizer: dict[str, Any] = dict(_OPTIMIZER)
+        self.replay_buffer_config: dict[str, Any] = dict(_REPLAY)
+        self.n_step: Any = 3
+        self.train_batch_size = 512
+        self.rollout_fragment_length = 50
+        self.training_intensity = 1
+        self.target_network_update_freq = 500_000
+        self.num_steps_sampled_before_learning_starts = 50_000
+        self.num_env_runners = 2
+        self.min_time_s_per_iteration = 1
+        self.normalize_actions = False  # It costs time, and does nothing to discrete actions.
+        self.env_runner_health_probe_timeout_s = 0.5  # Learning pauses for this long.
+        self.resource_timeout_s = 15.0
+
+    def training(self, *, replay_buffer_config: Any = NotProvided, **kwargs: Any) -> Any:
+        """As DQN's. Keys that `replay_buffer_config` leaves out keep their values."""
+        super().training(**kwargs)
+        if replay_buffer_config is not NotProvided:
+            kept = dict(self.replay_buffer_config)
+            for short in ("alpha", "beta", "eps"):
+                spellings = {short, f"prioritized_replay_{short}"}
+                if spellings & replay_buffer_config.keys():
+                    kept = {key: value for key, value in kept.items() if key not in spellings}
+            self.replay_buffer_config = kept | dict(replay_buffer_config)
+        return self
+
+    def resources(self, *, resource_timeout_s: Any = NotProvided, **kwargs: Any) -> Any:
+        """As RLlib's, and how long to wait for the cluster to have room before giving up."""
+        super().resources(**kwargs)
+        if resource_timeout_s is not NotProvided:
+            self.resource_timeout_s = options.number("resource_timeout_s", resource_timeout_s)
+        return self
+
+    @property
+    def num_shards(self) -> int:
+        """The number of replay actors."""
+        return self._optimizer_option("num_replay_buffer_shards")
+
+    @property
+    def max_weight_sync_delay(self) -> int:
+        """The steps after which a runner gets new weights."""
+        return self._optimizer_option("max_weight_sync_delay")
+
+    @property
+    def prioritizes_on_runners(self) -> bool:
+        """Whether new transitions get the runners' TD errors as priorities."""
+        wanted = self._replay_flag("worker_side_prioritization")
+        return wanted and self._buffer_class()._prioritized
+
+    def validate(self) -> None:
+        if not (self.enable_rl_module_and_learner and self.enable_env_runner_and_connector_v2):
+            raise ValueError("Ape-X runs on RLlib's default API stack; leave api_stack() alone")
+        self._validate_replay()
+        options.integer("n_step", self.n_step)
+        options.number("training_intensity", self.training_intensity or 0)
+        self._optimizer_option("max_weight_sync_delay")
+        if not columnar_is_same(self):
+            raise ValueError(
+                "Ape-X replays finished transitions, so no learner connector runs. Prepare "
+                "observations in the env, or in an env-to-module connector that writes them "
+                "back to the episode"
+            )
+        given = self.replay_buffer_config["type"]
+        try:  # RLlib's DQN accepts any name, but of classes only its episode buffers.
+            self.replay_buffer_config["type"] = str(given)
+            super().validate()
+        finally:
+            self.replay_buffer_config["type"] = given
+        if not self._is_frozen:
+            self.env_runner_cls: Any = runner_class(self.env_runner_cls, self.is_multi_agent)
+
+    def get_default_rl_module_spec(self) -> Any:
+        super().get_default_rl_module_spec()  # Refuses other frameworks than torch.
+        return RLModuleSpec(module_class=ApexModule, model_config=self.model_config)
+
+    def get_default_learner_class(self) -> Any:
+        default = super().get_default_learner_class()
+        return ApexLearner if default is DQNTorchLearner else default
+
+    def _optimizer_option(self, name: str) -> int:
+        return options.integer(name, self.optimizer.get(name, _OPTIMIZER[name]))
+
+    def _replay_flag(self, name: str) -> bool:
+        return options.flag(name, self.replay_buffer_config.get(name, _REPLAY[name]))
+
+    def _buffer_class(self) -> Any:
+        return batch_buffer_class(self.replay_buffer_config.setdefault("type", _REPLAY["type"]))
+
+    def _validate_replay(self) -> None:
+        given = self.replay_buffer_config | {"num_shards": self.num_shards, "seed": 0}
+        settings = self._buffer_class()(**given)._options
+        unit = (settings.replay_mode, settings.storage_unit, settings.replay_sequence_length)
+        if unit != ("independent", "timesteps", 1):
+            raise ValueError(
+                "Ape-X replays single transitions: replay_buffer_config needs replay_mode "
+                f"'independent', storage_unit 'timesteps' and replay_sequence_length 1, got {unit}"
+            )

@@ -1,0 +1,146 @@
+"""Keeps Ape-X's runners and learner both busy, and in step with each other."""
+
+import collections
+from collections.abc import Callable, Hashable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import ray
+from ray.rllib.policy.sample_batch import MultiAgentBatch
+
+from ..core.data import Array
+from ..shards.replay import ShardedReplay
+from .apex_runner import Report
+
+_TAG = "apex_feed"
+_PREFETCHED = 2
+
+
+@dataclass
+class Pace:
+    """Says which side may go on, so that trained steps = intensity * steps sampled after `start`.
+
+    The learner is at most one batch ahead. The runners pause once it is `slack` behind.
+    """
+
+    start: int
+    intensity: float | None
+    slack: float
+    sampled: int = 0
+    trained: int = 0
+
+    @property
+    def may_train(self) -> bool:
+        return self.sampled >= self.start and self._owed >= 0
+
+    @property
+    def may_sample(self) -> bool:
+        return self._owed < self.slack
+
+    @property
+    def _owed(self) -> float:
+        return self.intensity * (self.sampled - self.start) - self.trained if self.intensity else 0
+
+
+class Feeders:
+    """The runners, as the driver sees them: their requests in flight, and their weights' age."""
+
+    def __init__(
+        self, group: Any, replay: ShardedReplay, config: Any, get_weights: Callable[[], Any]
+    ) -> None:
+        self._group, self._replay, self._get_weights = group, replay, get_weights
+        self._depth = config.max_requests_in_flight_per_env_runner
+        self._max_age = config.max_weight_sync_delay
+        self._fragment = config.get_rollout_fragment_length() * config.num_envs_per_env_runner
+        self._in_flight: collections.Counter[int] = collections.Counter()
+        self._ages: dict[int, int] = {}  # In steps asked for. A runner that is new has none.
+        self._weights: Any = None
+        self._local_reports: list[Report] = []
+
+    def weights_changed(self, *, urgently: bool = False) -> None:
+        """The learner has moved on. If `urgently`, no runner goes on with its old weights."""
+        self._weights = None
+        if urgently:
+            self._ages = dict.fromkeys(self._ages, self._max_age)
+
+    def restarted(self, runners: Iterable[int]) -> None:
+        for runner in runners:
+            self._in_flight.pop(runner, None)
+            self._ages.pop(runner, None)
+
+    def request(self) -> None:
+        """Give every healthy runner as many requests as it may have."""
+        if not self._group.num_remote_env_runners():
+            self._local_reports.append(self._group.local_env_runner.feed(**self._arguments(0)))
+        for runner in self._group.healthy_env_runner_ids():
+            while self._in_flight[runner] < self._depth:
+                self._in_flight[runner] += 1
+                self._group.foreach_env_runner_async(
+                    "feed", _TAG, kwargs=self._arguments(runner), remote_worker_ids=[runner]
+                )
+
+    def collect(self, timeout: float) -> list[Report]:
+        """The reports that are in, or come in within `timeout` seconds."""
+        reports, self._local_reports = self._local_reports, []
+        for runner, report in self._group.fetch_ready_async_reqs(
+            tags=_TAG, timeout_seconds=timeout
+        ):
+            self._in_flight[runner] -= 1
+            if report.metrics is None:
+                self._ages.pop(runner, None)
+            reports.append(report)
+        for report in reports:
+            if report.refusal is not None:
+                raise report.refusal
+        return [report for report in reports if report.metrics is not None]
+
+    def _arguments(self, runner: int) -> dict[str, Any]:
+        arguments: dict[str, Any] = {} if runner in self._ages else {"replay": self._replay}
+        if self._ages.get(runner, self._max_age) >= self._max_age:
+            if self._weights is None:
+                self._weights = ray.put(self._get_weights())
+            arguments["weights"] = self._weights if runner else ray.get(self._weights)
+            self._ages[runner] = 0
+        self._ages[runner] += self._fragment
+        return arguments
+
+
+class Prefetcher:
+    """Talks to the shards on a thread of its own, while the learner works."""
+
+    def __init__(self, replay: ShardedReplay, batch_size: int) -> None:
+        self._replay, self._batch_size = replay, batch_size
+        self._thread = ThreadPoolExecutor(1, "apex-prefetch")
+        self._batches: collections.deque[Future[MultiAgentBatch]] = collections.deque()
+        self._updates: collections.deque[Future[None]] = collections.deque()
+
+    def next_batch(self) -> tuple[MultiAgentBatch, dict[Hashable, Array]]:
+        """A batch for the learner, and its ids. It has no policies while the shards are empty."""
+        while len(self._batches) <= _PREFETCHED:
+            self._batches.append(self._thread.submit(self._replay.sample, self._batch_size))
+        batches, ids = self._batches.popleft().result().policy_batches, {}
+        while self._updates and self._updates[0].done():
+            self._updates.popleft().result()
+        for module_id, rows in batches.items():
+            if "batch_indexes" in rows:
+                ids[module_id] = rows.pop("batch_indexes")
+            else:
+                rows["weights"] = np.ones(len(rows), np.float32)
+        return MultiAgentBatch(batches, max(map(len, batches.values()), default=0)), ids
+
+    def report(self, ids: dict[Hashable, Array], errors: dict[Hashable, Array]) -> None:
+        """Send the learner's errors back to the shards."""
+        if updates := {key: (ids[key], errors[key]) for key in ids if key in errors}:
+            self._updates.append(self._thread.submit(self._replay.update_priorities, updates))
+
+    def drain(self) -> None:
+        """Finish what is under way, and drop the batches that were fetched ahead."""
+        while self._updates:
+            self._updates.popleft().result()
+        while self._batches:
+            self._batches.popleft().result()
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False, cancel_futures=True)

@@ -1,0 +1,84 @@
+"""RLlib's DQN module and learner, as Ape-X uses them."""
+
+from typing import Any
+
+import numpy as np
+import torch
+import tree
+from ray.rllib.algorithms.dqn.dqn_learner import QF_PREDS
+from ray.rllib.algorithms.dqn.torch.default_dqn_torch_rl_module import DefaultDQNTorchRLModule
+from ray.rllib.algorithms.dqn.torch.dqn_torch_learner import DQNTorchLearner
+from ray.rllib.core.learner.torch.torch_learner import TorchLearner
+from ray.rllib.utils.metrics import NUM_ENV_STEPS_SAMPLED_LIFETIME
+
+_SAMPLED = "apex_env_steps_sampled"
+
+
+def learner_clock(sampled: int, trained: int) -> dict[str, int]:
+    """The `timesteps` of an update.
+
+    RLlib's DQN learner times target updates by what it takes for the steps sampled. Ape-X
+    times them by steps trained, so those take that place.
+    """
+    return {NUM_ENV_STEPS_SAMPLED_LIFETIME: trained, _SAMPLED: sampled}
+
+
+class _SchedulesBySampledSteps(TorchLearner):
+    """Comes after the DQN learner's target update, and before learning rates are set."""
+
+    def after_gradient_based_update(self, *, timesteps: dict[str, Any]) -> None:
+        if _SAMPLED in timesteps:
+            timesteps = timesteps | {NUM_ENV_STEPS_SAMPLED_LIFETIME: timesteps[_SAMPLED]}
+        super().after_gradient_based_update(timesteps=timesteps)
+
+
+class ApexLearner(DQNTorchLearner, _SchedulesBySampledSteps):
+    """Updates target networks by steps trained, and learning rates by steps sampled."""
+
+    def after_gradient_based_update(self, *, timesteps: dict[str, Any]) -> None:
+        now = timesteps.get(NUM_ENV_STEPS_SAMPLED_LIFETIME, 0)
+        for module_id, last in self.last_update_ts_by_mid.items():
+            # Restoring an earlier checkpoint turns the clock back.
+            self.last_update_ts_by_mid[module_id] = min(last, now)
+        super().after_gradient_based_update(timesteps=timesteps)
+
+
+class ApexModule(DefaultDQNTorchRLModule):
+    """RLlib's DQN networks, with cheaper exploration.
+
+    Most of RLlib's time goes into switching every layer's mode twice a step, and into building
+    action distributions. A runner's module never trains, and needs only the best action.
+    """
+
+    def forward_exploration(self, batch: dict[str, Any], **kwargs: Any) -> dict[str, Any]:
+        if not self.inference_only or "state_in" in batch:
+            found: dict[str, Any] = super().forward_exploration(batch, **kwargs)
+            return found
+        if self.training:
+            self.eval()
+        self.epsilon_schedule.update(kwargs.get("t", 0))
+        with torch.inference_mode():
+            values = self.compute_q_values(batch)[QF_PREDS]
+            actions = values.argmax(-1)
+            # The global generator is what RLlib seeds for each runner.
+            chances = np.random.random(len(values))  # noqa: NPY002
+            exploring = np.flatnonzero(chances < self.epsilon_schedule.get_current_value())
+            if len(exploring):  # An action whose value is -inf is masked out.
+                allowed = (values[exploring] != -torch.inf).float()
+                actions[exploring] = torch.multinomial(allowed, 1)[:, 0]
+        return {"actions": actions}
+
+
+def td_errors(module: Any, rows: dict[str, Any], gamma: float, device: Any) -> Any:
+    """The size of each transition's error. A runner has no target network, as in the paper."""
+
+    def both(now: Any, later: Any) -> torch.Tensor:
+        joined = torch.as_tensor(np.concatenate([now, later]), device=device)
+        return joined.float() if joined.is_floating_point() else joined
+
+    with torch.inference_mode():
+        batch = {"obs": tree.map_structure(both, rows["obs"], rows["new_obs"])}
+        now, later = np.split(module.compute_q_values(batch)[QF_PREDS].cpu().numpy(), 2)
+    future = np.where(rows["terminateds"], 0.0, gamma ** rows["n_step"] * later.max(-1))
+    errors = rows["rewards"] + future - now[np.arange(len(now)), rows["actions"]]
+    return np.abs(np.nan_to_num(errors, posinf=0.0, neginf=0.0)).astype(np.float32)

@@ -1,0 +1,115 @@
+"""Ape-X's env runners, which explore at their own rates and feed the shards themselves."""
+
+import contextlib
+from typing import Any, NamedTuple
+
+from ray.rllib.core.rl_module.apis import QNetAPI
+from ray.rllib.env.env_runner import EnvRunner
+from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
+from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
+from ray.rllib.policy.sample_batch import MultiAgentBatch
+from ray.rllib.utils import metrics as keys
+from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
+
+from ..plugin.sample_batches import make_batch
+from ..shards.replay import ShardedReplay
+from .apex_networks import td_errors
+from .apex_transitions import Transitions
+
+_TIMED_EACH_STEP = {
+    keys.ENV_STEP_TIMER,
+    keys.RLMODULE_INFERENCE_TIMER,
+    keys.ENV_TO_MODULE_CONNECTOR,
+    keys.MODULE_TO_ENV_CONNECTOR,
+}
+_UNTIMED = contextlib.nullcontext()
+
+
+def epsilon_of(index: int, count: int) -> float:
+    """The epsilon of runner `index` of `count`, counted from 0."""
+    return float(0.4 ** (1 + 7 * index / max(1, count - 1)))
+
+
+class Report(NamedTuple):
+    """A runner's answer to `feed`."""
+
+    steps: int = 0
+    metrics: dict[str, Any] | None = None
+    """None if the runner has not been given the replay, as after a restart."""
+    refusal: ValueError | None = None
+
+
+class _RunnerMetrics(MetricsLogger):
+    """Leaves out RLlib's 15 timers within a step, which take longer than a small env does."""
+
+    def log_time(self, key: Any, **kwargs: Any) -> Any:
+        if (key if isinstance(key, str) else key[0]) in _TIMED_EACH_STEP:
+            return _UNTIMED
+        return super().log_time(key, **kwargs)
+
+
+class ApexRunner(EnvRunner):
+    """What Ape-X adds to either of RLlib's runners. Evaluation runners are left as they are."""
+
+    def __init__(self, *, config: Any, **kwargs: Any) -> None:
+        count, index = config.num_env_runners, (kwargs.get("worker_index") or 0) - 1
+        explores = not config.in_evaluation and (index >= 0 or not count)
+        reporters = max(1, count // 3)
+        self._reports_returns = not explores or index >= count - reporters
+        if explores:
+            config = config.copy(copy_frozen=False)
+            config.epsilon = epsilon_of(max(0, index), count)
+            # RLlib shares the window of episodes among all runners.
+            config.metrics_num_episodes_for_smoothing *= max(1, count) / reporters
+        super().__init__(config=config, **kwargs)
+        if explores:
+            timed, self.metrics = self.metrics, _RunnerMetrics(False, config.stats_cls_lookup)
+            self.metrics.stats = timed.stats
+        self._replay: ShardedReplay | None = None
+        self._transitions = Transitions(int(config.n_step), config.gamma, config.clip_rewards)
+        self._prioritizes = config.prioritizes_on_runners
+
+    def feed(self, replay: ShardedReplay | None = None, weights: Any = None) -> Report:
+        """Sample one fragment, and add its transitions to the replay that was given last."""
+        if replay is not None:
+            self._replay = replay
+        if self._replay is None:
+            return Report()
+        if weights is not None:
+            self._weights_seq_no = 0  # RLlib would ignore those of a restored, older checkpoint.
+            self.set_state(weights)
+        chunks, batches = self.sample(), {}
+        for module_id, rows in self._transitions.of(chunks).items():
+            module = self.module[module_id] if self.config.is_multi_agent else self.module
+            if isinstance(module, QNetAPI):  # Not a scripted opponent, say.
+                if self._prioritizes:
+                    gamma = self.config.gamma
+                    rows["weights"] = td_errors(module, rows, gamma, self._device)
+                batches[module_id] = make_batch(rows, len(rows["rewards"]))
+        env_steps = sum(chunk.env_steps() for chunk in chunks)
+        try:
+            self._replay.add(MultiAgentBatch(batches, env_steps))
+        except ValueError as refusal:  # If it were raised, RLlib would restart us for ever.
+            return Report(refusal=refusal)
+        if self.config.count_steps_by == "agent_steps":
+            return Report(sum(chunk.agent_steps() for chunk in chunks), self.get_metrics())
+        return Report(env_steps, self.get_metrics())
+
+    def _log_episode_metrics(self, *args: Any, **kwargs: Any) -> None:
+        if self._reports_returns:
+            super()._log_episode_metrics(*args, **kwargs)
+
+
+class ApexSingleAgentRunner(ApexRunner, SingleAgentEnvRunner):
+    """The default runner for a gymnasium env."""
+
+
+class ApexMultiAgentRunner(ApexRunner, MultiAgentEnvRunner):
+    """The default runner for a `MultiAgentEnv`."""
+
+
+def runner_class(given: Any, multi_agent: bool) -> Any:
+    """The class to use for a config's `env_runner_cls`."""
+    if given in (None, ApexSingleAgentRunner, ApexMultiAgentRunner):
+        return ApexMultiAgentRunner if multi_agent else ApexSingleAgentRunner
+    return given if issubclass(given, ApexRunner) else type(given.__name__, (ApexRunner, given), {})
