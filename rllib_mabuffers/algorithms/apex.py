@@ -20,6 +20,7 @@ from .apex_config import ApexDQNConfig
 from .apex_flow import Feeders, Pace, Prefetcher
 from .apex_networks import learner_clock
 from .checkpoints import ReplayInCheckpoints
+from .reporting import report_replay
 
 __all__ = ["ApexDQN", "ApexDQNConfig"]
 
@@ -78,11 +79,9 @@ class ApexDQN(ReplayInCheckpoints, DQN):
         if self.env_runner is not None:  # It is where `get_module` looks.
             self.env_runner.set_state(self._get_weights())
         stats = self.local_replay_buffer.stats()
-        results[keys.REPLAY_BUFFER_RESULTS] = {
-            name: value
-            for name, value in stats.items()
-            if not (name.startswith("shard_") and isinstance(value, dict))
-        }
+        totals = {name: value for name, value in stats.items() if not isinstance(value, dict)}
+        results[keys.REPLAY_BUFFER_RESULTS] = totals
+        report_replay(results, stats)
         return results
 
     def training_step(self) -> None:

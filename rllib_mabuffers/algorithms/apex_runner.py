@@ -51,6 +51,8 @@ class _RunnerMetrics(MetricsLogger):
 class ApexRunner(EnvRunner):
     """What Ape-X adds to either of RLlib's runners. Evaluation runners are left as they are."""
 
+    metrics: Any
+
     def __init__(self, *, config: Any, **kwargs: Any) -> None:
         count, index = config.num_env_runners, (kwargs.get("worker_index") or 0) - 1
         explores = not config.in_evaluation and (index >= 0 or not count)

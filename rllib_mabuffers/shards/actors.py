@@ -8,6 +8,9 @@ from typing import Any, NamedTuple
 
 import ray
 from ray import cloudpickle
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+_PLACING = {"scheduling_strategy", "num_cpus", "num_gpus", "memory", "resources", "label_selector"}
 
 
 class Seat(NamedTuple):
@@ -42,8 +45,9 @@ class Keeper:
     """Owns the shards, so that they outlive any user that asks for one to be replaced."""
 
     def __init__(self, recipe: bytes, count: int, actor_options: dict[str, Any]) -> None:
-        self._start = lambda life: ray.remote(Shard).options(**actor_options).remote(recipe, life)
-        self._seats = [Seat(self._start(life), life) for life in range(count)]
+        self._recipe, self._count, self._options = recipe, count, actor_options
+        self._homes: dict[int, str] = {}
+        self._seats = [self._start(life) for life in range(count)]
         self._next_life = count
         self._losses: dict[int, Loss] = {}
 
@@ -56,16 +60,26 @@ class Keeper:
 
     def replace(self, life: int, loss: Loss) -> Seat:
         """The successor of a dead shard. Of several reports on it, the latest news counts."""
-        index = life % len(self._seats)
+        index = life % self._count
         self._losses[life] = max(self._losses.get(life, loss), loss)
         if self._seats[index].life == life:
-            fresh = self.new_lives()[index]
-            self._seats[index] = Seat(self._start(fresh), fresh)
+            self._seats[index] = self._start(self.new_lives()[index])
         return self._seats[index]
 
     def new_lives(self, above: int = 0) -> list[int]:
         """An unused life for each shard. These and all later ones are above `above`."""
-        count = len(self._seats)
+        count = self._count
         first = max(self._next_life, (above // count + 1) * count)
         self._next_life = first + count
         return list(range(first, first + count))
+
+    def _start(self, life: int) -> Seat:
+        strategy = "SPREAD"
+        if not _PLACING & self._options.keys():  # Ray does not spread actors that reserve nothing.
+            self._homes.pop(life % self._count, None)
+            nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"]]
+            home = self._homes[life % self._count] = min(nodes, key=[*self._homes.values()].count)
+            strategy = NodeAffinitySchedulingStrategy(home, soft=True)
+        options = {"num_cpus": 0, "scheduling_strategy": strategy, **self._options}
+        actor = ray.remote(Shard).options(**options | {"max_restarts": 0})
+        return Seat(actor.remote(self._recipe, life), life)

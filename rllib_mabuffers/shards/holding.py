@@ -1,5 +1,6 @@
 """What runs inside a shard: an ordinary batch buffer, and the requests that it serves."""
 
+import functools
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
@@ -12,12 +13,10 @@ from ..core.column import NO_SLOTS
 from ..core.data import Array, concatenate, select
 from ..core.errors import Warner, located
 from .actors import Loss
-from .parcel import ID_BITS, Parcel
+from .parcel import ID_BITS, Parcel, lives_of
 from .transfer import Arrival, Departure
 
 Updates = Mapping[Hashable, tuple[Array, Array]]
-Cuts = Mapping[Hashable, int]
-"""For each policy whose last item was cut short by the sample, the rows that it kept."""
 
 
 class Tally(NamedTuple):
@@ -46,11 +45,9 @@ class Draw(NamedTuple):
 class Holding:
     """One shard's buffer. Its methods are the requests, which arrive one at a time."""
 
-    def __init__(
-        self, kind: type[MultiAgentReplayBuffer], options: dict[str, Any], seed: int, life: int
-    ) -> None:
-        self._new = lambda **changes: kind(**options | {"seed": seed + life} | changes)
-        self._buffer = self._new()
+    def __init__(self, kind: Any, options: dict[str, Any], seed: int, life: int) -> None:
+        self._new = functools.partial(kind, **options, seed=seed + life)
+        self._buffer: MultiAgentReplayBuffer = self._new()
         self._life = life
         self._stale_updates = 0
         self._transfers: dict[str, Any] = {}
@@ -103,12 +100,12 @@ class Holding:
             draws[key] = Draw(fresh, drawn, table.selector.mass()[1])
         return draws
 
-    def check_update(self, updates: Updates, cuts: Cuts) -> None:
-        for policy_id, update in self._own(updates, cuts).items():
+    def check_update(self, updates: Updates) -> None:
+        for policy_id, update in self._own(updates).items():
             self._buffer._policy_buffer(policy_id)._check_update(policy_id, *update)
 
-    def update(self, updates: Updates, cuts: Cuts) -> None:
-        own = self._own(updates, cuts)
+    def update(self, updates: Updates) -> None:
+        own = self._own(updates)
         self._buffer.update_priorities(own)
         self._stale_updates += _count(updates) - _count(own)
 
@@ -135,13 +132,13 @@ class Holding:
     def _held(self) -> Loss:
         return Loss(self._buffer.num_added, len(self._buffer))
 
-    def _own(self, updates: Updates, cuts: Cuts) -> Updates:
+    def _own(self, updates: Updates) -> Updates:
         """The updates for items of this life, under the buffer's own ids."""
         own = {}
         for policy_id, (ids, errors) in updates.items():
-            if (current := ids >> ID_BITS == self._life).any():
-                own[policy_id] = ids[current] - (self._life << ID_BITS), errors[current]
-                self._buffer._policy_buffer(policy_id)._last_length = cuts.get(policy_id, 0)
+            if (current := lives_of(ids) == self._life).any():
+                local = np.where(ids == -1, -1, ids - (self._life << ID_BITS))
+                own[policy_id] = local[current], errors[current]
         return own
 
 

@@ -13,6 +13,11 @@ ID_BITS = 40
 """An id is the shard's life, followed by this many bits of the id within the shard."""
 
 
+def lives_of(ids: Array) -> Array:
+    """The life of each id. The -1 of a padded row that was cut off goes with the id before."""
+    return ids[np.maximum.accumulate(np.where(ids == -1, 0, np.arange(len(ids))))] >> ID_BITS
+
+
 class Parcel(NamedTuple):
     """Whole items with their rows as stored, and one value each: a weight or a priority."""
 

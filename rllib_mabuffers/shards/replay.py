@@ -22,7 +22,7 @@ from ..core.stream import Dump, freeze
 from ..plugin.types import buffer_class
 from . import routing, saving
 from .holding import Holding, Status, Tally
-from .parcel import ID_BITS
+from .parcel import lives_of
 from .roster import Roster
 from .sampling import Order
 
@@ -31,7 +31,7 @@ _SAVED_TYPES = (_DEFAULT_TYPE, "MultiAgentReplayBuffer", "MultiAgentMixInReplayB
 _SUMMED = ("added_count", "sampled_count", "est_size_bytes", "num_entries", "dropped_updates")
 
 
-def batch_buffer_class(kind: Any) -> type[MultiAgentReplayBuffer]:
+def batch_buffer_class(kind: Any) -> Any:
     """The batch buffer that a `replay_buffer_config`'s type names."""
     found = buffer_class(kind)
     if not issubclass(found, MultiAgentReplayBuffer):
@@ -82,7 +82,6 @@ class ShardedReplay(Buffer):
     def _start_use(self) -> None:
         self._warn = Warner()
         self._checked_layouts: set[str] = set()
-        self._cuts: dict[Hashable, tuple[int, int]] = {}
         self._undelivered_updates = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -138,7 +137,7 @@ class ShardedReplay(Buffer):
             added = self._added(statuses) if isinstance(plan, list) else 0
             batches, count = {}, 0
             for key, order in orders.items():
-                served, steps, self._cuts[key] = order.batches(options.value_at(plan, added))
+                served, steps = order.batches(options.value_at(plan, added))
                 batches.update(served)
                 count += steps
         return MultiAgentBatch(batches, count)
@@ -154,21 +153,18 @@ class ShardedReplay(Buffer):
         if not isinstance(prio_dict, Mapping):
             raise ValueError("expected {policy_id: (batch_indexes, td_errors)}")
         with self._lock:
-            work: dict[int, Any] = collections.defaultdict(lambda: ({}, {}))
+            work: dict[int, dict[Hashable, Any]] = collections.defaultdict(dict)
             for policy_id, update in prio_dict.items():
                 ids, errors = _flat_update(policy_id, update)
-                homes = (ids >> ID_BITS) % len(self._roster)
+                homes = lives_of(ids) % len(self._roster)
                 for index in np.unique(homes).tolist():
-                    work[index][0][policy_id] = ids[homes == index], errors[homes == index]
-                last_id, last_length = self._cuts.get(policy_id, (-1, 0))
-                if len(ids) and ids[-1] == last_id:
-                    work[int(homes[-1])][1][policy_id] = last_length
-            reachable = {index: work[index] for index in self._roster.up() if index in work}
+                    work[index][policy_id] = ids[homes == index], errors[homes == index]
+            reachable = {index: (work[index],) for index in self._roster.up() if index in work}
             if len(reachable) > 1:
                 checked = self._roster.call("check_update", reachable)
-                reachable = {index: work[index] for index in checked}
+                reachable = {index: reachable[index] for index in checked}
             for index in work.keys() - self._roster.call("update", reachable).keys():
-                self._undelivered_updates += sum(len(ids) for ids, _ in work[index][0].values())
+                self._undelivered_updates += sum(len(ids) for ids, _ in work[index].values())
 
     def stats(self, debug: bool = False) -> dict[str, Any]:
         """Totals, each policy's under ``policy_<id>``, and each shard's under ``shard_<i>``.
@@ -229,7 +225,8 @@ class ShardedReplay(Buffer):
         return sum(count.added for count in counts)
 
     def _deliver(self, delivery: routing.Delivery, kwargs: dict[str, Any]) -> None:
-        roster, replies = self._roster, {}
+        roster = self._roster
+        replies: dict[int, Any] = {}
         first = self._turn if delivery.home is None else delivery.home
         while not replies:
             index = min(roster.up(at_least=1), key=lambda i: (i - first) % len(roster))
@@ -308,9 +305,13 @@ class ShardedReplay(Buffer):
             raise ValueError("its shards are not one of this package's batch buffers")
         count = changes.pop("num_shards", saved["num_shards"])
         actor_options = changes.pop("actor_options", None)
-        config = {**saved["replay_buffer_config"], "seed": 0, **changes}
-        replay = cls(config, count, actor_options=actor_options)
-        replay._settings["seed"] = saved["seed"]
+        config = saved["replay_buffer_config"]
+        kept = {k: v for k, v in config.items() if f"prioritized_replay_{k}" not in changes}
+        replay = cls({**kept, "seed": 0, **changes}, count, actor_options=actor_options)
+        if "seed" in changes:
+            dump = dump | {"random": replay._whole_dump()["random"]}
+        else:
+            replay._settings["seed"] = saved["seed"]
         try:
             replay._adopt(dump)
         except BaseException:
@@ -329,15 +330,21 @@ def _another_user(kind: type[ShardedReplay], shared: dict[str, Any]) -> ShardedR
 
 
 def _flat_update(policy_id: Hashable, update: Any) -> tuple[Array, Array]:
-    """Ids and errors of one length. Only the shards know which errors have to be finite."""
+    """Ids and errors of one length. Their values are for the shards to check."""
     try:
         ids, errors = update
-        errors = np.array(errors, np.float64)
-    except (TypeError, ValueError, RuntimeError):
+    except (TypeError, ValueError):
         raise ValueError(f"{label(policy_id)}: expected (batch_indexes, td_errors)") from None
-    every_id = Selector()
-    every_id.advance(0, 2**63 - 1)
+    flat = []
+
+    def count_none(flat_ids: Array) -> slice:
+        flat.append(flat_ids)
+        return slice(0)
+
     try:
-        return every_id.check_update(ids, np.zeros_like(errors))[0], errors.ravel()
+        Selector().check_update(ids, errors, count_none)
+        if len(flat[0]) and lives_of(flat[0]).min() < 0:
+            raise ValueError(f"batch_indexes must be ids, got {flat[0].min()}")
     except ValueError as error:
         raise located(label(policy_id), error) from None
+    return flat[0], np.array(errors, np.float64).ravel()

@@ -34,9 +34,8 @@ class Roster:
     @classmethod
     def started(cls, recipe: bytes, count: int, actor_options: Mapping[str, Any]) -> "Roster":
         """Start the actors. They end when the last copy of the roster is gone."""
-        options = {"num_cpus": 0, "scheduling_strategy": "SPREAD", **actor_options}
         keeper = ray.remote(Keeper).options(num_cpus=0, scheduling_strategy=this_node())
-        keeper = keeper.remote(recipe, count, options | {"max_restarts": 0})
+        keeper = keeper.remote(recipe, count, dict(actor_options))
         return cls(keeper, ray.get(keeper.seats.remote()))
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -65,15 +65,14 @@ class Order:
             self._new, self._old = 0, math.ceil(lacking * self._items_per_step)
         return lacking <= 0
 
-    def batches(self, beta: float) -> tuple[dict[Hashable, SampleBatch], int, tuple[int, int]]:
-        """The rows by policy, their steps, and the id and steps of a last item cut short."""
+    def batches(self, beta: float) -> tuple[dict[Hashable, SampleBatch], int]:
+        """The rows by policy, and their steps."""
         parcel, last_steps = self._chosen(beta), 0
         steps = int(parcel.steps.sum())
         if self._limit is not None and steps > self._limit:
             last_steps, steps = int(parcel.steps[-1]) - steps + self._limit, self._limit
         batches = {key: self._batch(parcel, key, last_steps) for key in parcel.parts}
-        batches = {key: batch for key, batch in batches.items() if batch.count or not steps}
-        return batches, steps, (int(parcel.ids[-1]) if last_steps else -1, last_steps)
+        return {key: batch for key, batch in batches.items() if batch.count or not steps}, steps
 
     def _sum(self, field: str) -> int:
         return sum(getattr(tally, field) for tally in self._tallies.values())
@@ -116,10 +115,13 @@ class Order:
             kept = last_steps if offsets is None else int((offsets[others:] < last_steps).sum())
             lengths[-1] = min(lengths[-1], kept)
             data = select(data, slice(others + lengths[-1]))
-        ids = None if settings.ranking is None else parcel.ids
-        if ids is not None:
+        if ranked := settings.ranking is not None:
             data["weights"] = parcel.values.repeat(lengths)
-            data["batch_indexes"] = ids.repeat(lengths)
+            data["batch_indexes"] = parcel.ids.repeat(lengths)
         if settings.storage_unit == "sequences":
-            return padded_batch(data, lengths, settings.replay_sequence_length, ids)
+            width = settings.replay_sequence_length
+            row_ids = parcel.ids.repeat(width)
+            if last_steps:
+                row_ids[len(row_ids) - width + last_steps :] = -1
+            return padded_batch(data, lengths, width, row_ids if ranked else None)
         return plain_batch(data, int(lengths.sum()), lengths)

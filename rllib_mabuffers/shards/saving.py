@@ -45,7 +45,9 @@ def dump_shards(roster: Roster, ticket: str, allow_pickle: bool) -> list[Dump]:
         raise RuntimeError("a replay shard was lost while it was saved")
     nodes = []
     for index, summary in summaries.items():
-        saved = {"pickled": summary.pop("pickled"), "bytes": stream(index, summary.pop("size"))}
+        # Declared as a column of objects is, so that its pickles need the same consent.
+        saved = {"kind": "objects", "pickled": summary.pop("pickled")}
+        saved["bytes"] = stream(index, summary.pop("size"))
         nodes.append({"key": f"shard {index}", **summary, "columns": {"snapshot": saved}})
     return nodes
 
@@ -60,6 +62,8 @@ def stage_shards(roster: Roster, ticket: str, nodes: list[Dump]) -> list[int]:
     size = 0
     for place, node in enumerate(nodes):
         saved = node["columns"]["snapshot"]
+        if saved["kind"] != "objects":
+            raise ValueError(f"shard {place} does not declare its pickles")
         size += len(saved["bytes"])
         for chunk in saved["bytes"].chunks():
             roster.insist(place % count, "transfer", ticket, "write", chunk)

@@ -3,13 +3,14 @@
 from examples import local_ray
 
 import functools
+import sys
 
 import pytest
 import ray
 from ray import cloudpickle
 
 from rllib_mabuffers import ShardedReplay
-from rllib_mabuffers.shards.actors import Keeper, Seat
+from rllib_mabuffers.shards.actors import Seat
 from rllib_mabuffers.shards.roster import Roster
 
 
@@ -18,8 +19,7 @@ def _host(shard, recipe, life):
 
 
 def _seat(keeper, recipe, seats):
-    Keeper.__init__(keeper, recipe, 0, {"num_cpus": 0})
-    keeper._seats, keeper._next_life = seats, len(seats)
+    keeper._recipe, keeper._seats, keeper._next_life = recipe, seats, len(seats)
 
 
 @pytest.fixture(scope="module")
@@ -47,4 +47,4 @@ def _take_over(pools, recipe, count, _):
     return Roster(keeper, seats)
 
 
-cloudpickle.register_pickle_by_value(__import__(__name__, fromlist=["_"]))
+cloudpickle.register_pickle_by_value(sys.modules[__name__])

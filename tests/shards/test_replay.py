@@ -89,6 +89,7 @@ def test_a_refusal_changes_no_shard():
     for update, message in [
         ((ids, [9, 9, 9, np.nan]), "finite"),
         ((ids + np.array([0, 0, 0, 50]), [9] * 4), "ids below"),
+        (([-5], [9]), "must be ids"),
         ((ids, [9]), "1 errors for 4"),
         (ids, "expected"),
     ]:
@@ -252,6 +253,18 @@ def test_a_refused_state_changes_no_shard():
     assert sorted(weight_of(replay)) == [2, 3, 4, 5]
 
 
+def test_frames_on_disk_survive_resharding(tmp_path):
+    replay = sharded(frame_stack=2, storage_dir=tmp_path)
+    frames = np.random.default_rng(0).integers(255, size=(21, 12, 12), dtype=np.uint8)
+    stacks = np.stack([frames[:-1], frames[1:]], -1)
+    for part in np.split(np.arange(20), 2):
+        replay.add(SampleBatch({"obs": stacks[part], "actions": part}))
+    replay.save(tmp_path / "replay")
+    rows = load(tmp_path / "replay", num_shards=3).sample(500)[P]
+    assert len(set(rows["actions"])) == 20
+    assert_same(rows["obs"], stacks[rows["actions"]])
+
+
 def test_pickles_need_consent(tmp_path):
     replay = ShardedReplay(EXACT, 2)
     replay.add(steps([1], infos=[{"span": range(3)}]))
@@ -261,5 +274,9 @@ def test_pickles_need_consent(tmp_path):
     replay.save(tmp_path / "replay", allow_pickle=True)
     with pytest.raises(ValueError, match="allow_pickle"):
         load(tmp_path / "replay")
+    undeclared = replay.get_state()
+    undeclared["shards"][0]["columns"]["snapshot"]["kind"] = "array"
+    with pytest.raises(ValueError, match="does not declare its pickles"):
+        replay.set_state(undeclared)
     loaded = load(tmp_path / "replay", allow_pickle=True)
     assert loaded.sample(1)[P]["infos"][0] == {"span": range(3)}

@@ -1,0 +1,81 @@
+"""Memory and object-store use over ten minutes of Ape-X, from when the shards are full."""
+
+from examples import local_ray
+
+import argparse
+import collections
+import time
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import numpy as np
+import psutil
+import ray
+from ray._private.internal_api import get_memory_info_reply, get_state_from_address
+
+from benchmarks.apex_settings import CARTPOLE, NUM_CPUS, steps
+from benchmarks.measure import PLOTS, print_machine, print_table
+from rllib_mabuffers import ApexDQNConfig
+
+ROLES = {"ray::Shard": "shards", "ray::Apex": "runners"}
+STORE = "object store"
+
+
+def megabytes() -> dict[str, float]:
+    """The private memory of each kind of process, and what the object store holds."""
+    own, used = psutil.Process(), collections.Counter()
+    for process in (own, *own.children(recursive=True)):
+        try:
+            role = next((r for name, r in ROLES.items() if process.name().startswith(name)), None)
+            role = "driver and learner" if process == own else role or "Ray itself"
+            used[role] += process.memory_full_info().uss
+        except psutil.NoSuchProcess:
+            continue
+    state = get_state_from_address(ray.get_runtime_context().gcs_address)
+    used[STORE] = get_memory_info_reply(state).store_stats.object_store_bytes_used
+    return {role: size / 1e6 for role, size in used.items()}
+
+
+def plot(minutes: np.ndarray, series: dict[str, np.ndarray], path: Path) -> None:
+    figure, (processes, store) = plt.subplots(2, sharex=True, figsize=(7, 5), height_ratios=(2, 1))
+    for role, values in series.items():
+        (store if role == STORE else processes).plot(minutes, values, label=role)
+    processes.set(ylabel="private memory, MB", ylim=0, title="Ape-X on CartPole, with full shards")
+    processes.legend(loc="center left", bbox_to_anchor=(1, 0.5))
+    store.set(ylabel="object store, MB", ylim=0, xlabel="minutes")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=100, bbox_inches="tight")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--minutes", type=float, default=10)
+    parser.add_argument("--plot", type=Path, default=PLOTS / "apex_soak.png")
+    args = parser.parse_args()
+    print_machine()
+    local_ray.start(num_cpus=NUM_CPUS, log_to_driver=False)
+    algorithm = ApexDQNConfig().update_from_dict(CARTPOLE).debugging(seed=0).build_algo()
+    while (
+        algorithm.train()["replay_buffer"]["num_entries"] < algorithm.local_replay_buffer.capacity
+    ):
+        pass
+    start, minutes, readings = time.perf_counter(), [], []
+    while len(minutes) < 3 or minutes[-1] < args.minutes:
+        result = algorithm.train()
+        minutes.append((time.perf_counter() - start) / 60)
+        readings.append(megabytes())
+    algorithm.stop()
+    series = {role: np.array([reading[role] for reading in readings]) for role in readings[0]}
+    plot(np.array(minutes), series, args.plot)
+    print("{:,} steps sampled, {:,} trained\n".format(*steps(result)))
+    print_table(
+        ["MB, mean", "first third", "second third", "last third", "peak"],
+        [
+            [role, *(part.mean() for part in np.array_split(values, 3)), values.max()]
+            for role, values in series.items()
+        ],
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,84 @@
+"""Steps a second of this Ape-X and of Ray 2.8.1's, in turn, on the tuned CartPole settings.
+
+Ray 2.8.1 needs an environment of its own, which docs/apex.md sets up. Pass its interpreter:
+
+    python -m benchmarks.apex_throughput ray281/bin/python
+"""
+
+from examples import local_ray
+
+import argparse
+import contextlib
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import ray  # Ray 2.8.1 brings its own psutil, so this comes first.
+
+from benchmarks.apex_settings import CARTPOLE, NUM_CPUS, steps
+from benchmarks.measure import print_machine, print_table, psutil
+
+MARK = "rates: "
+
+
+def cpu_seconds() -> float:
+    """Of this process and all of Ray's."""
+    total, own = 0.0, psutil.Process()
+    for process in (own, *own.children(recursive=True)):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            total += sum(process.cpu_times()[:2])
+    return total
+
+
+def measure(seconds: float) -> list[float]:
+    """Steps sampled and trained a second, and CPU time a step, with whichever Ray this is."""
+    if ray.__version__ == "2.8.1":
+        from ray.rllib.algorithms.apex_dqn import ApexDQN
+    else:
+        from rllib_mabuffers import ApexDQN
+    # Ray 2.8.1 asks a cloud metadata address about any TPU that it finds.
+    local_ray.start(num_cpus=NUM_CPUS, resources={"TPU": 0}, _node_ip_address="127.0.0.1")
+    algorithm = ApexDQN(config=CARTPOLE | {"seed": 0})
+    while not steps(algorithm.train())[1]:  # Start-up and filling are not timed.
+        pass
+    before = after = steps(algorithm.train())
+    start, cpu = time.perf_counter(), cpu_seconds()
+    while (elapsed := time.perf_counter() - start) < seconds:
+        after = steps(algorithm.train())
+    sampled, trained = after[0] - before[0], after[1] - before[1]
+    rates = [sampled / elapsed, trained / elapsed, (cpu_seconds() - cpu) / sampled * 1e3]
+    algorithm.stop()
+    ray.shutdown()
+    return rates
+
+
+def run(python: str, seconds: float) -> list[float]:
+    command = [python, "-m", __spec__.name, "--measure", "--seconds", str(seconds)]
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stderr)
+    return json.loads(done.stdout.partition(MARK)[2].splitlines()[0])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("old_python", nargs="?", help="the interpreter that has Ray 2.8.1")
+    parser.add_argument("--seconds", type=float, default=40, help="timed, for each")
+    parser.add_argument("--measure", action="store_true", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.measure:
+        print(MARK + json.dumps(measure(args.seconds)), flush=True)
+        return
+    print_machine()
+    ours = run(sys.executable, args.seconds)
+    rows = [[f"rllib_mabuffers on Ray {ray.__version__}", *ours]]
+    if args.old_python:
+        old = run(str(Path(args.old_python).absolute()), args.seconds)
+        rows += [["Ray 2.8.1", *old], ["ratio", *(a / b for a, b in zip(ours, old, strict=True))]]
+    print_table(["Ape-X", "sampled steps/s", "trained steps/s", "CPU ms a sampled step"], rows)
+
+
+if __name__ == "__main__":
+    main()
