@@ -140,9 +140,9 @@ class ApexDQN(ReplayInCheckpoints, DQN):
     def _create_local_replay_buffer_if_necessary(self, config: Any) -> ShardedReplay:
         colocated = config._replay_flag("replay_buffer_shards_colocated_with_driver")
         placement = {"scheduling_strategy": this_node()} if colocated else {}
-        return ShardedReplay(
-            config.replay_buffer_config, config.num_shards, actor_options=placement
-        )
+        # Without min_sample_size, a mix-in buffer gives short batches.
+        options = {"min_sample_size": config.total_train_batch_size, **config.replay_buffer_config}
+        return ShardedReplay(options, config.num_shards, actor_options=placement)
 
     def _new_pace(self, sampled: int) -> Pace:
         config = self.config

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import ray
 from ray import cloudpickle
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-_PLACING = {"scheduling_strategy", "num_cpus", "num_gpus", "memory", "resources", "label_selector"}
+# Ray ignores the strategy of an actor that reserves nothing at all, hence the one byte.
+_DEFAULT_OPTIONS = {"num_cpus": 0, "memory": 1, "scheduling_strategy": "SPREAD"}
 
 
 class Seat(NamedTuple):
@@ -46,7 +46,6 @@ class Keeper:
 
     def __init__(self, recipe: bytes, count: int, actor_options: dict[str, Any]) -> None:
         self._recipe, self._count, self._options = recipe, count, actor_options
-        self._homes: dict[int, str] = {}
         self._seats = [self._start(life) for life in range(count)]
         self._next_life = count
         self._losses: dict[int, Loss] = {}
@@ -74,12 +73,5 @@ class Keeper:
         return list(range(first, first + count))
 
     def _start(self, life: int) -> Seat:
-        strategy = "SPREAD"
-        if not _PLACING & self._options.keys():  # Ray does not spread actors that reserve nothing.
-            self._homes.pop(life % self._count, None)
-            nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"]]
-            home = self._homes[life % self._count] = min(nodes, key=[*self._homes.values()].count)
-            strategy = NodeAffinitySchedulingStrategy(home, soft=True)
-        options = {"num_cpus": 0, "scheduling_strategy": strategy, **self._options}
-        actor = ray.remote(Shard).options(**options | {"max_restarts": 0})
+        actor = ray.remote(Shard).options(**_DEFAULT_OPTIONS | self._options | {"max_restarts": 0})
         return Seat(actor.remote(self._recipe, life), life)

@@ -12,9 +12,10 @@ from ..batches.uniform import MultiAgentReplayBuffer
 from ..core.column import NO_SLOTS
 from ..core.data import Array, concatenate, select
 from ..core.errors import Warner, located
+from ..core.stream import Dump
 from .actors import Loss
 from .parcel import ID_BITS, Parcel, lives_of
-from .transfer import Arrival, Departure
+from .transfer import Arrival, Spool, stowed
 
 Updates = Mapping[Hashable, tuple[Array, Array]]
 
@@ -109,10 +110,10 @@ class Holding:
         self._buffer.update_priorities(own)
         self._stale_updates += _count(updates) - _count(own)
 
-    def depart(self, ticket: str, allow_pickle: bool) -> dict[str, Any]:
-        """Take a snapshot, to be read by `transfer`."""
-        departure = self._transfers[ticket] = Departure(self._buffer, allow_pickle)
-        return {"life": self._life, **departure.summary}
+    def depart(self, ticket: str) -> Dump:
+        """The outline of a dump, whose bytes `transfer` reads."""
+        spool = self._transfers[ticket] = Spool()
+        return {"life": self._life, "buffer": stowed(self._buffer._whole_dump(), spool.write)}
 
     def arrive(self, ticket: str) -> None:
         """Start on new contents, which `transfer` builds and `adopt` puts in place."""

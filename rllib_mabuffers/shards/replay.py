@@ -136,7 +136,7 @@ class ShardedReplay(Buffer):
                     break
             added = self._added(statuses) if isinstance(plan, list) else 0
             batches, count = {}, 0
-            for key, order in orders.items():
+            for order in orders.values():
                 served, steps = order.batches(options.value_at(plan, added))
                 batches.update(served)
                 count += steps
@@ -201,12 +201,12 @@ class ShardedReplay(Buffer):
         Each shard writes a temporary file of its own, and serves other users again while that
         is copied here. A crash or a full disk leaves the previous file at `path` whole.
         """
-        with atomic.replacing(path) as file, self._dumped(allow_pickle) as dump:
+        with atomic.replacing(path) as file, self._dumped() as dump:
             snapshot.write(file, dump, allow_pickle)
 
     def get_state(self) -> dict[str, Any]:
         """A copy of everything held, as plain values and bytes."""
-        with self._dumped(allow_pickle=True) as dump:
+        with self._dumped() as dump:
             state: dict[str, Any] = freeze(dump)
         return state
 
@@ -271,9 +271,9 @@ class ShardedReplay(Buffer):
         return True
 
     @contextlib.contextmanager
-    def _dumped(self, allow_pickle: bool) -> Iterator[Dump]:
+    def _dumped(self) -> Iterator[Dump]:
         with self._lock, saving.transfer(self._roster) as ticket:
-            shards = saving.dump_shards(self._roster, ticket, allow_pickle)
+            shards = saving.dump_shards(self._roster, ticket)
             yield self._whole_dump() | {"shards": shards}
 
     def _dump(self) -> Dump:

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import uuid
 from collections.abc import Hashable, Iterator
 from typing import Any
@@ -9,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from ..core.data import Array
-from ..core.stream import Dump, Stream
+from ..core.stream import Dump
 from .parcel import Parcel
 from .roster import Roster
+from .transfer import CHUNK_BYTES, stowed, unstowed
 
-_CHUNK_BYTES = 8 << 20
 _LEAST_TURNS = 32  # How finely the ages of the saved shards' items are interleaved.
 
 
@@ -29,27 +30,15 @@ def transfer(roster: Roster) -> Iterator[str]:
         roster.call_all("end_transfer", ticket)
 
 
-def dump_shards(roster: Roster, ticket: str, allow_pickle: bool) -> list[Dump]:
-    """For each shard, its own snapshot file as an array of bytes."""
-
-    def stream(index: int, size: int) -> Stream:
-        def chunks() -> Iterator[Array]:
-            for start in range(0, size, _CHUNK_BYTES):
-                content = roster.insist(index, "transfer", ticket, "read", start, _CHUNK_BYTES)
-                yield np.frombuffer(content, np.uint8)
-
-        return Stream(np.dtype(np.uint8), (size,), chunks)
-
-    summaries = roster.call_all("depart", ticket, allow_pickle)
-    if len(summaries) < len(roster):
+def dump_shards(roster: Roster, ticket: str) -> list[Dump]:
+    """Each shard's life and dump. The streams can be read while the ticket lasts."""
+    outlines = roster.call_all("depart", ticket)
+    if len(outlines) < len(roster):
         raise RuntimeError("a replay shard was lost while it was saved")
-    nodes = []
-    for index, summary in summaries.items():
-        # Declared as a column of objects is, so that its pickles need the same consent.
-        saved = {"kind": "objects", "pickled": summary.pop("pickled")}
-        saved["bytes"] = stream(index, summary.pop("size"))
-        nodes.append({"key": f"shard {index}", **summary, "columns": {"snapshot": saved}})
-    return nodes
+    return [
+        unstowed(outline, functools.partial(roster.insist, index, "transfer", ticket, "read"))
+        for index, outline in outlines.items()
+    ]
 
 
 def stage_shards(roster: Roster, ticket: str, nodes: list[Dump]) -> list[int]:
@@ -60,19 +49,19 @@ def stage_shards(roster: Roster, ticket: str, nodes: list[Dump]) -> list[int]:
     for index in range(count):
         roster.insist(index, "arrive", ticket)
     size = 0
+
+    def send(index: int, chunk: Array) -> None:
+        nonlocal size
+        size += chunk.nbytes
+        roster.insist(index, "transfer", ticket, "write", chunk)
+
     for place, node in enumerate(nodes):
-        saved = node["columns"]["snapshot"]
-        if saved["kind"] != "objects":
-            raise ValueError(f"shard {place} does not declare its pickles")
-        size += len(saved["bytes"])
-        for chunk in saved["bytes"].chunks():
-            roster.insist(place % count, "transfer", ticket, "write", chunk)
-        how = (bool(saved["pickled"]), len(nodes) != count)
-        roster.insist(place % count, "transfer", ticket, "unpack", *how)
+        outline = stowed(node["buffer"], functools.partial(send, place % count))
+        roster.insist(place % count, "transfer", ticket, "unpack", outline, len(nodes) != count)
     new_lives: list[int] = roster.ask_keeper("new_lives", max(lives))
     if len(nodes) == count:
         return lives
-    _deal(roster, ticket, max(_LEAST_TURNS, size // _CHUNK_BYTES))
+    _deal(roster, ticket, max(_LEAST_TURNS, size // CHUNK_BYTES))
     return new_lives
 
 

@@ -1,34 +1,83 @@
-"""A shard's side of saving and loading. Contents pass through a temporary file, in chunks."""
+"""A shard's side of saving and loading. Arrays pass through a temporary file, in chunks."""
 
+import math
 import tempfile
-from collections.abc import Callable, Hashable, Mapping
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..batches.mixin import MultiAgentMixInReplayBuffer
 from ..batches.uniform import MultiAgentReplayBuffer
-from ..core import snapshot
 from ..core.data import Array
-from ..core.manifest import PickleRefused
+from ..core.errors import reading
 from ..core.selector import PrioritySelector
+from ..core.stream import Dump, Stream, raw_bytes
 from .parcel import Parcel
 
+CHUNK_BYTES = 8 << 20
 
-class Departure:
-    """A snapshot of a shard, which goes on serving while this is read."""
 
-    def __init__(self, buffer: MultiAgentReplayBuffer, allow_pickle: bool) -> None:
+class _Extent(NamedTuple):
+    """Stands in for a stream whose bytes are in a file."""
+
+    start: int
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+
+
+def stowed(dump: Dump, write: Callable[[Array], Any]) -> Dump:
+    """`dump` without its streams, whose bytes go to `write`, end to end."""
+    size = 0
+
+    def stow(stream: Stream) -> _Extent:
+        nonlocal size
+        start = size
+        for chunk in stream.chunks():
+            write(np.frombuffer(raw_bytes(chunk), np.uint8))
+            size += chunk.nbytes
+        return _Extent(start, stream.dtype, stream.shape)
+
+    outline: Dump = _replaced(dump, Stream, stow)
+    return outline
+
+
+def unstowed(outline: Dump, read: Callable[[int, int], bytes]) -> Dump:
+    """The dump that `stowed` was given. `read` takes a start and a count of bytes."""
+
+    def stream(extent: _Extent) -> Stream:
+        start, dtype, (length, *row) = extent
+        width = math.prod(row) * dtype.itemsize
+        step = max(1, CHUNK_BYTES // max(1, width))
+
+        def chunks() -> Iterator[Array]:
+            for first in range(0, length, step):
+                rows = min(step, length - first)
+                content = bytearray(read(start + first * width, rows * width))
+                yield np.frombuffer(content, dtype).reshape(rows, *row)
+
+        return Stream(dtype, extent.shape, chunks)
+
+    dump: Dump = _replaced(outline, _Extent, stream)
+    return dump
+
+
+def _replaced(node: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
+    if isinstance(node, kind):
+        return replace(node)
+    if isinstance(node, dict):
+        return {key: _replaced(child, kind, replace) for key, child in node.items()}
+    return [_replaced(child, kind, replace) for child in node] if isinstance(node, list) else node
+
+
+class Spool:
+    """A temporary file, so that a shard goes on serving while its dump is in transit."""
+
+    def __init__(self) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        pickled, dump = False, buffer._whole_dump()
-        try:
-            snapshot.write(self._file, dump, allow_pickle=False)
-        except PickleRefused as refusal:  # It comes before anything is written.
-            if not allow_pickle:
-                raise ValueError(str(refusal)) from None
-            pickled = True
-            snapshot.write(self._file, dump, allow_pickle=True)
-        self.summary = {"items": len(buffer), "pickled": pickled, "size": self._file.tell()}
+
+    def write(self, chunk: Array) -> None:
+        self._file.write(chunk.data)
 
     def read(self, start: int, count: int) -> bytes:
         self._file.seek(start)
@@ -38,22 +87,19 @@ class Departure:
         self._file.close()
 
 
-class Arrival:
+class Arrival(Spool):
     """A shard's next contents: one saved shard as it is, or items dealt from several."""
 
     def __init__(self, new_buffer: Callable[..., MultiAgentReplayBuffer]) -> None:
+        super().__init__()
         self.buffer = new_buffer()
         self._new_buffer = new_buffer
-        self._file = tempfile.NamedTemporaryFile()  # noqa: SIM115
         self._guests: list[tuple[MultiAgentReplayBuffer, dict[Hashable, Array]]] = []
 
-    def write(self, chunk: Array) -> None:
-        self._file.write(chunk.data)
-
-    def unpack(self, pickled: bool, as_guest: bool) -> None:
+    def unpack(self, outline: Dump, as_guest: bool) -> None:
         """Open the saved shard that was written. A guest is only kept to be dealt out."""
-        self._file.flush()
-        with snapshot.opened(self._file.name, pickled) as dump:
+        dump = unstowed(outline, self.read)
+        with reading("a shard"):
             if as_guest:
                 guest = self._new_buffer(capacity=dump["options"]["capacity"], num_shards=1)
                 guest._adopt(dump)
@@ -90,6 +136,3 @@ class Arrival:
         if isinstance(buffer, MultiAgentMixInReplayBuffer):
             nothing_fresh: Any = {}
             buffer.last_added_batches = nothing_fresh
-
-    def close(self) -> None:
-        self._file.close()

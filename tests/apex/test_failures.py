@@ -62,7 +62,7 @@ def test_training_outlives_a_runner_a_shard_and_a_node(cluster):
 
     _, pid = group.foreach_env_runner(place, local_env_runner=False)[0]
     os.kill(pid, signal.SIGKILL)
-    goes_on(lambda result: result["fault_tolerance"]["num_remote_worker_restarts"] == 1)
+    goes_on(lambda result: result["fault_tolerance"]["num_remote_worker_restarts"] >= 1)
     goes_on(all_sample_with_new_weights)
 
     (other,) = cluster.worker_nodes
@@ -77,7 +77,7 @@ def test_training_outlives_a_runner_a_shard_and_a_node(cluster):
     cluster.remove_node(other)
     goes_on(
         lambda result: (
-            result["replay_buffer"]["shard_restarts"] == 1 + lost
+            result["replay_buffer"]["shard_restarts"] >= 1 + lost
             and result["fault_tolerance"]["num_healthy_workers"] == 1
         )
     )

@@ -6,6 +6,7 @@ from ray.rllib.policy.sample_batch import SampleBatch
 
 import rllib_mabuffers
 from rllib_mabuffers import ShardedReplay, load
+from rllib_mabuffers.inspection import inspect
 from tests.batches.helpers import P, multi, prioritized, steps
 from tests.helpers import assert_same
 from tests.shards.helpers import EXACT, ranked, sharded, weight_of
@@ -221,6 +222,8 @@ def test_a_snapshot_gives_the_same_samples(tmp_path):
         buffer.add(ranked(40, 45))
         return buffer.sample(50)
 
+    shown = inspect(tmp_path / "replay").summary["policies"]
+    assert [policy["rows"] for policy in shown.values()] == [20, 10]
     expected, loaded = go_on(replay), load(tmp_path / "replay")
     assert type(loaded) is rllib_mabuffers.ShardedReplay
     assert_same(go_on(loaded), expected)
@@ -246,7 +249,7 @@ def test_a_refused_state_changes_no_shard():
     state = replay.get_state()
     assert state == replay.get_state()
     replay.add(ranked(4, 6))
-    state["shards"][1]["columns"]["snapshot"]["bytes"] |= {"$array": b"other", "shape": [5]}
+    del state["shards"][1]["buffer"]["policies"]
     for bad in (state, prioritized().get_state()):
         with pytest.raises(ValueError, match="cannot read the state"):
             replay.set_state(bad)
@@ -274,9 +277,5 @@ def test_pickles_need_consent(tmp_path):
     replay.save(tmp_path / "replay", allow_pickle=True)
     with pytest.raises(ValueError, match="allow_pickle"):
         load(tmp_path / "replay")
-    undeclared = replay.get_state()
-    undeclared["shards"][0]["columns"]["snapshot"]["kind"] = "array"
-    with pytest.raises(ValueError, match="does not declare its pickles"):
-        replay.set_state(undeclared)
     loaded = load(tmp_path / "replay", allow_pickle=True)
     assert loaded.sample(1)[P]["infos"][0] == {"span": range(3)}
