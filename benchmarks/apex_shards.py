@@ -1,7 +1,7 @@
 """What one shard's process spends on Ape-X's requests, and the shards that the paper would need.
 
-Horgan et al. ran 360 actors that made 12,500 transitions a second, and learned from 19 batches
-of 512 a second.
+Horgan et al. ran 360 actors that made 12,500 transitions a second. The learner is taken to use
+19 batches of 512 a second.
 """
 
 from examples import local_ray
@@ -18,7 +18,7 @@ from benchmarks.measure import print_machine, print_table
 from rllib_mabuffers import ShardedReplay
 
 FRAGMENT, BATCH = 50, 512
-PAPER_TRANSITIONS, PAPER_BATCHES = 12_500, 19
+PAPER_TRANSITIONS, LEARNER_BATCHES = 12_500, 19
 OBSERVATIONS = {"4 floats": ((4,), np.float32), "84x84x4 bytes": ((84, 84, 4), np.uint8)}
 
 
@@ -61,7 +61,7 @@ def measure(shape: tuple[int, ...], dtype: type) -> list[float]:
 
     (add, add_cpu), (batch, batch_cpu) = cost(replay, lambda: replay.add(rows)), cost(replay, learn)
     replay.close()
-    cores = PAPER_TRANSITIONS / FRAGMENT * add_cpu + PAPER_BATCHES * batch_cpu
+    cores = PAPER_TRANSITIONS / FRAGMENT * add_cpu + LEARNER_BATCHES * batch_cpu
     return [FRAGMENT / add, 1 / batch, add_cpu * 1e3, batch_cpu * 1e3, cores, math.ceil(2 * cores)]
 
 

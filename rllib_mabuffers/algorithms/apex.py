@@ -100,7 +100,7 @@ class ApexDQN(ReplayInCheckpoints, DQN):
         if reports:
             self.metrics.aggregate([r.metrics for r in reports], key=keys.ENV_RUNNER_RESULTS)
             self._fed_at = time.monotonic()
-        elif pace.may_sample:
+        elif pace.may_sample and self.config.num_env_runners:
             self._watch_runners()
         if pace.may_train:
             self._learn()
