@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Hashable, Mapping
+from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -83,22 +84,22 @@ class Holding:
 
     def draw(self, orders: Mapping[Hashable, tuple[int, int]]) -> dict[Hashable, Draw]:
         """From each table named, (so many fresh items, so many by priority)."""
-        buffer, draws = self._buffer, {}
+        buffer, draws, start = self._buffer, {}, perf_counter()
         for key, (new, old) in orders.items():
             if not (source := buffer.replay_buffers.get(key)):
                 continue
             table, fresh = source._table, None
-            with buffer.replay_timer:
-                if new:
-                    waiting = buffer._fresh(source)[:new]
-                    buffer._served[key] = waiting.stop
-                    ids = np.arange(waiting.start, waiting.stop)
-                    fresh = Parcel.read(table, self._life, ids, np.ones(len(ids)))
-                    source._sampled += int(fresh.steps.sum())
-                drawn = Parcel.read(table, self._life, *table.selector.draw(buffer._rng, old, 1.0))
+            if new:
+                waiting = buffer._fresh(source)[:new]
+                buffer._served[key] = waiting.stop
+                ids = np.arange(waiting.start, waiting.stop)
+                fresh = Parcel.read(table, self._life, ids, np.ones(len(ids)))
+                source._sampled += int(fresh.steps.sum())
+            drawn = Parcel.read(table, self._life, *table.selector.draw(buffer._rng, old, 1.0))
             source._sampled += int(drawn.steps.sum())
             source._reports.clear()
             draws[key] = Draw(fresh, drawn, table.selector.mass()[1])
+        buffer.replay_timer.append(perf_counter() - start)
         return draws
 
     def check_update(self, updates: Updates) -> None:
