@@ -7,6 +7,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .algorithms.apex import ApexDQN as ApexDQN
+    from .algorithms.apex import ApexDQNConfig as ApexDQNConfig
     from .algorithms.dqn import DQN as DQN
     from .algorithms.dqn import DQNConfig as DQNConfig
     from .algorithms.registry import register as register
@@ -32,8 +34,11 @@ if TYPE_CHECKING:
     from .loading import load as load
     from .paths.ensemble import EnsembleReplayBuffer as EnsembleReplayBuffer
     from .paths.plain import PathReplayBuffer as PathReplayBuffer
+    from .shards.replay import ShardedReplay as ShardedReplay
 
 _HOMES = {
+    "ApexDQN": "algorithms.apex",
+    "ApexDQNConfig": "algorithms.apex",
     "DQN": "algorithms.dqn",
     "DQNConfig": "algorithms.dqn",
     "EnsembleReplayBuffer": "paths.ensemble",
@@ -50,6 +55,7 @@ _HOMES = {
     "RemoteGameReplay": "games.client",
     "SAC": "algorithms.sac",
     "SACConfig": "algorithms.sac",
+    "ShardedReplay": "shards.replay",
     "load": "loading",
     "register": "algorithms.registry",
     "timeslices": "batches.lockstep",
