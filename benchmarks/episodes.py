@@ -63,8 +63,8 @@ def adding_from_runner(config: Any, theirs: type) -> dict[str, float]:
     ours = rllib_mabuffers.MultiAgentPrioritizedEpisodeReplayBuffer
     buffers = {"RLlib, 10^4": theirs(10**4), "ours, 10^4": ours(10**4)}
     episodes = algo.env_runner.sample(num_timesteps=11_000)
-    for buffer in buffers.values():
-        buffer.add(episodes)
+    for buffer, episode in itertools.product(buffers.values(), episodes):
+        buffer.add(episode)
     times = adding(itertools.chain.from_iterable(iter(algo.env_runner.sample, None)), buffers)
     algo.stop()
     return times

@@ -66,6 +66,8 @@ def main() -> None:
             path.unlink()
             raw_path.unlink(missing_ok=True)
             for name, call in calls.items():
+                if "load" in name:  # Or the second would get pages that the first has warmed.
+                    call()
                 runs[name].append(watched(call))
     rows = []
     for name, kept in (("save", 0), ("load", content.nbytes)):

@@ -41,11 +41,11 @@ def label(policy_id: Hashable) -> str:
 
 def as_multi_agent(batch: Any) -> MultiAgentBatch:
     """What `add` was given, as a `MultiAgentBatch`."""
-    if isinstance(batch, MultiAgentBatch):
-        return batch
     if isinstance(batch, dict):
         batch = batch if isinstance(batch, SampleBatch) else SampleBatch(batch)
-        return MultiAgentBatch({DEFAULT_POLICY_ID: batch}, _count(batch))
+        return MultiAgentBatch({DEFAULT_POLICY_ID: batch}, batch.count or _count(batch))
+    if isinstance(batch, MultiAgentBatch):
+        return batch
     first = batch[0] if isinstance(batch, list | tuple) and batch else batch
     if isinstance(first, SingleAgentEpisode | MultiAgentEpisode):
         raise ValueError(
@@ -70,7 +70,7 @@ def read_fragments(batch: MultiAgentBatch, warn: Warner) -> dict[Hashable, Fragm
 
 def _count(batch: SampleBatch) -> int:
     """A batch that was filled after it was made still has a count of 0."""
-    return int(batch.count or attempt_count_timesteps(dict(batch)))
+    return int(attempt_count_timesteps(dict(batch)))
 
 
 def _read(batch: SampleBatch, count: int, warn: Warner) -> Fragment:
@@ -84,8 +84,10 @@ def _read(batch: SampleBatch, count: int, warn: Warner) -> Fragment:
         if len(seq_lens):
             states = _take_apart(data, seq_lens, batch.max_seq_len if batch.zero_padded else None)
     for name, values in data.items():
-        if type(values) is not np.ndarray or values.shape[:1] != (count,):
+        if type(values) is not np.ndarray or not values.ndim or len(values) != count:
             data[name] = _cut_to(count, name, values, warn)
+    if not states:
+        return Fragment(data, count)
     known = [_spread_state(data, name, values, count) for name, values in states.items()]
     return Fragment(data, count, all(known))
 

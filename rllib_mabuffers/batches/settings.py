@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from typing import Any
 
 from ..core import options
@@ -33,11 +34,11 @@ class Settings:
     beta: options.Schedule
     eps: float
 
-    @property
+    @cached_property
     def lockstep(self) -> bool:
         return self.replay_mode == "lockstep"
 
-    @property
+    @cached_property
     def ranking(self) -> Ranking | None:
         uniform = self.underlying_buffer_config["type"] == "ReplayBuffer"
         return None if uniform else Ranking(self.alpha, self.eps)

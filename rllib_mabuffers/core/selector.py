@@ -11,6 +11,7 @@ from .kernel import kernel, prefetch
 from .memory import allocate
 from .stream import Dump, Stream
 
+_INT64, _FLOAT64 = np.dtype(np.int64), np.dtype(np.float64)
 _NO_PRIORITIES = np.empty(0)
 _LEAST_PRIORITY = 1e-12  # Keeps an item drawable where eps is 0.
 _LEAST_MASS, _MOST_MASS = 1e-140, 1e140  # Sums and ratios of masses stay finite.
@@ -42,10 +43,13 @@ class Selector:
     def reserve(self, size: int) -> None:
         """Make room for `size` items at a time."""
 
-    def advance(self, head: int, tail: int, priorities: Array | None = None) -> None:
+    def advance(
+        self, head: int, tail: int, priorities: Array | None = None, floor: float | None = None
+    ) -> None:
         """Evict the items before `head`, and admit those up to `tail`.
 
         `priorities` has one entry for each new item. NaN or None mean the largest so far.
+        They are raised to `floor`, which is the ranking's eps by default.
         """
         self.head, self.tail = head, tail
 
@@ -82,10 +86,10 @@ class Selector:
         `counted` maps the flat ids to an index of the errors that are not to be ignored.
         """
         try:
-            ids, errors = np.asarray(ids), np.array(errors, np.float64)
+            ids, errors = np.asarray(ids), np.array(errors, _FLOAT64)
         except (TypeError, ValueError, RuntimeError) as error:
             raise ValueError(f"expected arrays of batch_indexes and errors ({error})") from None
-        if ids.dtype != np.int64:
+        if ids.dtype != _INT64:
             if ids.dtype.kind not in "iuf" or not np.all(ids % 1 == 0):
                 raise ValueError(f"batch_indexes must be whole numbers, got {ids.dtype}")
             ids = ids.astype(np.int64)
@@ -141,15 +145,16 @@ class PrioritySelector(Selector):
                 *tree.new_tree(size),
             )
             self.tail = self.head
-            self._advance(self.head, tail, held, 0.0)
+            self.advance(self.head, tail, held, 0.0)
 
-    def advance(self, head: int, tail: int, priorities: Array | None = None) -> None:
-        self._advance(head, tail, _NO_PRIORITIES if priorities is None else priorities, self._eps)
-
-    def _advance(self, head: int, tail: int, given: Array, floor: float) -> None:
-        bounds = (self.head, self.tail, head, tail)
-        rule = (self._alpha, floor, self.largest)
-        _advance(self._nodes, self._levels, self._priorities, given, *bounds, *rule)
+    def advance(
+        self, head: int, tail: int, priorities: Array | None = None, floor: float | None = None
+    ) -> None:
+        _advance(
+            self._nodes, self._levels, self._priorities,
+            _NO_PRIORITIES if priorities is None else priorities, self.head, self.tail, head, tail,
+            self._alpha, self._eps if floor is None else floor, self.largest,
+        )  # fmt: skip
         self.head, self.tail = head, tail
 
     def draw(self, rng: np.random.Generator, count: int, beta: float) -> tuple[Array, Array]:
@@ -195,7 +200,7 @@ class PrioritySelector(Selector):
             end += len(chunk)
             if end > self.tail:
                 kept = check_priorities(chunk[self.tail - end :], "priorities")
-                self._advance(self.head, end, kept, 0.0)
+                self.advance(self.head, end, kept, 0.0)
 
 
 def new_selector(ranking: Ranking | None) -> Selector:
@@ -254,7 +259,7 @@ def _mass(priority: float, alpha: float) -> float:
 
 @kernel
 def _mean_age(ids: Array, tail: int) -> float:
-    return float(tail - 1 - ids.mean()) if len(ids) else 0.0
+    return float(tail - 1 - ids.sum() / len(ids)) if len(ids) else 0.0
 
 
 @kernel
@@ -297,12 +302,13 @@ def _advance(
         nodes[changed[count]] = 0.0
         count += 1
     last, mass = -1.0, 0.0
+    slot = admitted.start % size - 1
     for item in admitted:
         priority = given[item - old_tail] if len(given) else np.nan
         priority = default if np.isnan(priority) else max(priority, floor, _LEAST_PRIORITY)
         if priority != last:
             last, mass = priority, _mass(priority, alpha)
-        changed[count] = slot = item % size
+        changed[count] = slot = slot + 1 if slot + 1 < size else 0
         priorities[slot], nodes[slot] = priority, mass
         count += 1
     tree.refresh(nodes, levels, changed)
@@ -314,11 +320,12 @@ def _update(
     head: int, alpha: float, eps: float,
 ) -> tuple[int, float]:  # fmt: skip
     size = len(priorities)
-    slots = np.empty(len(ids), np.int64)
+    slots, oldest = np.empty(len(ids), np.int64), head % size
     for i in range(len(ids)):
-        slots[i] = ids[i] % size
+        slot = oldest + max(ids[i] - head, 0)
+        slots[i] = slot - size if slot >= size else slot
         prefetch(priorities, slots[i])
-        prefetch(nodes, slots[i])
+        tree.prefetch_above(nodes, levels, slots[i])
     # Gather each item's errors. Meanwhile its priority holds -1 - (its row in `tally`).
     tally = np.zeros((len(ids), 3))
     items = dropped = 0

@@ -25,10 +25,7 @@ class Spans:
         self.tail = 0
         self._size = capacity + 1
         self._starts = allocate((self._size,), np.int64) if items else None
-
-    @property
-    def one_each(self) -> bool:
-        return self._starts is None
+        self.one_each = not items
 
     def start(self, item: int, coming: Lengths = None) -> int:
         """Where `item` starts, or will start once items of lengths `coming` are appended."""
@@ -54,7 +51,7 @@ class Spans:
             if lengths is None or (lengths == 1).all():
                 self.items = self.tail = self.tail + count
                 return
-            self._starts = allocate((self._size,), np.int64)
+            self._starts, self.one_each = allocate((self._size,), np.int64), False
             first = max(0, self.items + 1 - self._size)
             ring.write(self._starts, first, np.arange(first, self.items + 1))
         lengths = np.ones(count, np.int64) if lengths is None else lengths
@@ -80,6 +77,7 @@ class Spans:
         if "starts" in dump:
             starts = stored_starts(dump, head, tail)
             spans._starts, spans.tail = allocate((spans._size,), np.int64), int(starts[-1])
+            spans.one_each = False
             ring.write(spans._starts, head, starts)
         return spans
 

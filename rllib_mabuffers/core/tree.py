@@ -44,6 +44,13 @@ def smallest(nodes: Array, levels: Array) -> float:
 
 
 @kernel
+def prefetch_above(nodes: Array, levels: Array, leaf: int) -> None:
+    """Start loading what `refresh` needs for a leaf, and a draw has not loaded already."""
+    prefetch(nodes, leaf)
+    prefetch(nodes, levels[-1] + leaf // _FAN)
+
+
+@kernel
 def _four(nodes: Array, first: np.uint64) -> float:
     """The sum of four nodes. Unsigned indexes spare the check for negative ones."""
     third = first + _ONE + _ONE

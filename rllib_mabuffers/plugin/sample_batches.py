@@ -10,6 +10,7 @@ from ray.rllib.utils.compression import unpack
 from ..core.data import Array, Data, as_values, map_leaves, objects
 
 _PACKED = "BCJNG"  # LZ4's magic number in base 64, with which RLlib's packed values start.
+_COMPRESSIBLE = frozenset({"obs", "new_obs"})
 _EMPTY = vars(SampleBatch())
 _CONTAINERS = [(k, type(v)) for k, v in _EMPTY.items() if isinstance(v, list | set | dict)]
 
@@ -21,13 +22,10 @@ def columns_of(batch: SampleBatch) -> Data:
         if type(values) is not np.ndarray:
             is_infos = name == "infos" and isinstance(values, list | tuple)
             data[name] = objects(values) if is_infos else as_values(values)
-    for name in ("obs", "new_obs"):
-        values = data.get(name)
-        if type(values) is np.ndarray:
-            if values.dtype.kind in "USO":
-                data[name] = _decompressed(values)
-        elif values is not None:
-            data[name] = map_leaves(_decompressed, values)
+        elif name not in _COMPRESSIBLE or values.dtype.kind not in "USO":
+            continue
+        if name in _COMPRESSIBLE:
+            data[name] = map_leaves(_decompressed, data[name])
     return data
 
 
