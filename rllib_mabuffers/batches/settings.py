@@ -43,6 +43,10 @@ class Settings:
         uniform = self.underlying_buffer_config["type"] == "ReplayBuffer"
         return None if uniform else Ranking(self.alpha, self.eps)
 
+    @cached_property
+    def single_steps(self) -> bool:
+        return self.storage_unit == "timesteps" and self.replay_sequence_length == 1
+
     def new_storage(self) -> Storage:
         return Storage(self.frame_stack, self.storage_dir)
 

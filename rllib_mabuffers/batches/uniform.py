@@ -12,7 +12,7 @@ from ray.rllib.utils.replay_buffers.replay_buffer import StorageUnit
 
 from ..core import options
 from ..core.buffer import Buffer
-from ..core.data import Array, concatenate, select
+from ..core.data import Array, Data, concatenate, select
 from ..core.errors import located, reading
 from ..core.storage import Storage
 from ..core.stream import Dump
@@ -21,7 +21,7 @@ from ..plugin.naming import AnswersToItsName
 from ..plugin.options import arguments, given_weight
 from ..plugin.timing import Durations
 from .cutting import as_items, cut
-from .fragment import Fragment, as_multi_agent, label, read_fragments, row_weights
+from .fragment import BEGINS, Fragment, as_multi_agent, label, read_fragments, row_weights
 from .lockstep import cut_lockstep
 from .policy_buffer import Picks, PolicyBuffer
 from .rllib_state import is_rllibs, stored_items
@@ -124,7 +124,8 @@ class MultiAgentReplayBuffer(Buffer, rllib.MultiAgentReplayBuffer, metaclass=Ans
             if self._options.lockstep:
                 added = self._add_lockstep(fragments, kwargs.get("weight"))
             else:
-                self._add_independent(fragments, kwargs.get("weight"))
+                if kwargs or not self._add_steps(fragments):
+                    self._add_independent(fragments, kwargs.get("weight"))
                 added = batch.count
             self._num_added += int(added)
             self.add_batch_timer.append(perf_counter() - start)
@@ -244,6 +245,23 @@ class MultiAgentReplayBuffer(Buffer, rllib.MultiAgentReplayBuffer, metaclass=Ans
         self.replay_buffers[ALL_POLICIES] = target
         return target._table.clock.tail - before
 
+    def _add_steps(self, fragments: dict[Hashable, Fragment]) -> bool:
+        """Store single steps of one known policy, which need no cutting, if that is what came."""
+        if len(fragments) > 1 or not self._options.single_steps:
+            return False
+        ((policy_id, fragment),) = fragments.items()
+        target, data, priorities = self.replay_buffers.get(policy_id), fragment.data, None
+        if target is None or BEGINS in data:
+            return False
+        if target._ranked:
+            try:
+                priorities = row_weights(fragment)
+            except ValueError as error:
+                raise located(label(policy_id), error) from None
+            _drop_sample_columns(data)
+        target._table.add_rows(policy_id, data, fragment.rows, priorities)
+        return True
+
     def _add_independent(self, fragments: dict[Hashable, Fragment], weight: Any) -> None:
         settings, rules = self._options, self._storage_rules
         if not self.replay_buffers:
@@ -280,12 +298,11 @@ class MultiAgentReplayBuffer(Buffer, rllib.MultiAgentReplayBuffer, metaclass=Ans
         return unfinished, as_items(target._key, whole, lengths, self._options)
 
     def _weighted(self, key: Hashable, items: Items, weight: Any, ranked: bool) -> Items:
-        """Apply `add`'s `weight`. Samples get fresh weights and ids, so none are stored."""
+        """Apply `add`'s `weight`."""
         if not ranked:
             return items
         for part in items.parts.values():
-            part.data.pop("weights", None)
-            part.data.pop("batch_indexes", None)
+            _drop_sample_columns(part.data)
         if weight is None:
             return items
         try:
@@ -335,3 +352,9 @@ class MultiAgentReplayBuffer(Buffer, rllib.MultiAgentReplayBuffer, metaclass=Ans
             self.replay_buffers, self._num_added, self._storage_rules = buffers, num_added, storage
 
         return adopt
+
+
+def _drop_sample_columns(data: Data) -> None:
+    """Prioritized samples get fresh weights and ids, so none are stored."""
+    data.pop("weights", None)
+    data.pop("batch_indexes", None)

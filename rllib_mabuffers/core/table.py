@@ -117,6 +117,21 @@ class Table:
         """Stage and commit."""
         self.commit(self.stage(items))
 
+    def add_rows(
+        self, key: Hashable, data: Data, count: int, priorities: Array | None = None
+    ) -> None:
+        """As `add`, for items of one row each in a table with one group and a row per step."""
+        group, clock = self.groups.get(key), self.clock
+        if group is None or not clock.one_each:
+            self.add(Items(count, {key: Part(data, count)}, None, priorities))
+            return
+        # Ids, steps and positions are all the same here, so there is nothing to look up.
+        rows, spans = group.rows, group.spans
+        rows.commit(rows.stage(data, count, rows.size))
+        tail = clock.items = clock.tail = spans.items = spans.tail = group.selector.tail = rows.tail
+        head = rows.head = group.selector.head = max(rows.head, tail - self.capacity)
+        self.selector.advance(head, tail, priorities)
+
     def stage(self, items: Items) -> StagedItems:
         """Check new items and make room for them. Nothing that can be seen is changed."""
         number, parts, steps, _ = items

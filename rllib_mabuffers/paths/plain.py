@@ -12,7 +12,7 @@ from ..core.data import Array, Data, concatenate, row_shape
 from ..core.errors import located
 from ..core.storage import Storage
 from ..core.stream import Dump
-from ..core.table import Items, Part, Table
+from ..core.table import Table
 from .fields import Field
 
 _Self = TypeVar("_Self", bound="PathReplayBuffer")
@@ -218,7 +218,7 @@ class PathReplayBuffer(Buffer):
 
     def _store(self, data: Data, count: int) -> None:
         with self._lock:
-            self._table.add(Items(count, {_GROUP: Part(data, count)}))
+            self._table.add_rows(_GROUP, data, count)
 
     def _store_all(self, pieces: list[tuple[Data, int]]) -> None:
         data = pieces[0][0] if len(pieces) == 1 else concatenate(pieces)
