@@ -35,6 +35,8 @@ class MultiAgentMixInReplayBuffer(
         replay_ratio: The share of a sample that is replayed, from 0 to 1.
     """
 
+    _draws_only = False
+
     def __init__(
         self,
         capacity: int | float | str = 10000,

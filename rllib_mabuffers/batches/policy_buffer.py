@@ -105,6 +105,21 @@ class PolicyBuffer:
             state: dict[str, Any] = freeze(self._dump())
         return state
 
+    def _sample_steps(self, number: int, beta: float) -> SampleBatch | None:
+        """As `_draw` and `_serve`, if the table holds plain single steps of one policy."""
+        table = self._table
+        group = table.groups.get(self._key)
+        if group is None or self._padded or not (table.clock.one_each and table.clock.tail):
+            return None
+        if number:
+            number = max(number, self._settings.min_sample_size or 0)
+        ids, weights = table.selector.draw(self._rng, number, beta)
+        data = group.rows.read(ids)
+        if self._ranked:
+            data["weights"], data["batch_indexes"] = weights, ids
+        self._sampled += number
+        return plain_batch(data, number, None)
+
     def _draw(self, number: int, beta: float) -> Picks:
         """`number` items, or as many as give exactly `min_sample_size` steps if that is more."""
         table, least = self._table, self._settings.min_sample_size if number else None
@@ -164,9 +179,7 @@ class PolicyBuffer:
             positions = positions[: others + lengths[-1]]
         data = group.rows.read(positions)
         data.pop(OFFSET, None)
-        if self._ranked and lengths is None and not self._settings.lockstep:
-            data["weights"], data["batch_indexes"] = weights, ids
-        elif self._ranked:
+        if self._ranked:
             repeats = 1 if lengths is None else lengths
             data["weights"], data["batch_indexes"] = weights.repeat(repeats), ids.repeat(repeats)
         if self._padded and lengths is not None:

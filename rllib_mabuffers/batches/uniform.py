@@ -59,6 +59,8 @@ class MultiAgentReplayBuffer(Buffer, rllib.MultiAgentReplayBuffer, metaclass=Ans
     """
 
     _prioritized = False
+    _draws_only = True
+    """False where `_pick` does more than draw."""
 
     def __init__(
         self,
@@ -151,9 +153,12 @@ class MultiAgentReplayBuffer(Buffer, rllib.MultiAgentReplayBuffer, metaclass=Ans
                     raise ValueError("policy_id cannot be given in lockstep mode")
                 sources = {policy_id: self._policy_buffer(policy_id)}
             batches, count = {}, 0
-            for source in sources.values():
-                picks = self._pick(source, number, options.value_at(plan, self._num_added))
-                if picks is not None:
+            beta = options.value_at(plan, self._num_added)
+            for key, source in sources.items():
+                if self._draws_only and (batch := source._sample_steps(number, beta)) is not None:
+                    batches[key] = batch
+                    count += batch.count
+                elif (picks := self._pick(source, number, beta)) is not None:
                     served, steps = source._serve(picks)
                     batches.update(served)
                     count += steps

@@ -88,7 +88,8 @@ class FramePool:
         """Count the uses of restored frames, and free those that have none."""
         top = self._counts.item(_TOP)
         for numbers in references:
-            if not 0 <= numbers.min() <= numbers.max() <= top:
+            partial = (numbers.min(axis=1) == 0) & (numbers[:, 0] != 0)
+            if not 0 <= numbers.min() <= numbers.max() <= top or partial.any():
                 raise ValueError("a stack refers to a frame that is missing")
             self.index[1 : top + 1, USES] += np.bincount(numbers.ravel(), minlength=top + 1)[1:]
         _rehash(self.index, top, self.words)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numba.np.unsafe.ndarray import to_fixed_tuple
 
 from . import memory, ring
 from .column import Column, Maker, Moves, TypedColumn
@@ -87,20 +88,19 @@ def _kernels(depth: int, channels: int) -> tuple[Callable[..., None], Callable[.
 
     @kernel
     def join(index: Array, numbers: Array, stacks: Array) -> None:
-        length = stacks.shape[1] // depth
-        frames = np.empty((depth, length), stacks.dtype)
+        length, addresses = stacks.shape[1] // depth, np.empty(depth, np.int64)
         for row in range(len(stacks)):
             stack = stacks[row]
+            if not numbers[row, 0]:  # A slot that was never written reads as anything.
+                continue
             for frame in range(depth):
-                number, own = numbers[row, frame], frames[frame]
-                # A slot that was never written has no frame, and reads as anything.
-                stored = array_at(index[number, ADDRESS], length if number else 0, stack)
-                for i in range(len(stored)):
-                    own[i] = stored[i]
+                addresses[frame] = index[numbers[row, frame], ADDRESS]
+            frames = to_fixed_tuple(addresses, depth)  # In registers, out of the loop's way.
             for pixel in range(length // channels):
                 for frame in range(depth):
+                    stored = array_at(frames[frame], length, stack)
                     for channel in range(channels):
-                        value = frames[frame, pixel * channels + channel]
+                        value = stored[pixel * channels + channel]
                         stack[pixel * stride + frame * channels + channel] = value
 
     return split, join

@@ -14,7 +14,8 @@ from .data import Array
 
 _HUGE_PAGE = 2 << 20
 _CACHE_LINE = 64
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_CGROUP_LIMITS = {"": ("", "memory.max"), "memory": ("memory", "memory.limit_in_bytes")}
+"""By controller, for versions 2 and 1: the directory under /sys/fs/cgroup, and the file."""
 
 
 def allocate(shape: tuple[int, ...], dtype: Any) -> Array:
@@ -35,11 +36,17 @@ def allocate(shape: tuple[int, ...], dtype: Any) -> Array:
 
 
 def memory_limit() -> int:
-    """The bytes that this process can hope for: the machine's, or its container's."""
+    """The bytes that this process can hope for: the machine's, or its container's or job's."""
     limits = [psutil.virtual_memory().total]
-    for path in _CGROUP_LIMITS:
-        with contextlib.suppress(OSError, ValueError):
-            limits.append(int(Path(path).read_text()))
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controller, own = line.split(":", 2)
+            if controller in _CGROUP_LIMITS:
+                directory, name = _CGROUP_LIMITS[controller]
+                for group in (Path(own), *Path(own).parents):
+                    with contextlib.suppress(OSError, ValueError):
+                        path = Path("/sys/fs/cgroup", directory, *group.parts[1:], name)
+                        limits.append(int(path.read_text()))
     return int(min(limits))
 
 
