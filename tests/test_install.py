@@ -19,13 +19,18 @@ def test_it_works_where_no_cache_can_be_written(tmp_path):
     package, blocked = tmp_path / "rllib_mabuffers", tmp_path / "blocked"
     source = Path(rllib_mabuffers.__file__).parent
     shutil.copytree(source, package, ignore=shutil.ignore_patterns("__pycache__"))
-    for path in [blocked, *(init.with_name("__pycache__") for init in package.rglob("__init__.py"))]:
+    for path in [
+        blocked,
+        *(init.with_name("__pycache__") for init in package.rglob("__init__.py")),
+    ]:
         path.touch()
     homes = dict.fromkeys(("HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"), str(blocked))
     done = subprocess.run(
         [sys.executable, "-c", PROGRAM], cwd=tmp_path, env=os.environ | homes, capture_output=True
     )
-    assert done.stdout.decode().split() == [str(package / "__init__.py"), "2.0", "False"], done.stderr
+    assert done.stdout.decode().split() == [str(package / "__init__.py"), "2.0", "False"], (
+        done.stderr
+    )
 
 
 def test_every_public_name_can_be_imported():

@@ -7,7 +7,32 @@ from ..core.data import Array, Data, map_leaves, select, spread
 from ..core.spans import Lengths, expand
 from ..plugin.sample_batches import make_batch
 from .cutting import REAL
-from .fragment import BEGINS, STATE_IN
+from .fragment import BEGINS, OFFSET, STATE_IN
+from .settings import Settings
+
+
+def dressed(
+    data: Data, lengths: Lengths, ids: Array, weights: Array, last_steps: int, settings: Settings
+) -> SampleBatch:
+    """One policy's rows of the items `ids`. The last is cut to `last_steps`, unless that is 0."""
+    rows, offsets = (
+        np.ones(len(ids), np.int64) if lengths is None else lengths,
+        data.pop(OFFSET, None),
+    )
+    if last_steps:
+        others = int(rows[:-1].sum())
+        kept = last_steps if offsets is None else int((offsets[others:] < last_steps).sum())
+        rows[-1] = min(rows[-1], kept)
+        data = select(data, slice(others + rows[-1]))
+    if ranked := settings.ranking is not None:
+        data["weights"], data["batch_indexes"] = weights.repeat(rows), ids.repeat(rows)
+    if settings.storage_unit != "sequences":
+        return plain_batch(data, int(rows.sum()), rows)
+    width = settings.replay_sequence_length
+    row_ids = ids.repeat(width)
+    if last_steps:  # These rows would pass for real ones when their errors come back.
+        row_ids[len(row_ids) - width + last_steps :] = -1
+    return _padded_batch(data, rows, width, row_ids if ranked else None)
 
 
 def plain_batch(data: Data, count: int, lengths: Lengths) -> SampleBatch:
@@ -24,7 +49,7 @@ def plain_batch(data: Data, count: int, lengths: Lengths) -> SampleBatch:
     return make_batch(data, count)
 
 
-def padded_batch(data: Data, lengths: Array, width: int, ids: Array | None) -> SampleBatch:
+def _padded_batch(data: Data, lengths: Array, width: int, ids: Array | None) -> SampleBatch:
     """Each item as a sequence, zero-padded to `width` rows. `ids` covers the padding too."""
     count = int(lengths.sum())
     states = _states(data, lengths.cumsum() - lengths)

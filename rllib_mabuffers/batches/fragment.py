@@ -22,6 +22,9 @@ from ..plugin.sample_batches import columns_of
 BEGINS = PRIVATE + "begins"
 """Marks the rows that begin a sequence, in place of `seq_lens`."""
 
+OFFSET = PRIVATE + "offset"
+"""In lockstep, which of its item's env steps a row belongs to, where items have several."""
+
 STATE_IN = "state_in_"
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 
 from ..core import options
-from ..core.data import PRIVATE, Array, select
+from ..core.data import Array, select
 from ..core.errors import Warner, located
 from ..core.selector import mean_priorities
 from ..core.table import Items, Part
@@ -16,6 +16,7 @@ from .cutting import split
 from .dressing import plain_batch
 from .fragment import (
     BEGINS,
+    OFFSET,
     Fragment,
     as_multi_agent,
     check_states,
@@ -24,9 +25,6 @@ from .fragment import (
     read_fragments,
     row_weights,
 )
-
-OFFSET = PRIVATE + "offset"
-"""Which of its item's env steps a row belongs to, where items have several."""
 
 _Episode = tuple[Any, int]  # An eps_id, and how often it has been used before.
 

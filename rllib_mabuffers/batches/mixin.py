@@ -14,6 +14,7 @@ from ray.rllib.utils.replay_buffers.replay_buffer import StorageUnit
 from ..core import options
 from ..core.stream import Dump
 from ..plugin.options import arguments
+from .mixing import mix
 from .policy_buffer import Picks, PolicyBuffer
 from .prioritized import MultiAgentPrioritizedReplayBuffer
 
@@ -106,26 +107,16 @@ class MultiAgentMixInReplayBuffer(
         if not fresh and not least:
             return None
         for_least = math.ceil(least * len(table) / table.steps) if least else 0
-        wanted = max(number, for_least)
-        quota = self._round(wanted * (1 - ratio))
-        new = min(quota, len(fresh))
-        if least or math.isclose(new, wanted * (1 - ratio)):
-            old = wanted - new
-        else:  # Keep the ratio when fresh items run short, or the quota was rounded.
-            old = min(wanted - quota, self._round(new * ratio / (1 - ratio)))
+        new, old, enlarged = mix(number, len(fresh), ratio, for_least, self._rng)
         ids, weights = table.selector.draw(self._rng, old, beta)
         picks = Picks(
             np.append(np.arange(fresh.start, fresh.start + new), ids),
             np.append(np.ones(new), weights),
         )
-        if least and (number < for_least or source._steps(picks) < least):
+        if least and (enlarged or source._steps(picks) < least):
             picks = source._fill(picks, least, beta)
         self._served[source._key] = fresh.start + min(new, len(picks.ids))
         return picks
-
-    def _round(self, value: float) -> int:
-        """Up or down at random, so that the mean is `value`."""
-        return math.floor(value + self._rng.random())
 
     def _dump(self) -> Dump:
         fresh = {key: list(self._fresh(source)) for key, source in self.replay_buffers.items()}

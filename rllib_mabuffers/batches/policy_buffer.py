@@ -14,10 +14,9 @@ from ..core.reports import Reports
 from ..core.selector import check_priorities
 from ..core.storage import Storage
 from ..core.stream import Dump, freeze
-from ..core.table import Group, Table
-from .dressing import padded_batch, plain_batch
+from ..core.table import Table
+from .dressing import dressed, plain_batch
 from .fragment import label
-from .lockstep import OFFSET
 from .settings import Settings
 from .whole_episodes import Unfinished
 
@@ -160,35 +159,12 @@ class PolicyBuffer:
                 steps = picks.limit
         batches = {}
         for policy_id, group in table.groups.items():
-            batch = self._batch(group, picks, last_steps)
+            positions, lengths = group.locate(picks.ids)
+            data = group.rows.read(positions)
+            batch = dressed(data, lengths, picks.ids, picks.weights, last_steps, self._settings)
             if batch.count or not steps:
                 batches[policy_id] = batch
         return batches, steps
-
-    def _batch(self, group: Group, picks: Picks, last_steps: int) -> SampleBatch:
-        """One policy's rows. The last item is cut to `last_steps`, unless that is 0."""
-        ids, weights, _ = picks
-        positions, lengths = group.locate(ids)
-        if last_steps or self._padded:
-            lengths = np.ones(len(ids), np.int64) if lengths is None else lengths
-        if last_steps and lengths is not None:
-            others, kept = len(positions) - lengths[-1], last_steps
-            if self._settings.lockstep and OFFSET in group.rows.columns:
-                kept = int((group.rows.read(positions[others:], [OFFSET])[OFFSET] < kept).sum())
-            lengths[-1] = min(lengths[-1], kept)
-            positions = positions[: others + lengths[-1]]
-        data = group.rows.read(positions)
-        data.pop(OFFSET, None)
-        if self._ranked:
-            repeats = 1 if lengths is None else lengths
-            data["weights"], data["batch_indexes"] = weights.repeat(repeats), ids.repeat(repeats)
-        if self._padded and lengths is not None:
-            width = self._settings.replay_sequence_length
-            row_ids = ids.repeat(width)
-            if last_steps:  # These rows would pass for real ones when their errors come back.
-                row_ids[len(row_ids) - width + last_steps :] = -1
-            return padded_batch(data, lengths, width, row_ids if self._ranked else None)
-        return plain_batch(data, len(positions), lengths)
 
     def _check_update(self, policy_id: Hashable, ids: Any, errors: Any) -> tuple[Array, Array]:
         counted = self._real_rows if self._padded else None

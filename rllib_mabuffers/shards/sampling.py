@@ -10,10 +10,10 @@ from collections.abc import Hashable, Mapping
 import numpy as np
 from ray.rllib.policy.sample_batch import SampleBatch
 
-from ..batches.dressing import padded_batch, plain_batch
-from ..batches.lockstep import OFFSET
+from ..batches.dressing import dressed
+from ..batches.mixing import mix
 from ..batches.settings import Settings
-from ..core.data import Array, select
+from ..core.data import Array
 from .holding import Draw, Tally
 from .parcel import Parcel
 
@@ -39,7 +39,11 @@ class Order:
         if self._items_per_step == 1:
             self._old = max(number, self._least_steps)
         if replay_ratio < 1 and number:
-            self._mix(number, replay_ratio)
+            for_least = math.ceil(self._least_steps * self._items_per_step)
+            self._new, self._old, enlarged = mix(
+                number, self._sum("fresh"), replay_ratio, for_least, rng
+            )
+            self._limit = self._least_steps if enlarged else None
         self.wanted = bool(self._new or self._old or not number or self._least_steps)
         """False if the table is left out of the sample."""
 
@@ -71,25 +75,14 @@ class Order:
         steps = int(parcel.steps.sum())
         if self._limit is not None and steps > self._limit:
             last_steps, steps = int(parcel.steps[-1]) - steps + self._limit, self._limit
-        batches = {key: self._batch(parcel, key, last_steps) for key in parcel.parts}
+        batches = {
+            key: dressed(data, lengths, parcel.ids, parcel.values, last_steps, self._settings)
+            for key, (data, lengths) in parcel.parts.items()
+        }
         return {key: batch for key, batch in batches.items() if batch.count or not steps}, steps
 
     def _sum(self, field: str) -> int:
         return sum(getattr(tally, field) for tally in self._tallies.values())
-
-    def _mix(self, number: int, ratio: float) -> None:
-        """Share the sample between fresh and replayed items, by the mix-in buffer's rules."""
-        for_least = math.ceil(self._least_steps * self._items_per_step)
-        wanted = max(number, for_least)
-        quota = math.floor(wanted * (1 - ratio) + self._rng.random())
-        self._new = min(quota, self._sum("fresh"))
-        if number < for_least:
-            self._limit = self._least_steps
-        if self._least_steps or math.isclose(self._new, wanted * (1 - ratio)):
-            self._old = wanted - self._new
-        else:
-            in_ratio = math.floor(self._new * ratio / (1 - ratio) + self._rng.random())
-            self._old = min(wanted - quota, in_ratio)
 
     def _chosen(self, beta: float) -> Parcel:
         """The fresh items, then each round's draws in random order, with their weights."""
@@ -106,22 +99,3 @@ class Order:
         if self._limit is not None:
             index = index[: 1 + joined.steps[index].cumsum().searchsorted(self._limit)]
         return joined.take(index)
-
-    def _batch(self, parcel: Parcel, policy_id: Hashable, last_steps: int) -> SampleBatch:
-        settings, (data, lengths) = self._settings, parcel.parts[policy_id]
-        offsets = data.pop(OFFSET, None)
-        if last_steps:
-            others = int(lengths[:-1].sum())
-            kept = last_steps if offsets is None else int((offsets[others:] < last_steps).sum())
-            lengths[-1] = min(lengths[-1], kept)
-            data = select(data, slice(others + lengths[-1]))
-        if ranked := settings.ranking is not None:
-            data["weights"] = parcel.values.repeat(lengths)
-            data["batch_indexes"] = parcel.ids.repeat(lengths)
-        if settings.storage_unit == "sequences":
-            width = settings.replay_sequence_length
-            row_ids = parcel.ids.repeat(width)
-            if last_steps:
-                row_ids[len(row_ids) - width + last_steps :] = -1
-            return padded_batch(data, lengths, width, row_ids if ranked else None)
-        return plain_batch(data, int(lengths.sum()), lengths)

@@ -3,7 +3,7 @@
 `python -m tests.saving.specimens` writes the fixtures that the current format version lacks.
 """
 
-from examples import local_ray  # noqa: F401
+from examples import local_ray
 
 import json
 from dataclasses import dataclass
@@ -77,7 +77,8 @@ class Specimen:
     calls: object
 
     def used(self):
-        buffer = getattr(rllib_mabuffers, self.kind)(**self.options, seed=5)
+        kind = getattr(rllib_mabuffers, self.kind)
+        buffer = kind(**self.options) if self is SHARDED else kind(**self.options, seed=5)
         for turn in range(7):
             self.calls(buffer, turn)
         return buffer
@@ -121,6 +122,15 @@ SPECIMENS = [
 ]
 
 
+SHARDED = Specimen(
+    "sharded",
+    "ShardedReplay",
+    {"replay_buffer_config": {"capacity": 26, "seed": 5}, "num_shards": 2},
+    batch_calls,
+)
+WITH_FIXTURES = [*SPECIMENS, SHARDED]
+
+
 def as_plain(results):
     """Results as JSON holds them, with floats rounded past what platforms disagree on."""
     text = json.dumps(results, default=lambda array: array.tolist())
@@ -129,7 +139,8 @@ def as_plain(results):
 
 def write_fixtures():
     directory = FIXTURES / f"v{FORMAT_VERSION}"
-    for specimen in SPECIMENS:
+    local_ray.start()
+    for specimen in WITH_FIXTURES:
         if not (path := directory / f"{specimen.name}.zip").exists():
             buffer = specimen.used()
             buffer.save(path)

@@ -12,7 +12,7 @@ from rllib_mabuffers.core.snapshot import FORMAT_VERSION
 
 from ..batches.helpers import P, distinct, prioritized, steps
 from ..helpers import assert_same
-from .specimens import FIXTURES, SPECIMENS, as_plain
+from .specimens import FIXTURES, SHARDED, SPECIMENS, WITH_FIXTURES, as_plain
 
 each_specimen = pytest.mark.parametrize("specimen", SPECIMENS, ids=lambda s: s.name)
 
@@ -28,8 +28,10 @@ def test_a_loaded_buffer_goes_on_as_one_that_was_never_saved(specimen, tmp_path)
 
 
 @pytest.mark.parametrize("path", sorted(FIXTURES.glob("v*/*.zip")), ids=lambda p: p.stem)
-def test_every_released_format_still_opens(path):
-    (specimen,) = (each for each in SPECIMENS if each.name == path.stem)
+def test_every_released_format_still_opens(path, request):
+    (specimen,) = (each for each in WITH_FIXTURES if each.name == path.stem)
+    if specimen is SHARDED:
+        request.getfixturevalue("ray_running")
     expected = json.loads(path.with_suffix(".json").read_text())
     assert as_plain(specimen.further(load(path))) == expected
 
@@ -40,9 +42,9 @@ def test_every_class_has_a_fixture_of_the_current_format():
         for name in rllib_mabuffers.__all__
         if hasattr(getattr(rllib_mabuffers, name), "_public_name")
     }
-    assert classes <= {specimen.kind for specimen in SPECIMENS}
+    assert classes <= {specimen.kind for specimen in WITH_FIXTURES}
     found = {path.stem for path in FIXTURES.glob(f"v{FORMAT_VERSION}/*.zip")}
-    assert found >= {specimen.name for specimen in SPECIMENS}
+    assert found >= {specimen.name for specimen in WITH_FIXTURES}
 
 
 def test_other_tools_can_read_it(tmp_path):
