@@ -85,7 +85,9 @@ def _plot(contents: Contents, path: str) -> None:
                 axes.hist(shown, np.geomspace(shown.min(), shown.max(), 41))
                 axes.set_xscale("log")
             else:
-                axes.hist(shown, 40 if np.ptp(shown) > 1e-9 * abs(shown.max()) else 1)
+                # One value alone is a thin bar, so that it does not look like a spread.
+                margin = 0 if np.ptp(shown) > 1e-9 * abs(shown.max()) else 1 + abs(shown.max())
+                axes.hist(shown, 41, (shown.min() - margin, shown.max() + margin))
         row[0].set_ylabel("count")
         row[-1].set_xlabel("steps added since")
     figure.savefig(path, dpi=110)
