@@ -50,7 +50,7 @@ def main() -> None:
     for policy in sorted(returns[-1]):
         print(f"\n{policy}: mean return {returns[0][policy]:.1f} -> {returns[-1][policy]:.1f}")
         for name, value in stats[f"policy_{policy}"].items():
-            print(f"  {name:<20} {value:,.6g}")
+            print(f"  {name:<20} {value:{',.0f' if value >= 1000 else '.4g'}}")
 
 
 if __name__ == "__main__":
