@@ -68,15 +68,17 @@ class Buffer:
     @classmethod
     def _from_dump(cls, dump: Dump, overrides: Mapping[str, Any]) -> "Buffer":
         """The buffer in `dump`, with the options in `overrides` replaced."""
-        saved = dump["options"]
-        kept = {k: v for k, v in saved.items() if f"prioritized_replay_{k}" not in overrides}
-        buffer = cls(**{**kept, "seed": 0, **overrides})  # None would draw on the global generator.
-        if "seed" in overrides:
-            dump = dump | {"random": buffer._whole_dump()["random"]}
-        else:
-            buffer._settings["seed"] = saved["seed"]
-        buffer._adopt(dump)
+        buffer = cls(**options_for_loading(dump["options"], overrides))
+        buffer._adopt_loaded(dump, overrides)
         return buffer
+
+    def _adopt_loaded(self, dump: Dump, overrides: Mapping[str, Any]) -> None:
+        """Fill a buffer that `options_for_loading` made. A new seed replaces the random state."""
+        if "seed" in overrides:
+            dump = dump | {"random": self._whole_dump()["random"]}
+        else:
+            self._settings["seed"] = dump["options"]["seed"]
+        self._adopt(dump)
 
     def _whole_dump(self) -> Dump:
         random = dict(self._rng.bit_generator.state)
@@ -101,6 +103,12 @@ class Buffer:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _rebuild, (type(self), self.get_state())
+
+
+def options_for_loading(saved: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Saved options with `overrides`, in either spelling, in their place."""
+    kept = {k: v for k, v in saved.items() if f"prioritized_replay_{k}" not in overrides}
+    return {**kept, "seed": 0, **overrides}  # A seed of None would draw on the global generator.
 
 
 def _rebuild(kind: type[Buffer], state: dict[str, Any]) -> Buffer:

@@ -14,7 +14,7 @@ from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 from ..batches.fragment import as_multi_agent, label
 from ..batches.uniform import MultiAgentReplayBuffer
 from ..core import atomic, options, snapshot
-from ..core.buffer import Buffer
+from ..core.buffer import Buffer, options_for_loading
 from ..core.data import Array
 from ..core.errors import Warner, located
 from ..core.selector import Selector
@@ -305,15 +305,10 @@ class ShardedReplay(Buffer):
             raise ValueError("its shards are not one of this package's batch buffers")
         count = changes.pop("num_shards", saved["num_shards"])
         actor_options = changes.pop("actor_options", None)
-        config = saved["replay_buffer_config"]
-        kept = {k: v for k, v in config.items() if f"prioritized_replay_{k}" not in changes}
-        replay = cls({**kept, "seed": 0, **changes}, count, actor_options=actor_options)
-        if "seed" in changes:
-            dump = dump | {"random": replay._whole_dump()["random"]}
-        else:
-            replay._settings["seed"] = saved["seed"]
+        config = options_for_loading(saved["replay_buffer_config"], changes)
+        replay = cls(config, count, actor_options=actor_options)
         try:
-            replay._adopt(dump)
+            replay._adopt_loaded(dump, changes)
         except BaseException:
             replay.close()
             raise
