@@ -6,10 +6,12 @@
 from examples import local_ray
 
 import json
+import pickle
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
 
 import rllib_mabuffers
 from rllib_mabuffers.core.snapshot import FORMAT_VERSION
@@ -45,6 +47,27 @@ def episode_calls(buffer, turn):
     return {module: dict(rows) for module, rows in sample.policy_batches.items()}
 
 
+def league_calls(buffer, turn):
+    """Each turn has a new opponent and new agent ids, so that the first are wholly evicted."""
+    episode = MultiAgentEpisode(f"game {turn}", agent_to_module_mapping_fn=lambda a, _: a[:-1])
+    agents = ["main" + str(turn % 10), f"past {turn % 9}x"]
+    episode.add_env_reset(observations=dict.fromkeys(agents, 10.0 * turn))
+    for t in range(1, 4):
+        seen, acted = dict.fromkeys(agents, 10.0 * turn + t), dict.fromkeys(agents, t)
+        episode.add_env_step(seen, acted, acted, terminateds={"__all__": t == 3})
+    buffer.add(episode)
+    sample = buffer.sample_batch(300, n_step=2, gamma=0.5).policy_batches
+    names = ("batch_indexes", "obs", "new_obs", "rewards", "terminateds")
+    return {
+        module: [
+            sorted(set(zip(*(rows[name].tolist() for name in names), strict=True))),
+            buffer.get_added_timesteps(module),
+            buffer.get_num_episodes_evicted(module),
+        ]
+        for module, rows in sample.items()
+    }
+
+
 def path_calls(buffer, turn):
     for t in range(3):
         buffer.add_sample([turn, t], [t], 0.5 * t, [turn, t + 1], t == 2)
@@ -76,9 +99,12 @@ class Specimen:
     options: dict
     calls: object
 
-    def used(self):
+    def new(self):
         kind = getattr(rllib_mabuffers, self.kind)
-        buffer = kind(**self.options) if self is SHARDED else kind(**self.options, seed=5)
+        return kind(**self.options) if self is SHARDED else kind(**self.options, seed=5)
+
+    def used(self):
+        buffer = self.new()
         for turn in range(7):
             self.calls(buffer, turn)
         return buffer
@@ -106,6 +132,7 @@ SPECIMENS = [
     episodes("episodes", "MultiAgentEpisodeReplayBuffer"),
     episodes("prioritized_episodes"),
     episodes("synchronized", replay_mode="synchronized"),
+    Specimen("league", "MultiAgentPrioritizedEpisodeReplayBuffer", {"capacity": 8}, league_calls),
     Specimen(
         "games",
         "GameReplay",
@@ -139,12 +166,22 @@ def as_plain(results):
 
 def write_fixtures():
     directory = FIXTURES / f"v{FORMAT_VERSION}"
+    directory.mkdir(exist_ok=True)
     local_ray.start()
     for specimen in WITH_FIXTURES:
-        if not (path := directory / f"{specimen.name}.zip").exists():
-            buffer = specimen.used()
-            buffer.save(path)
-            path.with_suffix(".json").write_text(json.dumps(as_plain(specimen.further(buffer))))
+        buffer, path = specimen.used(), directory / specimen.name
+        if not path.with_suffix(".zip").exists():
+            buffer.save(path.with_suffix(".zip"))
+        _write_once(path.with_suffix(".state"), pickle.dumps(buffer.get_state()))
+        if specimen is not SHARDED:  # Its pickle only refers to running actors.
+            _write_once(path.with_suffix(".pickle"), pickle.dumps(buffer))
+        results = json.dumps(as_plain(specimen.further(buffer)))
+        _write_once(path.with_suffix(".json"), results.encode())
+
+
+def _write_once(path, content):
+    if not path.exists():
+        path.write_bytes(content)
 
 
 if __name__ == "__main__":

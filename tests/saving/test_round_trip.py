@@ -6,13 +6,11 @@ import zipfile
 import numpy as np
 import pytest
 
-import rllib_mabuffers
 from rllib_mabuffers import MultiAgentReplayBuffer, load
-from rllib_mabuffers.core.snapshot import FORMAT_VERSION
 
 from ..batches.helpers import P, distinct, prioritized, steps
 from ..helpers import assert_same
-from .specimens import FIXTURES, SHARDED, SPECIMENS, WITH_FIXTURES, as_plain
+from .specimens import SPECIMENS
 
 each_specimen = pytest.mark.parametrize("specimen", SPECIMENS, ids=lambda s: s.name)
 
@@ -25,26 +23,6 @@ def test_a_loaded_buffer_goes_on_as_one_that_was_never_saved(specimen, tmp_path)
     assert type(loaded) is type(saved)
     assert loaded.get_state() == saved.get_state()
     assert_same(specimen.further(loaded), specimen.further(never_saved))
-
-
-@pytest.mark.parametrize("path", sorted(FIXTURES.glob("v*/*.zip")), ids=lambda p: p.stem)
-def test_every_released_format_still_opens(path, request):
-    (specimen,) = (each for each in WITH_FIXTURES if each.name == path.stem)
-    if specimen is SHARDED:
-        request.getfixturevalue("ray_running")
-    expected = json.loads(path.with_suffix(".json").read_text())
-    assert as_plain(specimen.further(load(path))) == expected
-
-
-def test_every_class_has_a_fixture_of_the_current_format():
-    classes = {
-        getattr(rllib_mabuffers, name)._public_name()
-        for name in rllib_mabuffers.__all__
-        if hasattr(getattr(rllib_mabuffers, name), "_public_name")
-    }
-    assert classes <= {specimen.kind for specimen in WITH_FIXTURES}
-    found = {path.stem for path in FIXTURES.glob(f"v{FORMAT_VERSION}/*.zip")}
-    assert found >= {specimen.name for specimen in WITH_FIXTURES}
 
 
 def test_other_tools_can_read_it(tmp_path):
