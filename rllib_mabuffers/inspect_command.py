@@ -42,16 +42,15 @@ def _size(count: int) -> str:
 
 def _lines(summary: dict[str, Any]) -> Iterator[str]:
     yield f"{summary['class']}, format version {summary['format_version']}"
+    if summary["policies"]:
+        yield f"Fill {summary['fill']:.1%} of capacity {summary['capacity']:,}"
     if summary["frame_bytes"]:
         yield f"Frames, which all stacks share: {_size(summary['frame_bytes'])}"
     if not summary["policies"]:
         yield "It is empty."
     for name, policy in summary["policies"].items():
         yield ""
-        yield (
-            f"{name}: {policy['rows']:,} rows, {_size(policy['bytes'])}, "
-            f"fill {policy['fill']:.1%} of capacity {policy['capacity']:,}"
-        )
+        yield f"{name}: {policy['rows']:,} rows, {_size(policy['bytes'])}"
         width = max(map(len, [*map(escaped, policy["columns"]), *_SPREADS]))
         for path, column in policy["columns"].items():
             kind = column["dtype"] + (str(column["shape"]) if column["shape"] else "")

@@ -9,7 +9,9 @@ import numpy as np
 
 from .core import snapshot
 from .core.data import PRIVATE, Array
-from .core.spans import stored_starts
+from .core.footprint import Footprint, leaf_columns
+from .core.group import steps_taken
+from .core.spans import Spans
 from .core.stream import Dump, Stream
 
 _QUANTILES = {"min": 0.0, "p05": 0.05, "median": 0.5, "p95": 0.95, "max": 1.0}
@@ -25,75 +27,94 @@ class Contents:
 
 def inspect(path: snapshot.Path) -> Contents:
     """Summarise a snapshot, and verify all its checksums."""
-    policies, values = {}, {}
+    policies: dict[str, Any] = {}
+    values = {}
     with snapshot.opened(path, allow_pickle=None) as dump:
-        tables = [node for node in _nodes(dump) if isinstance(node, dict) and "groups" in node]
-        for table in tables:
-            for group in table["groups"]:
-                name, copies = str(group["key"]), 1
+        buffers = [shard["buffer"] for shard in dump.get("shards", ())] or [dump]
+        for buffer in buffers:
+            for key, figures, own_values in _policies(buffer):
+                name, copies = str(key), 1
                 while name in policies:  # Each shard has its own.
                     copies += 1
-                    name = f"{group['key']} ({copies})"
-                policies[name], values[name] = _describe(table, group)
+                    name = f"{key} ({copies})"
+                policies[name], values[name] = figures, own_values
+        clocks = [(_spans(t, t["clock"]), t["capacity"]) for b in buffers for t in _tables(b)]
         for stream in _streams(dump):
             for _ in stream.chunks():
                 pass
-        summary = {key: dump[key] for key in ("class", "format_version", "options")}
-    pools = [node["frames"] for node in _nodes(dump) if isinstance(node, dict) and "frames" in node]
-    frames = sum(stream.nbytes for stream in _streams(pools))
-    return Contents(summary | {"policies": policies, "frame_bytes": frames}, values)
-
-
-def _nodes(node: Any) -> Iterator[Any]:
-    yield node
-    if isinstance(node, dict | list):
-        for child in node.values() if isinstance(node, dict) else node:
-            yield from _nodes(child)
+    capacity = sum(own for _, own in clocks)
+    summary = {key: dump[key] for key in ("class", "format_version", "options")} | {
+        "capacity": capacity,
+        "fill": sum(steps_taken(clock, clock) for clock, _ in clocks) / max(1, capacity),
+        "policies": policies,
+        "frame_bytes": sum(pool.nbytes for buffer in buffers for pool in buffer.get("frames", ())),
+    }
+    return Contents(summary, values)
 
 
 def _streams(node: Any) -> Iterator[Stream]:
-    return (child for child in _nodes(node) if isinstance(child, Stream))
+    if isinstance(node, Stream):
+        yield node
+    elif isinstance(node, dict | list):
+        for child in node.values() if isinstance(node, dict) else node:
+            yield from _streams(child)
 
 
-def _describe(table: Dump, group: Dump) -> tuple[dict[str, Any], dict[str, Array]]:
-    head, tail = table["selector"]["head"], table["selector"]["tail"]
-    steps, rows = (stored_starts(spans, head, tail) for spans in (table["clock"], group["spans"]))
-    columns = group["rows"]["columns"]
-    values = {}
-    for selector in (group["selector"], table["selector"]):
-        if "priorities" in selector:
-            values["priorities"] = selector["priorities"].read()
-    rewards = columns.get("rewards", {}).get("values")
+def _tables(buffer: Dump) -> list[Dump]:
+    holders = buffer["policies"] if "policies" in buffer else [buffer.get("episodes", buffer)]
+    return [holder["table"] for holder in holders]
+
+
+def _spans(table: Dump, spans: Dump) -> Spans:
+    return Spans.restored(spans, table["selector"]["head"], table["selector"]["tail"])
+
+
+def _policies(buffer: Dump) -> Iterator[tuple[Any, dict[str, Any], dict[str, Array]]]:
+    """(id, figures, values) of each policy that has rows."""
+    tables, modules = _tables(buffer), buffer.get("episodes", {}).get("modules", ())
+    run_ends = {module["key"]: module["runs"]["ends"] for module in modules}
+    sizes = Footprint([*(g["rows"] for t in tables for g in t["groups"]), *run_ends.values()])
+    for table in tables:
+        clock = _spans(table, table["clock"])
+        groups = [g for g in table["groups"] if g["rows"]["tail"] > g["rows"]["head"]]
+        for group in groups:
+            spans = _spans(table, group["spans"])
+            rows = [group["rows"], *([run_ends[group["key"]]] if run_ends else [])]
+            figures = {
+                "rows": spans.tail - spans.start(spans.oldest),
+                "items": len(spans),
+                "capacity": table["capacity"],
+                "fill": steps_taken(spans, clock) / table["capacity"],
+                "bytes": sum(map(sizes.of_rows, rows))
+                + sizes.of_selector(group["selector"])
+                + sizes.of_selector(table["selector"]) // len(groups),
+                "columns": {
+                    path: _layout(column) | {"bytes": sizes.of_column(column)}
+                    for path, column in leaf_columns(group["rows"])
+                    if not path.startswith(PRIVATE)
+                },
+            }
+            values = _values(table, group, spans, clock)
+            yield group["key"], figures | {n: _spread(v) for n, v in values.items()}, values
+
+
+def _values(table: Dump, group: Dump, spans: Spans, clock: Spans) -> dict[str, Array]:
+    values, items = {}, spans.taking()
+    if "priorities" in group["selector"]:
+        values["priorities"] = group["selector"]["priorities"].read()
+    if "priorities" in table["selector"]:
+        values["priorities"] = table["selector"]["priorities"].read()[items - clock.oldest]
+    rewards = group["rows"]["columns"].get("rewards", {}).get("values")
     if rewards is not None and rewards.dtype.kind in "biuf":
         values["rewards"] = rewards.read().astype(np.float64).ravel()
-    values["ages"] = (steps[-1] - steps[1:]).repeat(np.diff(rows))
-    figures = {
-        "rows": int(rows[-1] - rows[0]),
-        "items": tail - head,
-        "capacity": table["capacity"],
-        "fill": float(steps[-1] - steps[0]) / table["capacity"],
-        "bytes": sum(stream.nbytes for stream in _streams(group)),
-        "columns": {
-            path: description
-            for name, column in columns.items()
-            if not name.startswith(PRIVATE)
-            for path, description in _columns(name, column)
-        },
-    }
-    return figures | {name: _spread(array) for name, array in values.items()}, values
+    values["ages"] = (clock.tail - np.add(*clock.bounds(items))).repeat(spans.bounds(items)[1])
+    return values
 
 
-def _columns(path: str, column: Dump) -> Iterator[tuple[str, dict[str, Any]]]:
-    if "members" in column:
-        for key, member in column["members"]:
-            yield from _columns(f"{path}.{key}", member)
-        return
+def _layout(column: Dump) -> dict[str, Any]:
     if column["kind"] == "array":
-        dtype, shape = str(column["values"].dtype), list(column["values"].shape[1:])
-    else:
-        dtype, shape = str(np.dtype(column.get("dtype", object))), column["shape"]
-    size = sum(stream.nbytes for stream in _streams(column))
-    yield path, {"dtype": dtype, "shape": shape, "bytes": size}
+        return {"dtype": str(column["values"].dtype), "shape": list(column["values"].shape[1:])}
+    return {"dtype": str(np.dtype(column.get("dtype", object))), "shape": column["shape"]}
 
 
 def _spread(values: Array) -> dict[str, Any]:

@@ -9,7 +9,6 @@ from typing import Any
 import ray
 import torch
 from ray.rllib.algorithms.dqn import DQN
-from ray.rllib.core import COMPONENT_LEARNER, COMPONENT_RL_MODULE
 from ray.rllib.utils import metrics as keys
 from ray.util import placement_group, remove_placement_group
 
@@ -20,6 +19,7 @@ from .apex_config import ApexDQNConfig
 from .apex_flow import Feeders, Pace, Prefetcher
 from .apex_networks import learner_clock
 from .checkpoints import ReplayInCheckpoints
+from .league import League
 from .reporting import report_replay
 
 __all__ = ["ApexDQN", "ApexDQNConfig"]
@@ -34,7 +34,7 @@ _SAMPLED = (keys.ENV_RUNNER_RESULTS, keys.NUM_ENV_STEPS_SAMPLED_LIFETIME)
 _TRAINED = (keys.LEARNER_RESULTS, keys.ALL_MODULES, keys.NUM_ENV_STEPS_TRAINED_LIFETIME)
 
 
-class ApexDQN(ReplayInCheckpoints, DQN):
+class ApexDQN(ReplayInCheckpoints, League, DQN):
     """DQN whose runners feed a `ShardedReplay`, `local_replay_buffer`, while it learns."""
 
     @classmethod
@@ -60,8 +60,9 @@ class ApexDQN(ReplayInCheckpoints, DQN):
             self.cleanup()
             raise
         config, replay = self.config, self.local_replay_buffer
-        self._feeders = Feeders(self.env_runner_group, replay, config, self._get_weights)
+        self._feeders = Feeders(self.env_runner_group, replay, config, self._learner_weights)
         self._prefetcher = Prefetcher(replay, config.total_train_batch_size)
+        self._prefetcher.draw_for(self._trained_modules())
         self._probed_at = self._fed_at = time.monotonic()
         self._pace = self._new_pace(0)
 
@@ -72,12 +73,13 @@ class ApexDQN(ReplayInCheckpoints, DQN):
         own = 1 if config.num_cpus_per_learner == "auto" else config.num_cpus_per_learner
         torch.set_num_threads(max(1, int(own), int(config.num_cpus_for_main_process)))
         self._fed_at = time.monotonic()
+        self._prefetcher.draw_for(self._trained_modules())
         try:
             results: dict[str, Any] = super().step()
         finally:
             torch.set_num_threads(threads)
         if self.env_runner is not None:  # It is where `get_module` looks.
-            self.env_runner.set_state(self._get_weights())
+            self.env_runner.set_state(self._learner_weights())
         stats = self.local_replay_buffer.stats()
         totals = {name: value for name, value in stats.items() if not isinstance(value, dict)}
         results[keys.REPLAY_BUFFER_RESULTS] = totals
@@ -116,6 +118,14 @@ class ApexDQN(ReplayInCheckpoints, DQN):
         self._probed_at = time.monotonic()
         return restored
 
+    def remove_module(self, module_id: Any, **kwargs: Any) -> Any:
+        """As RLlib's. The module's transitions go too, since no other's would evict them."""
+        spec = super().remove_module(module_id, **kwargs)
+        if kwargs.get("remove_from_learners", True):
+            self._prefetcher.drain()
+            self.local_replay_buffer._discard(module_id)
+        return spec
+
     def save_to_path(self, *args: Any, **kwargs: Any) -> str:
         self._prefetcher.drain()
         return super().save_to_path(*args, **kwargs)
@@ -141,7 +151,7 @@ class ApexDQN(ReplayInCheckpoints, DQN):
         colocated = config._replay_flag("replay_buffer_shards_colocated_with_driver")
         placement = {"scheduling_strategy": this_node()} if colocated else {}
         # Without min_sample_size, a mix-in buffer gives short batches.
-        options = {"min_sample_size": config.total_train_batch_size, **config.replay_buffer_config}
+        options = {"min_sample_size": config.total_train_batch_size, **config._shard_options()}
         return ShardedReplay(options, config.num_shards, actor_options=placement)
 
     def _new_pace(self, sampled: int) -> Pace:
@@ -173,10 +183,10 @@ class ApexDQN(ReplayInCheckpoints, DQN):
         self.metrics.aggregate(results, key=keys.LEARNER_RESULTS)
         self._feeders.weights_changed()
 
-    def _get_weights(self) -> dict[str, Any]:
-        part = f"{COMPONENT_LEARNER}/{COMPONENT_RL_MODULE}"
-        state = self.learner_group.get_state(part, inference_only=True)[COMPONENT_LEARNER]
-        return {name: state[name] for name in (COMPONENT_RL_MODULE, keys.WEIGHTS_SEQ_NO)}
+    def _modules_changed(self) -> None:
+        super()._modules_changed()
+        self._prefetcher.draw_for(self._trained_modules())
+        self._feeders.weights_changed()
 
     def _watch_runners(self) -> None:
         if time.monotonic() < self._fed_at + _STARVED_S:

@@ -9,6 +9,7 @@ from ray.rllib.utils.from_config import NotProvided
 
 from ..core import options
 from ..plugin.learners import columnar_is_same
+from ..plugin.modules import StoredModules
 from ..shards.replay import batch_buffer_class
 from .apex_networks import ApexLearner, ApexModule
 from .apex_runner import runner_class
@@ -128,8 +129,14 @@ class ApexDQNConfig(DQNConfig):
     def _buffer_class(self) -> Any:
         return batch_buffer_class(self.replay_buffer_config.setdefault("type", _REPLAY["type"]))
 
+    def _shard_options(self) -> dict[str, Any]:
+        """`replay_buffer_config`, less what the runners see to."""
+        given = self.replay_buffer_config
+        return {key: value for key, value in given.items() if key not in StoredModules._fields}
+
     def _validate_replay(self) -> None:
-        given = self.replay_buffer_config | {"num_shards": self.num_shards, "seed": 0}
+        StoredModules.parse(self.replay_buffer_config)
+        given = self._shard_options() | {"num_shards": self.num_shards, "seed": 0}
         settings = self._buffer_class()(**given)._options
         unit = (settings.replay_mode, settings.storage_unit, settings.replay_sequence_length)
         if unit != ("independent", "timesteps", 1):

@@ -112,14 +112,22 @@ class Prefetcher:
 
     def __init__(self, replay: ShardedReplay, batch_size: int) -> None:
         self._replay, self._batch_size = replay, batch_size
+        self._modules: list[Hashable] = []
         self._thread = ThreadPoolExecutor(1, "apex-prefetch")
         self._batches: collections.deque[Future[MultiAgentBatch]] = collections.deque()
         self._updates: collections.deque[Future[None]] = collections.deque()
 
+    def draw_for(self, modules: list[Hashable]) -> None:
+        """From now on, batches have the rows of `modules` alone."""
+        if modules != self._modules:
+            self.drain()
+            self._modules = modules
+
     def next_batch(self) -> tuple[MultiAgentBatch, dict[Hashable, Array]]:
         """A batch for the learner, and its ids. It has no policies while the shards are empty."""
+        request = self._replay._sample_for, self._modules, self._batch_size
         while len(self._batches) <= _PREFETCHED:
-            self._batches.append(self._thread.submit(self._replay.sample, self._batch_size))
+            self._batches.append(self._thread.submit(*request))
         batches, ids = self._batches.popleft().result().policy_batches, {}
         while self._updates and self._updates[0].done():
             self._updates.popleft().result()

@@ -6,10 +6,11 @@ import numpy as np
 import torch
 import tree
 from ray.rllib.algorithms.dqn.dqn_learner import QF_PREDS
-from ray.rllib.algorithms.dqn.torch.default_dqn_torch_rl_module import DefaultDQNTorchRLModule
 from ray.rllib.algorithms.dqn.torch.dqn_torch_learner import DQNTorchLearner
 from ray.rllib.core.learner.torch.torch_learner import TorchLearner
 from ray.rllib.utils.metrics import NUM_ENV_STEPS_SAMPLED_LIFETIME
+
+from .dqn_module import DQNModule
 
 _SAMPLED = "apex_env_steps_sampled"
 
@@ -43,8 +44,8 @@ class ApexLearner(DQNTorchLearner, _SchedulesBySampledSteps):
         super().after_gradient_based_update(timesteps=timesteps)
 
 
-class ApexModule(DefaultDQNTorchRLModule):
-    """RLlib's DQN networks, with cheaper exploration.
+class ApexModule(DQNModule):
+    """The DQN module, with cheaper exploration.
 
     Most of RLlib's time goes into switching every layer's mode twice a step, and into building
     action distributions. A runner's module never trains, and needs only the best action.
@@ -56,17 +57,8 @@ class ApexModule(DefaultDQNTorchRLModule):
             return found
         if self.training:
             self.eval()
-        self.epsilon_schedule.update(kwargs.get("t", 0))
         with torch.inference_mode():
-            values = self.compute_q_values(batch)[QF_PREDS]
-            actions = values.argmax(-1)
-            # The global generator is what RLlib seeds for each runner.
-            chances = np.random.random(len(values))  # noqa: NPY002
-            exploring = np.flatnonzero(chances < self.epsilon_schedule.get_current_value())
-            if len(exploring):  # An action whose value is -inf is masked out.
-                allowed = (values[exploring] != -torch.inf).float()
-                actions[exploring] = torch.multinomial(allowed, 1)[:, 0]
-        return {"actions": actions}
+            return self._explore(batch, kwargs.get("t", 0))
 
 
 def td_errors(module: Any, rows: dict[str, Any], gamma: float, device: Any) -> Any:

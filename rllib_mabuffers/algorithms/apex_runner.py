@@ -1,8 +1,10 @@
 """Ape-X's env runners, which explore at their own rates and feed the shards themselves."""
 
 import contextlib
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
+from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.core.rl_module.apis import QNetAPI
 from ray.rllib.env.env_runner import EnvRunner
 from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
@@ -10,7 +12,10 @@ from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from ray.rllib.policy.sample_batch import MultiAgentBatch
 from ray.rllib.utils import metrics as keys
 from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
+from ray.rllib.utils.schedules.scheduler import Scheduler
 
+from ..core.data import Data, concatenate
+from ..plugin.modules import StoredModules
 from ..plugin.sample_batches import make_batch
 from ..shards.replay import ShardedReplay
 from .apex_networks import td_errors
@@ -58,9 +63,10 @@ class ApexRunner(EnvRunner):
         explores = not config.in_evaluation and (index >= 0 or not count)
         reporters = max(1, count // 3)
         self._reports_returns = not explores or index >= count - reporters
+        self._epsilon = Scheduler(epsilon_of(max(0, index), count))
         if explores:
             config = config.copy(copy_frozen=False)
-            config.epsilon = epsilon_of(max(0, index), count)
+            config.epsilon = self._epsilon.get_current_value()
             # RLlib shares the window of episodes among all runners.
             config.metrics_num_episodes_for_smoothing *= max(1, count) / reporters
         super().__init__(config=config, **kwargs)
@@ -70,6 +76,7 @@ class ApexRunner(EnvRunner):
         self._replay: ShardedReplay | None = None
         self._transitions = Transitions(int(config.n_step), config.gamma, config.clip_rewards)
         self._prioritizes = config.prioritizes_on_runners
+        self._stored = StoredModules.parse(config.replay_buffer_config)
 
     def feed(self, replay: ShardedReplay | None = None, weights: Any = None) -> Report:
         """Sample one fragment, and add its transitions to the replay that was given last."""
@@ -80,13 +87,19 @@ class ApexRunner(EnvRunner):
         if weights is not None:
             self._weights_seq_no = 0  # RLlib would ignore those of a restored, older checkpoint.
             self.set_state(weights)
+        modules = dict(
+            self.module.items()
+            if self.config.is_multi_agent
+            else [(DEFAULT_MODULE_ID, self.module)]
+        )
+        for module in modules.values():
+            if hasattr(module, "epsilon_schedule"):  # One that was added brings its own.
+                module.epsilon_schedule = self._epsilon
         chunks, batches = self.sample(), {}
-        for module_id, rows in self._transitions.of(chunks).items():
-            module = self.module[module_id] if self.config.is_multi_agent else self.module
-            if isinstance(module, QNetAPI):  # Not a scripted opponent, say.
+        for module_id, rows in self._by_stored_module(self._transitions.of(chunks)).items():
+            if isinstance(module := modules.get(module_id), QNetAPI):  # Not scripted, nor removed.
                 if self._prioritizes:
-                    gamma = self.config.gamma
-                    rows["weights"] = td_errors(module, rows, gamma, self._device)
+                    rows["weights"] = td_errors(module, rows, self.config.gamma, self._device)
                 batches[module_id] = make_batch(rows, len(rows["rewards"]))
         env_steps = sum(chunk.env_steps() for chunk in chunks)
         try:
@@ -96,6 +109,15 @@ class ApexRunner(EnvRunner):
         if self.config.count_steps_by == "agent_steps":
             return Report(sum(chunk.agent_steps() for chunk in chunks), self.get_metrics())
         return Report(env_steps, self.get_metrics())
+
+    def _by_stored_module(self, transitions: dict[Hashable, Data]) -> dict[Hashable, Data]:
+        if self._stored.modules_to_store is None:
+            return transitions
+        pieces: dict[Hashable, list[tuple[Data, int]]] = {}
+        for module_id, rows in transitions.items():
+            if (home := self._stored.home_of(module_id)) is not None:
+                pieces.setdefault(home, []).append((rows, len(rows["rewards"])))
+        return {home: concatenate(own) for home, own in pieces.items()}
 
     def _log_episode_metrics(self, *args: Any, **kwargs: Any) -> None:
         if self._reports_returns:

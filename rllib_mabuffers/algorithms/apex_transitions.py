@@ -34,7 +34,8 @@ class _Steps(NamedTuple):
 class Transitions:
     """Every step becomes one transition, which spans `n_step` steps unless its episode ends.
 
-    The last steps of a chunk wait for the episode's next chunk.
+    Those that reach a chunk's last observation wait for the episode's next chunk, which may have
+    no step and only say that the agent has ended.
     """
 
     def __init__(self, n_step: int, gamma: float, clip_rewards: bool | float | None = None) -> None:
@@ -53,12 +54,15 @@ class Transitions:
 
         for chunk in chunks:
             for agent_id, module_id, part in _agents(chunk):
-                steps = self._read(module_id, part)
-                if (earlier := self._waiting.pop((chunk.id_, agent_id), None)) is not None:
-                    steps = earlier.followed_by(steps)
+                steps = earlier = self._waiting.pop((chunk.id_, agent_id), None)
+                if len(part):
+                    steps = self._read(module_id, part)
+                    steps = steps if earlier is None else earlier.followed_by(steps)
+                if steps is None:
+                    continue
                 ended = part.is_done or chunk.is_done
-                count = max(0, len(steps.rewards) - (0 if ended else len(self._discounts) - 1))
-                emit(steps, count, part.is_terminated)
+                count = max(0, len(steps.rewards) - (0 if ended else len(self._discounts)))
+                emit(steps, count, part.is_terminated or (chunk.is_terminated and not part.is_done))
                 if count < len(steps.rewards):
                     self._waiting[chunk.id_, agent_id] = steps.without_first(count)
         # An episode may end without another step of an agent's, or be given up.
@@ -95,10 +99,9 @@ class Transitions:
 
 
 def _agents(chunk: Any) -> Iterator[tuple[Hashable, Hashable, Any]]:
-    """(agent id, module id, single-agent chunk) of each agent that has steps."""
+    """(agent id, module id, single-agent chunk) of each agent."""
     if hasattr(chunk, "agent_episodes"):
         for agent_id, part in chunk.agent_episodes.items():
-            if len(part):
-                yield agent_id, chunk.module_for(agent_id), part
-    elif len(chunk):
+            yield agent_id, chunk.module_for(agent_id), part
+    else:
         yield None, DEFAULT_MODULE_ID, chunk

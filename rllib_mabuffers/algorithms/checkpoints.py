@@ -54,7 +54,7 @@ class ReplayInCheckpoints(Algorithm):
             written = str(super().save_to_path(path, state=state, filesystem=filesystem, **kwargs))
         finally:
             self._writing_checkpoint = False
-        filesystem, target = _locate(path or written, filesystem)
+        filesystem, target = locate(path or written, filesystem)
         if filesystem.get_file_info(target).is_file and (given or not self._stores_replay):
             filesystem.delete_file(target)  # It is from an earlier checkpoint in this place.
         if self.config.store_buffer_in_checkpoints and not self._stores_replay:
@@ -71,7 +71,7 @@ class ReplayInCheckpoints(Algorithm):
         super().restore_from_path(path, *args, **kwargs)
         if not self._stores_replay or kwargs.get("component") is not None:
             return
-        filesystem, source = _locate(path, kwargs.get("filesystem"))
+        filesystem, source = locate(path, kwargs.get("filesystem"))
         if filesystem.get_file_info(source).is_file:
             with _local(filesystem, source) as local:
                 if local != source:
@@ -81,12 +81,12 @@ class ReplayInCheckpoints(Algorithm):
             warnings.warn(f"The checkpoint {path} holds no replay buffer.", stacklevel=2)
 
 
-def _locate(checkpoint: Any, filesystem: Any) -> tuple[Any, str]:
-    """The file system and the path of a checkpoint's snapshot."""
+def locate(checkpoint: Any, filesystem: Any, name: str = _FILE) -> tuple[Any, str]:
+    """The file system and the path of a checkpoint's snapshot, or of another of its parts."""
     directory = os.fspath(checkpoint)
     if not filesystem:
         filesystem, directory = fs.FileSystem.from_uri(directory)
-    return filesystem, Path(directory, _FILE).as_posix()
+    return filesystem, Path(directory, name).as_posix()
 
 
 @contextlib.contextmanager

@@ -1,8 +1,11 @@
 """RLlib's DQN on this package's buffers."""
 
+from typing import Any
+
 from ray.rllib.algorithms import dqn as rllib
 
 from .config import ReplayConfig
+from .dqn_module import DQNModule
 from .off_policy import OffPolicy
 
 
@@ -12,9 +15,14 @@ class DQNConfig(ReplayConfig, rllib.DQNConfig):
     def __init__(self, algo_class: type | None = None) -> None:
         super().__init__(algo_class or DQN)
 
+    def get_default_rl_module_spec(self) -> Any:
+        spec = super().get_default_rl_module_spec()
+        spec.module_class = DQNModule
+        return spec
+
 
 class DQN(OffPolicy, rllib.DQN):
-    """RLlib's `DQN`, with columnar replay, replay in checkpoints, and replay figures."""
+    """RLlib's `DQN`, with action masks, leagues, columnar replay and replay in checkpoints."""
 
     @classmethod
     def get_default_config(cls) -> DQNConfig:

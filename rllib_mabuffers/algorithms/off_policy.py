@@ -4,19 +4,22 @@ from typing import Any
 
 from ray.rllib.algorithms.dqn.dqn import calculate_rr_weights
 from ray.rllib.execution.rollout_ops import synchronous_parallel_sample
+from ray.rllib.policy.sample_batch import DEFAULT_POLICY_ID
 from ray.rllib.utils import metrics as names
 from ray.rllib.utils.from_config import from_config
 
 from ..batches.uniform import MultiAgentReplayBuffer
 from ..episodes.prioritized import MultiAgentPrioritizedEpisodeReplayBuffer
 from ..episodes.uniform import MultiAgentEpisodeReplayBuffer
-from ..plugin.learners import columnar_is_same, take_td_errors
+from ..plugin.learners import columnar_is_same, take_td_errors, trained_policies
+from ..plugin.metrics import keep_only
 from ..plugin.types import buffer_class
 from .checkpoints import ReplayInCheckpoints
+from .league import League
 from .reporting import report_replay
 
 
-class OffPolicy(ReplayInCheckpoints):
+class OffPolicy(ReplayInCheckpoints, League):
     """Goes before RLlib's algorithm among the bases."""
 
     def _create_local_replay_buffer_if_necessary(self, config: Any) -> Any:
@@ -44,13 +47,24 @@ class OffPolicy(ReplayInCheckpoints):
         results, context = super()._run_one_training_iteration()
         if isinstance(self.local_replay_buffer, MultiAgentEpisodeReplayBuffer):
             # Once an iteration is enough: they cost more than a sample does.
-            key = names.REPLAY_BUFFER_RESULTS
-            self.metrics.aggregate([self.local_replay_buffer.get_metrics()], key=key)
+            key, figures = names.REPLAY_BUFFER_RESULTS, self.local_replay_buffer.get_metrics()
+            self.metrics.aggregate([figures], key=key)
+            named = {name for own in figures.values() if isinstance(own, dict) for name in own}
+            keep_only(self.metrics.stats[key], named)
             results[key] = self.metrics.peek(key)
         return results, context
 
+    def remove_policy(self, policy_id: Any = DEFAULT_POLICY_ID, **kwargs: Any) -> None:
+        super().remove_policy(policy_id, **kwargs)
+        if isinstance(self.local_replay_buffer, MultiAgentReplayBuffer):
+            self.local_replay_buffer._discard(policy_id)
+
     def training_step(self) -> Any:
-        if not isinstance(self.local_replay_buffer, MultiAgentEpisodeReplayBuffer):
+        buffer = self.local_replay_buffer
+        if isinstance(buffer, MultiAgentReplayBuffer):
+            with buffer._drawing_for(trained_policies(self.env_runner)):
+                return super().training_step()
+        if not isinstance(buffer, MultiAgentEpisodeReplayBuffer):
             return super().training_step()
         rollouts, updates = calculate_rr_weights(self.config)
         for _ in range(rollouts):
@@ -67,12 +81,15 @@ class OffPolicy(ReplayInCheckpoints):
             steps = sum(agent_steps.values())
         if steps < self.config.num_steps_sampled_before_learning_starts:
             return None
-        trained = {module for _ in range(updates) for module in self._learn(sampled)}
+        # Other modules' rows stay until they are evicted, but the learner has no use for them.
+        held = buffer.get_module_ids()
+        if not (modules := [module for module in self._trained_modules() if module in held]):
+            return None
+        for _ in range(updates):
+            self._learn(modules, sampled)
         with self._timed(names.SYNCH_WORKER_WEIGHTS_TIMER):
             self.env_runner_group.sync_weights(
-                from_worker_or_learner_group=self.learner_group,
-                policies=trained - {names.ALL_MODULES},
-                inference_only=True,
+                from_worker_or_learner_group=self.learner_group, inference_only=True
             )
         return None
 
@@ -91,12 +108,11 @@ class OffPolicy(ReplayInCheckpoints):
         with self._timed(names.REPLAY_BUFFER_ADD_DATA_TIMER):
             self.local_replay_buffer.add(episodes)
 
-    def _learn(self, sampled: dict[str, Any]) -> list[Any]:
-        """One update from replay. Returns the keys of the learners' results."""
+    def _learn(self, modules: list[Any], sampled: dict[str, Any]) -> None:
+        """One update of `modules` from replay."""
         config, buffer = self.config, self.local_replay_buffer
         request = {"n_step": config.n_step, "gamma": config.gamma, "batch_length_T": 0}
-        # A module that was removed keeps its rows until they are evicted.
-        request["modules_to_sample"] = [m for m in buffer.get_module_ids() if m in config.policies]
+        request["modules_to_sample"] = modules
         if self._module_is_stateful:
             request["batch_length_T"] = config.model_config.get("max_seq_len", 0)
             request |= {"lookback": 1, "min_batch_length_T": getattr(config, "burn_in_len", 0)}
@@ -122,4 +138,3 @@ class OffPolicy(ReplayInCheckpoints):
                         buffer.update_priorities(values, module)
                 else:
                     buffer.update_priorities({m: (ids[m], values) for m, values in errors.items()})
-        return list(results[0])

@@ -1,7 +1,10 @@
 """RLlib's SAC on this package's buffers."""
 
+from typing import Any
+
 from ray.rllib.algorithms import sac as rllib
 
+from ..plugin.sac import LeagueSACLearner
 from .config import ReplayConfig
 from .off_policy import OffPolicy
 
@@ -12,9 +15,13 @@ class SACConfig(ReplayConfig, rllib.SACConfig):
     def __init__(self, algo_class: type | None = None) -> None:
         super().__init__(algo_class or SAC)
 
+    def get_default_learner_class(self) -> Any:
+        super().get_default_learner_class()  # Refuses other frameworks than torch.
+        return LeagueSACLearner
+
 
 class SAC(OffPolicy, rllib.SAC):
-    """RLlib's `SAC`, with columnar replay, replay in checkpoints, and replay figures."""
+    """RLlib's `SAC`, with leagues, columnar replay and replay in checkpoints."""
 
     @classmethod
     def get_default_config(cls) -> SACConfig:

@@ -95,6 +95,10 @@ class MultiAgentMixInReplayBuffer(
                 )
             return batch
 
+    def _discard(self, policy_id: Hashable) -> None:
+        super()._discard(policy_id)
+        self._served.pop(policy_id, None)
+
     def _fresh(self, source: PolicyBuffer) -> range:
         selector = source._table.selector
         return range(max(selector.head, self._served.get(source._key, 0)), selector.tail)
@@ -108,7 +112,7 @@ class MultiAgentMixInReplayBuffer(
             return None
         for_least = math.ceil(least * len(table) / table.steps) if least else 0
         new, old, enlarged = mix(number, len(fresh), ratio, for_least, self._rng)
-        ids, weights = table.selector.draw(self._rng, old, beta)
+        ids, weights = source._draw_items(old, beta)
         picks = Picks(
             np.append(np.arange(fresh.start, fresh.start + new), ids),
             np.append(np.ones(new), weights),

@@ -1,7 +1,8 @@
 """One policy's table, or in lockstep that of all policies, and how it is sampled."""
 
 import threading
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 
 from ..core import options
 from ..core.data import Array
+from ..core.draws import draw_enough
 from ..core.errors import located
 from ..core.reports import Reports
 from ..core.selector import check_priorities
@@ -29,22 +31,28 @@ class Picks(NamedTuple):
     limit: int | None = None
 
 
+@dataclass
+class Shared:
+    """What the tables of one buffer have in common."""
+
+    lock: threading.RLock
+    rng: np.random.Generator
+    env_steps: int = 0
+    """Those ever added, which a schedule of beta follows."""
+    wanted: Collection[Hashable] | None = None
+    """While an algorithm draws, the policies that it trains. Samples leave out the others."""
+
+
 class PolicyBuffer:
     """An entry of `replay_buffers`: what RLlib calls an underlying buffer.
 
     Users may call `len`, `sample`, `update_priorities`, `stats` and `get_state`.
     """
 
-    def __init__(
-        self,
-        key: Hashable,
-        settings: Settings,
-        storage: Storage,
-        lock: threading.RLock,
-        rng: np.random.Generator,
-    ) -> None:
+    def __init__(self, key: Hashable, settings: Settings, storage: Storage, shared: Shared) -> None:
         self.capacity = settings.capacity
-        self._key, self._settings, self._lock, self._rng = key, settings, lock, rng
+        self._key, self._settings, self._shared = key, settings, shared
+        self._lock, self._rng = shared.lock, shared.rng
         self._ranked = settings.ranking is not None
         self._padded = settings.storage_unit == "sequences"
         self._table = Table(
@@ -70,7 +78,7 @@ class PolicyBuffer:
         with self._lock:
             plan = self._settings.beta if beta is None else options.schedule("beta", beta)
             number = options.integer("num_items", num_items, 0) if len(self) else 0
-            picks = self._draw(number, options.value_at(plan, self._table.clock.tail))
+            picks = self._draw(number, options.value_at(plan, self._shared.env_steps))
             batches, steps = self._serve(picks)
         if self._settings.lockstep:
             return MultiAgentBatch(batches, steps)
@@ -124,8 +132,20 @@ class PolicyBuffer:
         table, least = self._table, self._settings.min_sample_size if number else None
         if least and table.clock.one_each:
             number, least = max(number, least), None
-        picks = Picks(*table.selector.draw(self._rng, number, beta))
+        picks = Picks(*self._draw_items(number, beta))
         return self._fill(picks, least, beta) if least and self._steps(picks) < least else picks
+
+    def _draw_items(self, number: int, beta: float) -> tuple[Array, Array]:
+        """(ids, weights) of items in which a wanted policy has rows. One must have some."""
+        table, wanted = self._table, self._shared.wanted
+        if wanted is None or all(key in wanted for key in table.groups):
+            return table.selector.draw(self._rng, number, beta)
+
+        def has_rows(ids: Array) -> Array:
+            groups = (group for key, group in table.groups.items() if key in wanted)
+            return np.minimum(1, sum(group.spans.bounds(ids)[1] for group in groups))
+
+        return draw_enough(table.selector, self._rng, beta, number, 1, has_rows)
 
     def _steps(self, picks: Picks) -> int:
         return int(self._table.clock.bounds(picks.ids)[1].sum())
@@ -134,9 +154,7 @@ class PolicyBuffer:
         """`picks`, topped up with draws and cut off to give exactly `steps` steps."""
         table = self._table
         while (lacking := steps - self._steps(picks)) > 0:
-            ids, weights = table.selector.draw(
-                self._rng, -(-lacking * len(table) // table.steps), beta
-            )
+            ids, weights = self._draw_items(-(-lacking * len(table) // table.steps), beta)
             picks = Picks(np.append(picks.ids, ids), np.append(picks.weights, weights))
         kept = 1 + table.clock.bounds(picks.ids)[1].cumsum().searchsorted(steps)
         return Picks(picks.ids[:kept], picks.weights[:kept], steps)
@@ -145,7 +163,7 @@ class PolicyBuffer:
         """Read a sample, and count it."""
         batches, steps = self._read(picks)
         self._sampled += steps
-        self._reports.clear()
+        self._reports.samples += 1
         return batches, steps
 
     def _read(self, picks: Picks) -> tuple[dict[Hashable, SampleBatch], int]:
@@ -158,9 +176,7 @@ class PolicyBuffer:
                 last_steps = int(table.clock.bounds(picks.ids[-1:])[1][0]) - steps + picks.limit
                 steps = picks.limit
         batches = {}
-        for policy_id, group in table.groups.items():
-            positions, lengths = group.locate(picks.ids)
-            data = group.rows.read(positions)
+        for policy_id, (data, lengths) in table.read(picks.ids, self._shared.wanted).items():
             batch = dressed(data, lengths, picks.ids, picks.weights, last_steps, self._settings)
             if batch.count or not steps:
                 batches[policy_id] = batch

@@ -1,7 +1,8 @@
 """`MultiAgentReplayBuffer`, on which the other batch buffers build."""
 
+import contextlib
 import os
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from time import perf_counter
 from typing import Any
 
@@ -23,7 +24,7 @@ from ..plugin.timing import Durations
 from .cutting import as_items, cut
 from .fragment import BEGINS, Fragment, as_multi_agent, label, read_fragments, row_weights
 from .lockstep import cut_lockstep
-from .policy_buffer import Picks, PolicyBuffer
+from .policy_buffer import Picks, PolicyBuffer, Shared
 from .rllib_state import is_rllibs, stored_items
 from .settings import ALL_POLICIES, parse
 from .whole_episodes import Unfinished
@@ -82,11 +83,11 @@ class MultiAgentReplayBuffer(Buffer, rllib.MultiAgentReplayBuffer, metaclass=Ans
     ) -> None:
         settings = parse(self._public_name(), arguments(locals()), self._prioritized)
         self._options = settings
-        super().__init__(capacity=1)  # RLlib allocates by capacity, for storage we do not use.
         self._start(settings.as_arguments(), seed)
+        self._shared = Shared(self._lock, self._rng)
+        super().__init__(capacity=1)  # RLlib allocates by capacity, for storage we do not use.
         self._storage_rules = settings.new_storage()
         self._short_fragments = 0
-        self._num_added = 0
         self.add_batch_timer, self.replay_timer = Durations(), Durations()
         self.replay_buffers: dict[Hashable, PolicyBuffer] = {}
         self.capacity = settings.capacity
@@ -106,7 +107,16 @@ class MultiAgentReplayBuffer(Buffer, rllib.MultiAgentReplayBuffer, metaclass=Ans
     @property
     def num_added(self) -> int:
         """The env steps ever added."""
-        return self._num_added
+        return self._shared.env_steps
+
+    @property
+    def _num_added(self) -> int:
+        """RLlib's name for it."""
+        return self._shared.env_steps
+
+    @_num_added.setter
+    def _num_added(self, env_steps: int) -> None:
+        self._shared.env_steps = env_steps
 
     def add(self, batch: SampleBatch | MultiAgentBatch | None, **kwargs: Any) -> None:
         """Store a copy of `batch`, evicting the oldest items to make room.
@@ -129,7 +139,7 @@ class MultiAgentReplayBuffer(Buffer, rllib.MultiAgentReplayBuffer, metaclass=Ans
                 if kwargs or not self._add_steps(fragments):
                     self._add_independent(fragments, kwargs.get("weight"))
                 added = batch.count
-            self._num_added += int(added)
+            self._shared.env_steps += int(added)
             self.add_batch_timer.append(perf_counter() - start)
 
     def add_batch(self, batch: SampleBatch | MultiAgentBatch | None, **kwargs: Any) -> None:
@@ -152,8 +162,10 @@ class MultiAgentReplayBuffer(Buffer, rllib.MultiAgentReplayBuffer, metaclass=Ans
                 if self._options.lockstep:
                     raise ValueError("policy_id cannot be given in lockstep mode")
                 sources = {policy_id: self._policy_buffer(policy_id)}
+            if (wanted := self._shared.wanted) is not None:
+                sources = {k: s for k, s in sources.items() if s._table.groups.keys() & wanted}
             batches, count = {}, 0
-            beta = options.value_at(plan, self._num_added)
+            beta = options.value_at(plan, self._shared.env_steps)
             for key, source in sources.items():
                 if self._draws_only and (batch := source._sample_steps(number, beta)) is not None:
                     batches[key] = batch
@@ -216,22 +228,40 @@ class MultiAgentReplayBuffer(Buffer, rllib.MultiAgentReplayBuffer, metaclass=Ans
             theirs = {"num_added": state["num_added"], "last_added_batches": fresh}
             return self._whole_dump() | theirs | {"policies": policies, "frames": storage.dump()}
 
+    @contextlib.contextmanager
+    def _drawing_for(self, policies: Collection[Hashable]) -> Iterator[None]:
+        """Within the block, samples have only the rows of `policies`."""
+        self._shared.wanted = policies
+        try:
+            yield
+        finally:
+            self._shared.wanted = None
+
+    def _discard(self, policy_id: Hashable) -> None:
+        """Drop the table of a policy that is gone. No other policy's rows would evict its own."""
+        with self._lock:
+            if (source := self.replay_buffers.pop(policy_id, None)) is not None:
+                source._table.release()
+
     def _pick(self, source: PolicyBuffer, number: int, beta: float) -> Picks | None:
         """The items that one table gives to a sample, if it has any to give."""
         return source._draw(number, beta) if len(source._table) else None
 
     def _new_policy_buffer(self, key: Hashable, storage: Storage | None = None) -> PolicyBuffer:
         storage = storage or self._storage_rules
-        return PolicyBuffer(key, self._options, storage, self._lock, self._rng)
+        return PolicyBuffer(key, self._options, storage, self._shared)
 
     def _policy_buffer(self, policy_id: Hashable) -> PolicyBuffer:
         """The table that holds a policy's rows."""
         if (found := self.replay_buffers.get(policy_id)) is not None:
             return found
-        known = {p: b for b in self.replay_buffers.values() for p in b._table.groups or [b._key]}
-        if policy_id not in known:
-            raise ValueError(f"unknown {label(policy_id)}; the known policies are {list(known)}")
-        return known[policy_id]
+        known = list(self.replay_buffers)
+        if self._options.lockstep and known:
+            shared = self.replay_buffers[ALL_POLICIES]
+            if shared._table.row_selector(policy_id) is not None:
+                return shared
+            known = [*shared._table.groups, *shared._table.retired]
+        raise ValueError(f"unknown {label(policy_id)}; the known policies are {known}")
 
     def _add_lockstep(self, fragments: dict[Hashable, Fragment], weight: Any) -> int:
         settings = self._options
@@ -247,6 +277,7 @@ class MultiAgentReplayBuffer(Buffer, rllib.MultiAgentReplayBuffer, metaclass=Ans
         staged = target._table.stage(self._weighted(ALL_POLICIES, items, weight, ranked))
         self._watch_lengths(items.number if items.steps is None else int(items.steps.sum()))
         target._table.commit(staged)
+        target._table.tidy(staged)
         self.replay_buffers[ALL_POLICIES] = target
         return target._table.clock.tail - before
 

@@ -42,9 +42,12 @@ class Column(ABC):
     def resized(self, size: int, moves: Moves) -> "Column":
         """A column of `size` slots, filled by (old slots, new slots) pairs."""
 
+    def release(self, moved: Moves) -> None:  # noqa: B027
+        """This column is given up: let go of what it shares, except in the slots `moved` out."""
+
     @abstractmethod
-    def nbytes(self, rows: int) -> int:
-        """The bytes that the column takes while it holds `rows` rows."""
+    def nbytes(self, rows: int, spare: list[slice]) -> int:
+        """The bytes that `rows` rows take, which lie in any slots but the `spare` ones."""
 
     @abstractmethod
     def dump(self, live: list[slice]) -> Dump:
@@ -103,7 +106,7 @@ class ArrayColumn(TypedColumn):
             column.array[new] = self.array[old]
         return column
 
-    def nbytes(self, rows: int) -> int:
+    def nbytes(self, rows: int, spare: list[slice]) -> int:
         return rows * self.array[:1].nbytes
 
     def dump(self, live: list[slice]) -> Dump:
@@ -152,8 +155,9 @@ class ObjectColumn(Column):
             column.put(slice(new.start, new.start + len(held)), held)
         return column
 
-    def nbytes(self, rows: int) -> int:
-        return 8 * rows + self._cell_bytes
+    def nbytes(self, rows: int, spare: list[slice]) -> int:
+        evicted = self._cell_bytes and sum(sum(map(len, self._cells[run])) for run in spare)
+        return 8 * rows + self._cell_bytes - evicted
 
     def dump(self, live: list[slice]) -> Dump:
         def batches() -> Iterator[list[bytes]]:
@@ -230,8 +234,12 @@ class NestedColumn(Column):
         members = {key: member.resized(size, moves) for key, member in self._members.items()}
         return NestedColumn(members, self._is_tuple)
 
-    def nbytes(self, rows: int) -> int:
-        return sum(member.nbytes(rows) for member in self._members.values())
+    def release(self, moved: Moves) -> None:
+        for member in self._members.values():
+            member.release(moved)
+
+    def nbytes(self, rows: int, spare: list[slice]) -> int:
+        return sum(member.nbytes(rows, spare) for member in self._members.values())
 
     def dump(self, live: list[slice]) -> Dump:
         return {

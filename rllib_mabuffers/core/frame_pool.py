@@ -34,7 +34,7 @@ class FramePool:
     def bytes_per_use(self) -> float:
         """What a reference to a frame costs, if all share the pool's size evenly."""
         live, uses = self._counts[_LIVE:].tolist()
-        return float(live * (8 * self.words + self.index[0].nbytes) / max(1, uses))
+        return frame_cost(self.words, live, uses)
 
     def promise(self, frames: int) -> None:
         """Make room now for frames that will be stored, on top of those promised before."""
@@ -46,6 +46,10 @@ class FramePool:
         self._promised = 0
         self._reserve(len(frames))
         _store(self.index, self._buckets, self._counts, frames, numbers)
+
+    def release(self, numbers: Array) -> None:
+        """`numbers` no longer stand for their frames."""
+        _release_all(self.index, self._buckets, self._counts, numbers)
 
     def _reserve(self, frames: int) -> None:
         lacking = self._counts.item(_LIVE) + frames - self._room
@@ -94,6 +98,11 @@ class FramePool:
             self.index[1 : top + 1, USES] += np.bincount(numbers.ravel(), minlength=top + 1)[1:]
         _rehash(self.index, top, self.words)
         _rechain(self.index, self._buckets, self._counts)
+
+
+def frame_cost(words: int, frames: int, uses: int) -> float:
+    """The bytes of `frames` frames and their index entries, shared evenly among their `uses`."""
+    return frames * 8 * (words + 4) / max(1, uses)
 
 
 @kernel
@@ -160,6 +169,13 @@ def _release(index: Array, buckets: Array, counts: Array, number: int) -> None:
             index[before, CHAIN] = index[number, CHAIN]
         index[number, CHAIN], counts[_FREE] = counts[_FREE], number
         counts[_LIVE] -= 1
+
+
+@kernel
+def _release_all(index: Array, buckets: Array, counts: Array, numbers: Array) -> None:
+    for number in numbers:
+        if number:
+            _release(index, buckets, counts, number)
 
 
 @kernel

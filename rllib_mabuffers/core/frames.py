@@ -63,7 +63,12 @@ class FrameColumn(TypedColumn):
             column.numbers[new] = self.numbers[old]
         return column
 
-    def nbytes(self, rows: int) -> int:
+    def release(self, moved: Moves) -> None:
+        for old, _ in moved:
+            self.numbers[old] = 0
+        self.pool.release(self.numbers.reshape(-1))
+
+    def nbytes(self, rows: int, spare: list[slice]) -> int:
         return int(rows * self._depth * (self.numbers.itemsize + self.pool.bytes_per_use()))
 
     def dump(self, live: list[slice]) -> Dump:

@@ -5,7 +5,7 @@ import enum
 import math
 import numbers
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Hashable, Iterable
 from typing import Any
 
 import numpy as np
@@ -71,6 +71,20 @@ def optional_path(name: str, value: Any) -> str | None:
     if not isinstance(value, str | os.PathLike):
         raise _refuse(name, "a path", value)
     return os.path.expanduser(value)
+
+
+def optional_ids(name: str, value: Any) -> list[Hashable] | None:
+    """A list of ids, from a collection of them or from one alone; or None."""
+    if _is_none(value):
+        return None
+    many = isinstance(value, Iterable) and not isinstance(value, str)
+    ids = [
+        each.item() if isinstance(each, np.generic) else each
+        for each in (value if many else [value])
+    ]
+    if not all(isinstance(each, Hashable) for each in ids) or callable(value):
+        raise _refuse(name, "an id or a list of ids", value)
+    return sorted(ids, key=repr) if isinstance(value, set | frozenset) else ids
 
 
 def _is_none(value: object) -> bool:

@@ -4,6 +4,9 @@ from collections.abc import Iterator
 
 from .data import Array
 
+SMALL = 64
+"""Rings of this many slots are not worth making smaller."""
+
 _CHUNK_BYTES = 1 << 20
 
 
@@ -37,7 +40,7 @@ def write(ring: Array, start: int, values: Array) -> None:
 
 
 def moves(start: int, stop: int, old_size: int, new_size: int) -> list[tuple[slice, slice]]:
-    """(old slots, new slots) that carry positions `start` to `stop` into a larger ring."""
+    """(old slots, new slots) that carry positions `start` to `stop` into another ring."""
     pairs = []
     for run in slots(start, stop, old_size):
         for target, part in placements(start, run.stop - run.start, new_size):
@@ -54,13 +57,18 @@ def chunks(runs: list[slice], row_bytes: int) -> Iterator[slice]:
             yield slice(start, min(start + step, run.stop))
 
 
-def room(needed: int, expected: int, current: int) -> int:
+def room(needed: int, expected: int, current: int, step: int = 8) -> int:
     """The size for a ring that has outgrown `current` and may end up at `expected` rows.
 
-    A ring touches all its slots in time, so it should end close to its need. It gets there
-    in steps of eight, so that an early guess does no harm and the last copy is small.
+    A ring touches all its slots in time, so it should end close to its need. It gets there by
+    factors of `step`, so that an early guess does no harm and the last copy is small.
     """
     size = max(needed, expected, current + current // 16)
-    while size // 8 >= max(needed + needed // 8, 64):
-        size //= 8
+    while size // step >= max(needed + needed // 8, SMALL):
+        size //= step
     return size
+
+
+def smaller(held: int, size: int) -> int | None:
+    """A better size for a ring of which less than half is in use, or None."""
+    return max(SMALL, held + held // 4) if size > 2 * max(held, SMALL) else None

@@ -6,7 +6,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from . import ring
-from .column import NO_SLOTS, ArrayColumn, Column, Maker, NestedColumn, ObjectColumn, new_column
+from .column import (
+    NO_SLOTS,
+    ArrayColumn,
+    Column,
+    Maker,
+    Moves,
+    NestedColumn,
+    ObjectColumn,
+    new_column,
+)
 from .data import PRIVATE, REQUIRED, Array, Data, blank, leaves, select
 from .storage import Storage
 from .stream import Dump
@@ -38,7 +47,8 @@ class Rows:
 
     @property
     def nbytes(self) -> int:
-        return sum(column.nbytes(len(self)) for column in self.columns.values())
+        spare = ring.slots(self.tail, self.head + self.size, self.size)
+        return sum(column.nbytes(len(self), spare) for column in self.columns.values())
 
     def stage(self, data: Data, count: int, size: int) -> StagedRows:
         """Check `count` rows, and make ready a ring of `size` slots. Nothing is changed."""
@@ -95,6 +105,22 @@ class Rows:
                 column.put(run, own[name])
             if slot >= self.tail:
                 self.tail = slot + 1
+
+    def shrink(self, size: int) -> None:
+        """Move the rows into a smaller ring."""
+        self._move(size, ring.moves(self.head, self.tail, self.size, size))
+
+    def compact(self, slots: Array, size: int) -> None:
+        """In a ring that is used as an array, keep only `slots`, which become the first ones."""
+        pairs = enumerate(slots.tolist())
+        self._move(size, [(slice(old, old + 1), slice(new, new + 1)) for new, old in pairs])
+        self.tail = len(slots)
+
+    def release(self) -> None:
+        """Give up all rows and columns."""
+        for column in self.columns.values():
+            column.release([])
+        self.columns, self.head, self.size = {}, self.tail, 0
 
     def read(self, positions: Array, names: Iterable[str] | None = None) -> Data:
         """A copy of the rows at `positions`, which must be held."""
@@ -158,6 +184,12 @@ class Rows:
 
     def _refusal(self, name: str, error: Exception) -> ValueError:
         return ValueError(f"{self.label}: column {name!r} {error}")
+
+    def _move(self, size: int, moves: Moves) -> None:
+        columns = {name: column.resized(size, moves) for name, column in self.columns.items()}
+        for column in self.columns.values():
+            column.release(moves)
+        self.columns, self.size = columns, size
 
     def _resized(self, size: int) -> dict[str, Column]:
         # Evicted rows that were not overwritten yet move too: a column may count on seeing

@@ -5,13 +5,16 @@ runs' rows, and each links to the next and the previous. What follows a run's ne
 last observation, and how it ended) has a slot in `Runs.ends` for as long as a row is held.
 """
 
+import contextlib
 from typing import NamedTuple
 
 import numpy as np
 
+from . import ring
 from .column import NO_SLOTS
 from .data import PRIVATE, Array, Data
 from .kernel import kernel
+from .owners import ROWS_ADDED, ROWS_EVICTED, RUNS_ADDED, RUNS_EVICTED, RUNS_HELD
 from .rows import Rows, StagedRows
 from .storage import Storage
 from .stream import Dump, Stream
@@ -21,7 +24,7 @@ LINKS = PRIVATE + "links"
 NEXT, PREVIOUS, RUN, T, ITEM = range(5)
 
 ABOUT = PRIVATE + "about"
-"""A run's newest row (-1 for a free slot), and three numbers of the front's choosing."""
+"""A run's newest row (-1 for a free slot), its owner's number, and two of the front's choosing."""
 LAST, OWNER, EPISODE, ENDING = range(4)
 
 
@@ -37,8 +40,6 @@ class Runs:
 
     def __init__(self, storage: Storage, label: str) -> None:
         self.ends = Rows(storage, label)
-        self.evicted = np.zeros((0, 2), np.int64)
-        """For each owner, the rows and the whole runs that have been evicted."""
         self._free: list[int] = []
 
     def __len__(self) -> int:
@@ -66,43 +67,67 @@ class Runs:
         """The run of each held row before `head`. Ask before the table commits."""
         return _runs_of(rows.array(LINKS), rows.head, min(head, rows.tail))
 
-    def commit(self, rows: Rows, staged: StagedRuns | None, leaving: Array, owners: int) -> None:
-        """After the table has committed: link its new rows, and free the runs that are gone."""
+    def commit(
+        self, rows: Rows, staged: StagedRuns | None, leaving: Array, counts: Array
+    ) -> list[int]:
+        """After the table has committed: link its new rows, and free the runs that are gone.
+
+        `counts` are those of `Owners`. Returns the owners of the runs that were freed.
+        """
         new_rows = NO_SLOTS
         if staged is not None:
             self.ends.commit_at(staged.ends, staged.slots)
             if staged.opened:
                 del self._free[-staged.opened :]
             new_rows = staged.new_rows
-        if owners > len(self.evicted):
-            self.evicted = np.pad(self.evicted, ((0, owners - len(self.evicted)), (0, 0)))
         links, about = rows.array(LINKS), self.ends.array(ABOUT)
-        freed = _relink(links, about, self.evicted, new_rows, leaving, rows.head, rows.tail)
-        if len(freed):
-            self._free += freed.tolist()
+        freed = _relink(links, about, counts, new_rows, leaving, rows.head, rows.tail)
+        if not len(freed):
+            return []
+        self._free += freed.tolist()
+        return list(about[freed, OWNER].tolist())
+
+    def trim(self, rows: Rows) -> Array | None:
+        """If most slots are free, move the runs into fewer. Returns each old slot's new one."""
+        if size := ring.smaller(len(self), self.ends.tail):
+            live, new_slots = self._live(), np.zeros(self.ends.tail, np.int64)
+            new_slots[live] = np.arange(len(live))
+            with contextlib.suppress(ValueError):  # With no room for a copy, the slots stay.
+                self.ends.compact(live, size)
+                self._free = []
+                for held in ring.slots(rows.head, rows.tail, rows.size):
+                    rows.array(LINKS)[held, RUN] = new_slots[rows.array(LINKS)[held, RUN]]
+                return new_slots
+        return None
+
+    def owners(self) -> Array:
+        """The owner of each run."""
+        return self.ends.array(ABOUT)[:, OWNER].take(self._live())
 
     def dump(self) -> Dump:
-        free = Stream.of(np.array(self._free, np.int64))
-        return {"ends": self.ends.dump(), "free": free, "evicted": Stream.of(self.evicted)}
+        return {"ends": self.ends.dump(), "free": Stream.of(np.array(self._free, np.int64))}
 
     def restore(self, dump: Dump, rows: Rows, owners: int) -> None:
         """Fill these new runs from a dump, for `rows` that may have lost their oldest."""
         self.ends.restore(dump["ends"], 0, dump["ends"]["size"])
-        self.evicted, self._free = dump["evicted"].read(), dump["free"].read().tolist()
+        self._free = dump["free"].read().tolist()
         links, about = rows.array(LINKS), self.ends.array(ABOUT)[: self.ends.tail]
-        shapes = [(a.dtype, a.shape[1:]) for a in (links, about, self.evicted)]
-        if shapes != [(np.dtype(np.int64), (width,)) for width in (5, 4, 2)]:
+        shapes = [(a.dtype, a.shape[1:]) for a in (links, about)]
+        if shapes != [(np.dtype(np.int64), (width,)) for width in (5, 4)]:
             raise ValueError("the runs' links are malformed")
         for values, limit in [
             (_runs_of(links, rows.head, rows.tail), len(about)),
             (np.array(self._free, np.int64), len(about)),
-            (about[:, OWNER], min(owners, len(self.evicted))),
+            (about[:, OWNER], owners),
         ]:
             if len(values) and not 0 <= values.min() <= values.max() < limit:
                 raise ValueError("the runs do not match the rows")
         gone = np.flatnonzero((about[:, LAST] >= 0) & (about[:, LAST] < rows.head))
         about[gone, LAST] = -1
         self._free += gone.tolist()
+
+    def _live(self) -> Array:
+        return np.flatnonzero(self.ends.array(ABOUT)[: self.ends.tail, LAST] >= 0)
 
 
 @kernel
@@ -124,7 +149,7 @@ def _runs_of(links: Array, start: int, stop: int) -> Array:
 
 @kernel
 def _relink(
-    links: Array, about: Array, evicted: Array,
+    links: Array, about: Array, counts: Array,
     new_rows: Array, leaving: Array, head: int, tail: int,
 ) -> Array:  # fmt: skip
     size, first = len(links), tail - len(new_rows)
@@ -134,14 +159,18 @@ def _relink(
             links[position % size, NEXT], links[position % size, PREVIOUS] = -1, before
         if before >= head:
             links[before % size, NEXT] = position
-        about[new_rows[i], LAST] = position
+        about[new_rows[i], LAST], owner = position, about[new_rows[i], OWNER]
+        counts[owner, ROWS_ADDED] += 1
+        counts[owner, RUNS_ADDED] += before < 0
+        counts[owner, RUNS_HELD] += before < 0
     gone = np.concatenate((leaving, new_rows[: max(0, head - first)]))
     freed = 0
     for i in range(len(gone)):
-        run = gone[i]
-        evicted[about[run, OWNER], 0] += 1
+        run, owner = gone[i], about[gone[i], OWNER]
+        counts[owner, ROWS_EVICTED] += 1
         if 0 <= about[run, LAST] < head:
-            evicted[about[run, OWNER], 1] += 1
+            counts[owner, RUNS_EVICTED] += 1
+            counts[owner, RUNS_HELD] -= 1
             about[run, LAST], gone[freed] = -1, run
             freed += 1
     return gone[:freed]

@@ -40,8 +40,8 @@ class Selector:
     def nbytes(self) -> int:
         return 0
 
-    def reserve(self, size: int) -> None:
-        """Make room for `size` items at a time."""
+    def resize(self, size: int) -> None:
+        """Have room for `size` items at a time, which is no fewer than are held."""
 
     def advance(
         self, head: int, tail: int, priorities: Array | None = None, floor: float | None = None
@@ -57,6 +57,15 @@ class Selector:
         """`count` independent draws: the ids, and their importance weights."""
         ids, weights, self.sample_age = _draw_evenly(rng.random(count), self.head, self.tail)
         return ids, weights
+
+    def draw_among(
+        self, ids: Array, rng: np.random.Generator, count: int, beta: float
+    ) -> tuple[Array, Array]:
+        """As `draw`, from the held items `ids` alone. O(len(ids))."""
+        masses = self._masses(ids)
+        chosen = rng.choice(len(ids), count, p=masses / masses.sum())
+        self.sample_age = _mean_age(ids[chosen], self.tail)
+        return ids[chosen], (self.mass()[1] / masses[chosen]) ** beta
 
     def update(self, ids: Array, errors: Array, eps: float | None = None) -> None:
         """Set priorities from what `check_update` returned. `eps` overrides the ranking's."""
@@ -119,6 +128,9 @@ class Selector:
         self.dropped_updates = int(dump["dropped_updates"])
         self._restore_items(dump)
 
+    def _masses(self, ids: Array) -> Array:
+        return np.ones(len(ids))
+
     def _restore_items(self, dump: Dump) -> None:
         self.advance(self.head, int(dump["tail"]))
 
@@ -135,17 +147,18 @@ class PrioritySelector(Selector):
 
     @property
     def nbytes(self) -> int:
-        return len(self) * 8 + len(self) * 72 // 7
+        return priority_bytes(len(self))
 
-    def reserve(self, size: int) -> None:
-        if size > len(self._priorities):
+    def resize(self, size: int) -> None:
+        if size != len(self._priorities):
             held, tail = self.priorities(), self.tail
             self._priorities, self._nodes, self._levels = (
                 allocate((size,), np.float64),
                 *tree.new_tree(size),
             )
             self.tail = self.head
-            self.advance(self.head, tail, held, 0.0)
+            if len(held):
+                self.advance(self.head, tail, held, 0.0)
 
     def advance(
         self, head: int, tail: int, priorities: Array | None = None, floor: float | None = None
@@ -170,6 +183,9 @@ class PrioritySelector(Selector):
         return ids, ratios
 
     def update(self, ids: Array, errors: Array, eps: float | None = None) -> None:
+        if not len(self):  # There may be no room at all, as after `resize(0)`.
+            self.dropped_updates += len(ids)
+            return
         dropped, largest = _update(
             self._nodes, self._levels, self._priorities, ids, errors,
             self.head, self._alpha, self._eps if eps is None else eps,
@@ -187,6 +203,9 @@ class PrioritySelector(Selector):
     def dump(self) -> Dump:
         return super().dump() | {"largest": self.largest, "priorities": self._stream()}
 
+    def _masses(self, ids: Array) -> Array:
+        return self._nodes.take(ids % len(self._priorities))
+
     def _stream(self) -> Stream:
         return Stream.of(self._priorities, ring.slots(self.head, self.tail, len(self._priorities)))
 
@@ -201,6 +220,11 @@ class PrioritySelector(Selector):
             if end > self.tail:
                 kept = check_priorities(chunk[self.tail - end :], "priorities")
                 self.advance(self.head, end, kept, 0.0)
+
+
+def priority_bytes(items: int) -> int:
+    """What the priorities of so many items take, with their tree."""
+    return items * 8 + items * 72 // 7
 
 
 def new_selector(ranking: Ranking | None) -> Selector:
@@ -234,6 +258,12 @@ def mean_priorities(number: int, parts: Iterable[tuple[Array | None, Array | Non
             counts += rows
     means: Array = np.divide(sums, counts, out=np.full(number, np.nan), where=counts > 0)
     return means
+
+
+@kernel
+def combined_error(most: float, mean: float) -> float:
+    """One error for an item that has several: 0.9 times their maximum and 0.1 times their mean."""
+    return most - 0.1 * (most - mean)
 
 
 @kernel
@@ -343,8 +373,7 @@ def _update(
         tally[row, 1] += (error - tally[row, 1]) / tally[row, 2]
     largest = 0.0
     for row in range(items):
-        most, mean = tally[row, 0], tally[row, 1]
-        priority = max(most - 0.1 * (most - mean) + eps, _LEAST_PRIORITY)
+        priority = max(combined_error(tally[row, 0], tally[row, 1]) + eps, _LEAST_PRIORITY)
         priorities[slots[row]], nodes[slots[row]] = priority, _mass(priority, alpha)
         largest = max(largest, priority)
     tree.refresh(nodes, levels, slots[:items])

@@ -23,7 +23,7 @@ from .data import Array
 from .errors import reading
 from .stream import Dump, Stream, raw_bytes
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 """Of states and snapshots. Raise it with any change that older releases would misread."""
 
 Path = str | os.PathLike[str]

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from . import ring
 from .data import Array
 from .kernel import kernel
 from .memory import allocate
@@ -11,85 +10,123 @@ from .stream import Dump, Stream
 Lengths = Array | None
 """How many positions each of some items takes. None means one each."""
 
+_ITEM, _START = range(2)
+
 
 class Spans:
-    """Consecutive runs of positions, one for each of the newest `capacity` items.
+    """Consecutive runs of positions for the items held. An item with no positions costs nothing.
 
-    While every item has taken exactly one position, an item's id is its position and nothing
-    is stored. After that, a ring holds where each item starts.
+    While every item has taken exactly one position, an item's id is its position and nothing is
+    stored. After that there is an entry (id, first position) for each item that has positions,
+    and a last one (`items`, `tail`). Looking an item up is O(1) if no item has been skipped,
+    and otherwise a binary search.
     """
 
-    def __init__(self, capacity: int, items: int = 0) -> None:
-        """Start after `items` items that took no positions."""
+    def __init__(self, items: int = 0, tail: int = 0) -> None:
+        """Start with nothing held, after `items` items that took `tail` positions."""
+        self.oldest = items
+        """The first item that is held and has positions, or `items` if there is none."""
         self.items = items
-        self.tail = 0
-        self._size = capacity + 1
-        self._starts = allocate((self._size,), np.int64) if items else None
-        self.one_each = not items
+        self.tail = tail
+        self.one_each = items == tail == 0
+        self._entries = np.array([[items, tail]], np.int64)
+        self._low = self._high = 0  # The entries in use, both ends included.
 
-    def start(self, item: int, coming: Lengths = None) -> int:
-        """Where `item` starts, or will start once items of lengths `coming` are appended."""
-        ahead = item - self.items
-        if ahead > 0:
-            return self.tail + (ahead if coming is None else int(coming[:ahead].sum()))
-        return item if self._starts is None else self._starts.item(item % self._size)
+    def __len__(self) -> int:
+        """The items held that have positions."""
+        return self.items - self.oldest if self.one_each else self._high - self._low
 
-    def first_from(self, position: int, head: int, coming: Lengths = None) -> int:
-        """The first item, from `head` on, that starts at or after `position`."""
-        ahead = position - self.tail
-        if ahead > 0:
-            if coming is None:
-                return self.items + ahead
-            return self.items + 1 + int(coming.cumsum().searchsorted(ahead))
-        if self._starts is None:
-            return max(head, position)
-        return _scan(self._starts, head, position)
+    def start(self, item: int) -> int:
+        """The first position of the items from `item` on."""
+        if item >= self.items:
+            return self.tail
+        if self.one_each:
+            return item
+        return int(self._entries.item(_find(self._entries, self._low, self._high, item), _START))
 
-    def append(self, count: int, lengths: Lengths) -> None:
-        """Add `count` items."""
-        if self._starts is None:
-            if lengths is None or (lengths == 1).all():
-                self.items = self.tail = self.tail + count
-                return
-            self._starts, self.one_each = allocate((self._size,), np.int64), False
-            first = max(0, self.items + 1 - self._size)
-            ring.write(self._starts, first, np.arange(first, self.items + 1))
-        lengths = np.ones(count, np.int64) if lengths is None else lengths
-        self.tail = _append(self._starts, self.items, self.tail, lengths)
-        self.items += count
+    def first_from(self, position: int) -> int:
+        """The first item held that starts at or after `position`, or `items` if none does."""
+        if self.one_each:
+            return max(self.oldest, min(position, self.items))
+        return _scan(self._entries, self._low, self._high, position)
 
     def bounds(self, ids: Array) -> tuple[Array, Array]:
         """Where each item starts, and how many positions it takes."""
-        if self._starts is None:
-            return ids, np.ones(len(ids), np.int64)
-        return _bounds(self._starts, ids)
+        if self.one_each:
+            return ids, (ids < self.items).astype(np.int64)
+        return _bounds(self._entries, self._low, self._high, ids)
 
-    def dump(self, head: int) -> Dump:
-        if self._starts is None:
+    def taking(self) -> Array:
+        """The ids of the items held that have positions."""
+        return self._held()[:-1, _ITEM].copy()
+
+    def append(self, first: int, count: int, lengths: Lengths) -> None:
+        """Add `count` items with ids from `first` on. Any that were skipped take no positions."""
+        if self.one_each and first == self.items and (lengths is None or (lengths == 1).all()):
+            self.items = self.tail = first + count
+            return
+        if self.one_each or self._high + count >= len(self._entries):
+            self._use(self._held(), count)
+        lengths = np.ones(count, np.int64) if lengths is None else lengths
+        self._high, self.tail = _append(self._entries, self._high, first, lengths)
+        self.items, self.oldest = first + count, self._entries.item(self._low, _ITEM)
+
+    def evict(self, head: int) -> None:
+        """Forget the items before `head`."""
+        if self.one_each:
+            self.oldest = min(head, self.items)
+        else:
+            self._low = _find(self._entries, self._low, self._high, head)
+            self.oldest = self._entries.item(self._low, _ITEM)
+
+    def trim(self) -> None:
+        """Give back the memory of evicted items' entries."""
+        if not self.one_each:
+            self._use(self._held(), 0)
+
+    def dump(self, head: int, tail: int) -> Dump:
+        """The spans of items `head` to `tail`, in the shortest of three forms."""
+        if self.one_each and self.items == tail:
             return {}
-        return {"starts": Stream.of(self._starts, ring.slots(head, self.items + 1, self._size))}
+        entries = self._held()
+        dump = {"starts": Stream.of(entries[:, _START])}
+        return (
+            dump if len(self) == tail - head else dump | {"items": Stream.of(entries[:-1, _ITEM])}
+        )
 
     @classmethod
-    def restored(cls, dump: Dump, capacity: int, head: int, tail: int) -> "Spans":
-        """The spans of items `head` to `tail`, or of the newest `capacity` of them."""
-        spans = cls(capacity)
-        spans.items = spans.tail = tail
+    def restored(cls, dump: Dump, head: int, tail: int) -> "Spans":
+        """The spans that a dump has for the items `head` to `tail`."""
+        spans = cls()
+        spans.oldest, spans.items, spans.tail = head, tail, tail
         if "starts" in dump:
-            starts = stored_starts(dump, head, tail)
-            spans._starts, spans.tail = allocate((spans._size,), np.int64), int(starts[-1])
-            spans.one_each = False
-            ring.write(spans._starts, head, starts)
+            ids = dump["items"] if "items" in dump else Stream.of(np.arange(head, tail))
+            ids = np.append(ids.expect(np.int64, len(ids)).read(), tail)
+            starts = dump["starts"].expect(np.int64, len(ids)).read()
+            lengths = np.diff(starts)
+            if starts[0] < 0 or (lengths < 0).any() or (np.diff(ids, prepend=head - 1) < 1).any():
+                raise ValueError("items overlap")
+            spans._use(np.column_stack([ids, starts])[np.append(lengths > 0, True)], 0)
+            spans.oldest, spans.tail = spans._entries.item(0, _ITEM), starts.item(-1)
         return spans
 
+    def _held(self) -> Array:
+        if self.one_each:
+            return np.arange(self.oldest, self.items + 1)[:, None].repeat(2, axis=1)
+        return self._entries[self._low : self._high + 1]
 
-def stored_starts(dump: Dump, head: int, tail: int) -> Array:
-    """Where each of the items `head` to `tail` starts in a dump, and where the last one ends."""
-    if "starts" not in dump:
-        return np.arange(head, tail + 1)
-    starts: Array = dump["starts"].expect(np.int64, tail + 1 - head).read()
-    if starts[0] < 0 or (starts[1:] < starts[:-1]).any():
-        raise ValueError("items overlap")
-    return starts
+    def _use(self, held: Array, room: int) -> None:
+        """Put `held` into a new array, with `room` for more entries and a quarter to spare."""
+        entries = allocate(((len(held) + room) * 5 // 4 + 64, 2), np.int64)
+        entries[: len(held)] = held
+        self._entries, self._low, self._high, self.one_each = entries, 0, len(held) - 1, False
+
+
+def positions_of(count: int, lengths: Lengths) -> int:
+    """How many positions the first `count` of some items take, which may be none of them."""
+    if count <= 0:
+        return 0
+    return count if lengths is None else int(lengths[:count].sum())
 
 
 @kernel
@@ -105,25 +142,46 @@ def expand(starts: Array, lengths: Array) -> Array:
 
 
 @kernel
-def _scan(starts: Array, item: int, position: int) -> int:
-    while starts[item % len(starts)] < position:
-        item += 1
-    return item
+def _find(entries: Array, low: int, high: int, item: int) -> int:
+    """The first entry whose id is at least `item`, or else the last one."""
+    # Ids rise by at least one an entry, so the entry is near both ends' guesses. Where no id
+    # has been skipped, the two guesses are the same.
+    first = min(high, max(low, high - (entries[high, _ITEM] - item)))
+    last = max(first, min(high, low + (item - entries[low, _ITEM])))
+    while first < last:
+        middle = (first + last) // 2
+        if entries[middle, _ITEM] < item:
+            first = middle + 1
+        else:
+            last = middle
+    return int(first)
 
 
 @kernel
-def _append(starts: Array, item: int, position: int, lengths: Array) -> int:
-    for length in lengths:
-        item += 1
-        position += length
-        starts[item % len(starts)] = position
-    return position
+def _scan(entries: Array, low: int, high: int, position: int) -> int:
+    while low < high and entries[low, _START] < position:
+        low += 1
+    return int(entries[low, _ITEM])
 
 
 @kernel
-def _bounds(starts: Array, ids: Array) -> tuple[Array, Array]:
-    first, lengths = np.empty_like(ids), np.empty_like(ids)
+def _append(entries: Array, high: int, first: int, lengths: Array) -> tuple[int, int]:
+    position = entries[high, _START]
+    for i in range(len(lengths)):
+        if lengths[i]:
+            entries[high, _ITEM], entries[high, _START] = first + i, position
+            position += lengths[i]
+            high += 1
+    entries[high, _ITEM], entries[high, _START] = first + len(lengths), position
+    return high, position
+
+
+@kernel
+def _bounds(entries: Array, low: int, high: int, ids: Array) -> tuple[Array, Array]:
+    starts, lengths = np.empty_like(ids), np.zeros_like(ids)
     for i in range(len(ids)):
-        first[i] = starts[ids[i] % len(starts)]
-        lengths[i] = starts[(ids[i] + 1) % len(starts)] - first[i]
-    return first, lengths
+        entry = _find(entries, low, high, ids[i])
+        starts[i] = entries[entry, _START]
+        if entry < high and entries[entry, _ITEM] == ids[i]:
+            lengths[i] = entries[entry + 1, _START] - starts[i]
+    return starts, lengths

@@ -1,16 +1,15 @@
 """The table: items that are stored, evicted and drawn as one."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Container, Hashable, Mapping
 from typing import NamedTuple
-
-import numpy as np
 
 from . import ring
 from .column import NO_SLOTS
 from .data import Array, Data
+from .group import Group
 from .rows import Rows, StagedRows
 from .selector import Ranking, Selector, new_selector
-from .spans import Lengths, Spans, expand
+from .spans import Lengths, Spans, positions_of
 from .storage import Storage
 from .stream import Dump
 
@@ -36,33 +35,14 @@ class Items(NamedTuple):
     priorities: Array | None = None
 
 
-class Group:
-    """Rows that share their columns, such as one policy's, and the items they belong to."""
-
-    def __init__(self, rows: Rows, spans: Spans, selector: Selector) -> None:
-        self.rows = rows
-        self.spans = spans
-        self.selector = selector
-        """Draws single rows. Its ids are their positions."""
-
-    @property
-    def nbytes(self) -> int:
-        return self.rows.nbytes + self.selector.nbytes
-
-    def locate(self, ids: Array) -> tuple[Array, Lengths]:
-        """The positions of the rows of items `ids`, and how many each has."""
-        if self.spans.one_each:
-            return ids, None
-        starts, lengths = self.spans.bounds(ids)
-        return expand(starts, lengths), lengths
-
-
 class StagedItems(NamedTuple):
     """Items that have passed every check, and the id that will be the oldest."""
 
     items: Items
     head: int
     groups: dict[Hashable, tuple[Group, StagedRows]]
+    losing: dict[Hashable, Group]
+    """The groups that hold rows of items before `head`."""
 
 
 class Table:
@@ -70,6 +50,7 @@ class Table:
 
     A step is whatever the front counts: a row, an env step of all policies, a whole game.
     Adding is amortised O(rows added), plus O(log capacity) an item where they are ranked.
+    A group's memory follows its rows, and one that loses its last row is retired.
 
     Args:
         capacity: The steps that may be held.
@@ -94,7 +75,9 @@ class Table:
         self.capacity = capacity
         self.selector = new_selector(ranking)
         self.groups: dict[Hashable, Group] = {}
-        self.clock = Spans(capacity)
+        self.retired: dict[Hashable, Selector] = {}
+        """All that is kept of a group with no rows left: its counters, so that no id is reused."""
+        self.clock = Spans()
         """Maps items to steps, so its tail is the number of steps ever added."""
         self._storage = storage
         self._label = label
@@ -111,11 +94,35 @@ class Table:
 
     @property
     def nbytes(self) -> int:
-        return sum(group.nbytes for group in self.groups.values()) + self.selector.nbytes
+        return sum(map(self.bytes_of, self.groups))
+
+    def row_selector(self, key: Hashable) -> Selector | None:
+        """The selector of a group's rows, retired or not. None if there never was such a group."""
+        return self.groups[key].selector if key in self.groups else self.retired.get(key)
+
+    def bytes_of(self, key: Hashable) -> int:
+        """What a group takes, with an equal share of the items' priorities."""
+        return self.groups[key].nbytes + self.selector.nbytes // len(self.groups)
+
+    def read(
+        self, ids: Array, keys: Container[Hashable] | None = None
+    ) -> dict[Hashable, tuple[Data, Lengths]]:
+        """The rows that each group, or each of `keys`, has in the items `ids`, and their counts.
+
+        With no ids, retired groups are listed too, without columns.
+        """
+        found: dict[Hashable, tuple[Data, Lengths]] = {}
+        for key, group in self.groups.items():
+            if keys is None or key in keys:
+                positions, lengths = group.locate(ids)
+                found[key] = group.rows.read(positions), lengths
+        return found if len(ids) else found | {key: ({}, None) for key in self.retired}
 
     def add(self, items: Items) -> None:
-        """Stage and commit."""
-        self.commit(self.stage(items))
+        """Stage, commit and tidy."""
+        staged = self.stage(items)
+        self.commit(staged)
+        self.tidy(staged)
 
     def add_rows(
         self, key: Hashable, data: Data, count: int, priorities: Array | None = None
@@ -129,73 +136,82 @@ class Table:
         rows, spans = group.rows, group.spans
         rows.commit(rows.stage(data, count, rows.size))
         tail = clock.items = clock.tail = spans.items = spans.tail = group.selector.tail = rows.tail
-        head = rows.head = group.selector.head = max(rows.head, tail - self.capacity)
+        head = max(rows.head, tail - self.capacity)
+        clock.oldest = spans.oldest = rows.head = group.selector.head = head
         self.selector.advance(head, tail, priorities)
 
     def stage(self, items: Items) -> StagedItems:
         """Check new items and make room for them. Nothing that can be seen is changed."""
         number, parts, steps, _ = items
-        if not self.groups and parts:
+        if parts and not self.groups and not self.retired:
             self._reserve([part.data for part in parts.values()], False)
             if not self._row_per_step:
                 # While a ring grows for the last time, the one before it is an eighth as large.
-                scale = 1.125 / (number if steps is None else steps.sum())
+                scale = 1.125 / positions_of(number, steps)
                 self._storage.forecast(
                     self.capacity, [(p.data, p.rows * scale) for p in parts.values()]
                 )
-        end = self.clock.tail + number
-        if steps is not None:
-            end = self.clock.tail + int(steps.sum())
-            if end - self.clock.tail > self.capacity and steps.max() > self.capacity:
-                raise ValueError(
-                    f"{', '.join(map(self._label, parts))}: an item of {steps.max()} steps is "
-                    f"longer than the capacity, {self.capacity}"
-                )
-        head = self.clock.first_from(end - self.capacity, self.selector.head, steps)
+        added = positions_of(number, steps)
+        if steps is not None and added > self.capacity and steps.max() > self.capacity:
+            raise ValueError(
+                f"{', '.join(map(self._label, parts))}: an item of {steps.max()} steps is "
+                f"longer than the capacity, {self.capacity}"
+            )
+        head = self.clock.first_from(self.clock.tail + added - self.capacity)
+        if (excess := added - self.capacity) > 0:  # Some of the new items go at once.
+            head += excess if steps is None else 1 + int(steps.cumsum().searchsorted(excess))
         groups = {}
         for key, part in parts.items():
-            group = self.groups.get(key) or self._new_group(key, self.selector.tail)
-            size = self.capacity if self._row_per_step else group.rows.size
-            if not self._row_per_step:
-                needed = group.rows.tail + part.rows - group.spans.start(head, part.lengths)
-                if needed > size or not size:
-                    held = max(1, end - self.clock.start(head, steps))
-                    size = ring.room(max(needed, 1), -(-needed * self.capacity // held), size)
+            group = self.groups.get(key) or self._new_group(key)
+            size = self.capacity if self._row_per_step else self._size(group, part, items, head)
             groups[key] = group, group.rows.stage(part.data, part.rows, size)
-        return StagedItems(items, head, groups)
+        losing = {key: group for key, group in self.groups.items() if group.spans.oldest < head}
+        return StagedItems(items, head, groups, losing)
 
     def commit(self, staged: StagedItems) -> None:
-        """Store staged items, and evict the oldest to make room."""
-        (number, parts, steps, priorities), head, groups = staged
+        """Store staged items, and evict the oldest to make room. `tidy` should follow."""
+        (number, parts, steps, priorities), head, groups, losing = staged
+        first = self.selector.tail
         for key, (group, staged_rows) in groups.items():
             self.groups[key] = group
+            self.retired.pop(key, None)
             group.rows.commit(staged_rows)
-        for key, group in self.groups.items():
-            part, rows = parts.get(key), group.rows
-            group.spans.append(number, np.zeros(number, np.int64) if part is None else part.lengths)
-            rows.head = group.spans.start(head)
-            if self._row_ranking:
-                group.selector.reserve(rows.size)
-            group.selector.advance(rows.head, rows.tail, part and part.priorities)
-        self.clock.append(number, steps)
-        self.selector.advance(head, self.selector.tail + number, priorities)
+            group.spans.append(first, number, parts[key].lengths)
+            group.selector.resize(group.rows.size)
+            _evict(group, head, parts[key].priorities)
+        for key, group in losing.items():
+            if key not in groups:
+                _evict(group, head, None)
+        self.clock.append(first, number, steps)
+        self.clock.evict(head)
+        self.selector.advance(head, first + number, priorities)
+
+    def tidy(self, staged: StagedItems) -> None:
+        """After a commit, give back what evicted rows took, and retire groups that have none."""
+        if self._row_per_step:
+            return
+        for key in staged.losing | staged.groups:
+            group = self.groups[key]
+            if not len(group.rows):
+                group.rows.release()
+                group.selector.resize(0)
+                self.retired[key] = self.groups.pop(key).selector
+            elif key in staged.losing:
+                group.trim()
+
+    def release(self) -> None:
+        """Let go of the frames that this table shares with others. It is not used again."""
+        for group in self.groups.values():
+            group.rows.release()
 
     def dump(self) -> Dump:
-        head = self.selector.head
-        groups = [
-            {
-                "key": key,
-                "spans": group.spans.dump(head),
-                "selector": group.selector.dump(),
-                "rows": group.rows.dump(),
-            }
-            for key, group in self.groups.items()
-        ]
+        ids = self.selector.head, self.selector.tail
         return {
             "capacity": self.capacity,
             "selector": self.selector.dump(),
-            "clock": self.clock.dump(head),
-            "groups": groups,
+            "clock": self.clock.dump(*ids),
+            "groups": [{"key": key, **group.dump(*ids)} for key, group in self.groups.items()],
+            "retired": [{"key": key, "selector": s.dump()} for key, s in self.retired.items()],
         }
 
     def restore(self, dump: Dump) -> None:
@@ -203,37 +219,82 @@ class Table:
         first, tail = int(dump["selector"]["head"]), int(dump["selector"]["tail"])
         if not 0 <= first <= tail:
             raise ValueError("the items' ids are out of order")
-        self.clock = Spans.restored(dump["clock"], self.capacity, first, tail)
-        oldest = max(first, tail - self.capacity)
-        head = self.clock.first_from(self.clock.tail - self.capacity, oldest)
+        self.clock = Spans.restored(dump["clock"], first, tail)
+        if len(self.clock) != tail - first:
+            raise ValueError("an item has no steps")
+        head = self.clock.first_from(self.clock.tail - self.capacity)
         if head == tail > first:
             raise ValueError(f"the newest item is longer than the capacity, {self.capacity}")
+        self.clock.evict(head)
+        for node in dump.get("retired", ()):  # Format 1 has them among the groups.
+            self._restore_retired(node)
         for node in dump["groups"]:
-            group = self.groups[node["key"]] = self._new_group(node["key"], 0)
-            group.spans = Spans.restored(node["spans"], self.capacity, first, tail)
-            if group.spans.tail != node["rows"]["tail"]:
-                raise ValueError(f"{group.rows.label}: the rows do not match the items")
-            start = group.spans.start(head)
-            # The same size puts rows in the same slots, so that the same draws follow.
-            size = node["rows"]["size"] * self.capacity // dump["capacity"]
-            size = self.capacity if self._row_per_step else max(size, group.spans.tail - start, 1)
-            group.rows.restore(node["rows"], start, size)
-            group.selector.reserve(size)
-            _restore_selector(group.selector, node["selector"], start, group.rows.tail)
+            spans = Spans.restored(node["spans"], first, tail)
+            if spans.tail != node["rows"]["tail"]:
+                raise ValueError(f"{self._label(node['key'])}: the rows do not match the items")
+            spans.evict(head)
+            if len(spans) or self._row_per_step:
+                # The same size puts rows in the same slots, so that the same draws follow.
+                size = node["rows"]["size"] * self.capacity // dump["capacity"]
+                self._restore_group(node, spans, size)
+            else:
+                self._restore_retired(node)
         if self.groups:
             self._reserve([group.rows.read(NO_SLOTS) for group in self.groups.values()], True)
         _restore_selector(self.selector, dump["selector"], head, tail)
+
+    def _restore_group(self, node: Dump, spans: Spans, size: int) -> None:
+        group = self.groups[node["key"]] = self._new_group(node["key"])
+        group.spans, start = spans, spans.start(spans.oldest)
+        size = self.capacity if self._row_per_step else max(size, spans.tail - start)
+        group.rows.restore(node["rows"], start, size)
+        group.selector.resize(size)
+        _restore_selector(group.selector, node["selector"], start, group.rows.tail)
+
+    def _restore_retired(self, node: Dump) -> None:
+        selector = self.retired[node["key"]] = new_selector(self._row_ranking)
+        rows = int(node["selector"]["tail"])
+        _restore_selector(selector, node["selector"], rows, rows)
+
+    def _size(self, group: Group, part: Part, items: Items, head: int) -> int:
+        """The size of a group's ring once it has taken `part`, and `head` is the oldest item."""
+        rows, first = group.rows, self.selector.tail
+        start = group.spans.start(head) + positions_of(head - first, part.lengths)
+        needed = max(1, rows.tail + part.rows - start)
+        if needed <= rows.size:
+            return rows.size
+
+        def steps_from(item: int) -> int:
+            end = self.clock.tail + positions_of(items.number, items.steps)
+            return max(1, end - self.clock.start(item) - positions_of(item - first, items.steps))
+
+        held, own = steps_from(head), steps_from(max(head, group.spans.oldest))
+        # A newcomer may be taking the table over, or may be gone soon. So its ring only doubles.
+        step = 2 if 2 * own < held else 8
+        return ring.room(needed, -(-needed * self.capacity // own), rows.size, step)
 
     def _reserve(self, kinds: list[Data], allocated: bool) -> None:
         """A step takes at least one row of the lightest of `kinds`."""
         self._storage.check_room(
             self.capacity, [min(kinds, key=self._storage.row_bytes)], allocated
         )
-        self.selector.reserve(self.capacity)
+        self.selector.resize(self.capacity)
 
-    def _new_group(self, key: Hashable, items: int) -> Group:
+    def _new_group(self, key: Hashable) -> Group:
+        """A group with no rows yet. If it was retired, its positions go on from where they were."""
+        selector = self.retired[key] if key in self.retired else new_selector(self._row_ranking)
         rows = Rows(self._storage, self._label(key))
-        return Group(rows, Spans(self.capacity, items), new_selector(self._row_ranking))
+        rows.head = rows.tail = selector.tail
+        return Group(rows, Spans(self.selector.tail, rows.tail), selector, self.clock)
+
+
+def _evict(group: Group, head: int, new_priorities: Array | None) -> None:
+    """Evict a group's rows of the items before `head`, and let its selector draw the new ones."""
+    rows, spans = group.rows, group.spans
+    if spans.oldest < head:
+        rows.head = spans.start(head)
+        spans.evict(head)
+    group.selector.advance(rows.head, rows.tail, new_priorities)
 
 
 def _restore_selector(selector: Selector, dump: Dump, head: int, tail: int) -> None:

@@ -11,6 +11,8 @@ from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 
 from ..core.data import Array, Data, as_values, leaves, objects, select
 from ..core.errors import located
+from ..plugin.modules import StoredModules
+from .env_steps import env_steps
 
 OUTPUT = "extra_model_outputs/"
 """Starts the name of the column that holds an extra model output."""
@@ -48,17 +50,15 @@ def label(module: Hashable) -> str:
     return f"module {module!r}"
 
 
-def read_chunks(episodes: Any) -> list[Chunk]:
-    """What `add` was given: an episode or a list of them."""
+def read_chunks(episodes: Any, stored: StoredModules) -> list[Chunk]:
+    """What `add` was given, an episode or a list of them, less the agents that are not stored."""
     chunks = []
     for episode in episodes if isinstance(episodes, list | tuple) else [episodes]:
         if isinstance(episode, SingleAgentEpisode):
-            pieces = [_piece(episode, episode.agent_id, episode.module_id, None)]
+            agents, whole = [(episode, episode.agent_id, episode.module_id)], None
         elif isinstance(episode, MultiAgentEpisode):
-            pieces = [
-                _piece(own, agent, _module_of(episode, agent), episode)
-                for agent, own in episode.agent_episodes.items()
-            ]
+            pairs, whole = episode.agent_episodes.items(), episode
+            agents = [(own, agent, _module_of(episode, agent)) for agent, own in pairs]
         elif isinstance(episode, SampleBatch | MultiAgentBatch):
             raise ValueError(
                 "this buffer stores episodes, but got a batch, as RLlib's old API stack makes "
@@ -67,6 +67,11 @@ def read_chunks(episodes: Any) -> list[Chunk]:
             )
         else:
             raise ValueError(f"expected episodes, got {type(episode).__name__}")
+        pieces = []
+        for own, agent, module in agents:
+            home = stored.home_of(DEFAULT_MODULE_ID if module is None else module)
+            if home is not None:
+                pieces.append(_piece(own, agent, home, whole))
         chunks.append(Chunk(episode.id_, max(0, len(episode)), episode.is_done, pieces))
     return chunks
 
@@ -80,7 +85,6 @@ def _module_of(episode: MultiAgentEpisode, agent: Hashable) -> Hashable:
 
 
 def _piece(own: SingleAgentEpisode, agent: Any, module: Any, whole: Any) -> Piece:
-    module = DEFAULT_MODULE_ID if module is None else module
     rows, data, end = len(own), Data(), Data()
     if rows:
         try:
@@ -89,9 +93,9 @@ def _piece(own: SingleAgentEpisode, agent: Any, module: Any, whole: Any) -> Piec
             raise located(label(module), error) from None
     ending = TERMINATED * bool(own.is_terminated) + TRUNCATED * bool(own.is_truncated)
     regular = whole is None or rows in (0, len(whole))
-    env_steps = np.arange(rows) if regular else _env_steps(whole, agent, rows)
+    steps = np.arange(rows) if regular else env_steps(whole, agent, rows)
     spaces = own.observation_space, own.action_space
-    return Piece(module, agent, own.t_started, rows, data, end, ending, env_steps, spaces)
+    return Piece(module, agent, own.t_started, rows, data, end, ending, steps, spaces)
 
 
 def _columns(own: SingleAgentEpisode, rows: int) -> tuple[Data, Data]:
@@ -136,29 +140,3 @@ def _stacked(items: list[Any]) -> Any:
             return {key: _stacked([item[key] for item in items]) for key in first}
         return tuple(_stacked(list(member)) for member in zip(*items, strict=True))
     return as_values(items)
-
-
-def _env_steps(episode: MultiAgentEpisode, agent: Hashable, rows: int) -> Array:
-    """The env steps in which an agent that skips some got each next observation.
-
-    RLlib's record has one entry an env step. Only its end can be trusted to line up, because an
-    agent that joins in a later chunk gets entries for the whole episode.
-    """
-    record = episode.env_t_to_agent_t.get(agent)
-    seen = [entry != episode.SKIP_ENV_TS_TAG for entry in record.data] if record else []
-    if any(seen) and _ended_unobserved(episode.agent_episodes[agent]):
-        # Such an ending is entered twice: as a skip, and then as a step.
-        last = len(seen) - 1 - seen[::-1].index(True)
-        if last and not seen[last - 1]:
-            del seen[last - 1]
-    steps = np.flatnonzero(seen)[-rows:] + len(episode) - len(seen)
-    if len(steps) < rows:
-        steps = np.arange(len(episode) - rows, len(episode))
-    return np.maximum(steps, 0)
-
-
-def _ended_unobserved(own: SingleAgentEpisode) -> bool:
-    """Whether RLlib repeated the last observation, for want of one from the env."""
-    if not own.is_terminated:
-        return False
-    return all(np.array_equal(*pair) for pair in leaves(_newest("obs", own.observations, 2)))

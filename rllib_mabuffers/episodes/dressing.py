@@ -36,7 +36,7 @@ def episodes(
             episode.t_started, episode.t = t, t + length
             episode.is_terminated = bool(ending & TERMINATED)
             episode.is_truncated = bool(ending & TRUNCATED)
-            episode.agent_id = store.agents[owner]
+            episode.agent_id = store.owners.agents[owner]
             episode.module_id = episode.multi_agent_episode_id = None
             if episode.agent_id is not None or module != DEFAULT_MODULE_ID:
                 shared_id = f"{serial}_step_{draw}" if request.synchronized else episode.id_

@@ -8,24 +8,29 @@ import numpy as np
 from ray.rllib.core import DEFAULT_AGENT_ID
 
 from ..core.data import Array
+from ..core.owners import ROWS_SAMPLED
 from ..core.runs import EPISODE, ITEM, OWNER, RUN, T
 from .sampling import Drawn
 from .store import Store
 
 _CHANGES = ("steps_added", "episodes_added", "steps_evicted", "episodes_evicted")
+_NOTHING = (0, 0, 0, 0)
 
 
 class Metrics:
     """Gives the arguments of RLlib's `_update_add_metrics` and `_update_sample_metrics`.
 
     Keys are strings, or the algorithm could not be saved. Counts cover the time since the
-    last report; what is counted per sample describes the latest one.
+    last report; what is counted per sample describes the latest one. A report names the agents
+    and modules that have rows, and the modules that had some at the last report.
     """
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._reported = self._totals()
-        self._sampled: Counter[tuple[str, str]] = Counter()
+        self._env_reported = self._env_totals()
+        self._reported = {module: store.totals(module) for module in store.runs_added}
+        self._held = list(store.runs)
+        self._sampled: Counter[Hashable] = Counter()
         self._latest: dict[Hashable, Drawn] = {}
 
     def count(self, sample: dict[Hashable, Drawn]) -> None:
@@ -37,48 +42,38 @@ class Metrics:
             for module, drawn in sample.items()
         }
         for module, drawn in sample.items():
-            steps = np.bincount(drawn.about[:, OWNER], drawn.lengths)
-            for owner in np.flatnonzero(steps).tolist():
-                self._sampled["agent", self._agent(owner)] += int(steps[owner])
-                self._sampled["module", str(module)] += int(steps[owner])
+            self._sampled[module] += int(drawn.lengths.sum())
+            by_owner = np.bincount(drawn.about[:, OWNER], drawn.lengths).astype(np.int64)
+            self._store.owners.counts[: len(by_owner), ROWS_SAMPLED] += by_owner
 
-    def _agent(self, owner: int) -> str:
-        agent = self._store.agents[owner]
-        return str(DEFAULT_AGENT_ID if agent is None else agent)
+    def report(self) -> tuple[dict[str, Any], dict[str, Any] | None]:
+        """The arguments for adding, and those for sampling if there has been a sample."""
+        store = self._store
+        agents: dict[str, Array] = {}
+        for agent, counts in store.owners.take_counts().items():
+            agents[_name(agent)] = agents.get(_name(agent), 0) + np.array(counts)
+        modules = {}
+        for module in dict.fromkeys([*self._held, *store.runs]):
+            before, self._reported[module] = self._reported.get(module), store.totals(module)
+            modules[str(module)] = np.subtract(self._reported[module], before or _NOTHING)
+        self._held = list(store.runs)
+        before, self._env_reported = self._env_reported, self._env_totals()
+        adding: dict[str, Any] = {}
+        for index, change in enumerate(_CHANGES):
+            count = self._env_reported[index] - before[index]
+            adding["num_" + change.replace("steps", "env_steps")] = count
+            for kind, changes in (("agent", agents), ("module", modules)):
+                adding[f"{kind}_to_num_{change}"] = {n: int(c[index]) for n, c in changes.items()}
+        sampled = {name: int(c[ROWS_SAMPLED]) for name, c in agents.items() if c[ROWS_SAMPLED]}
+        return adding, self._of_sampling(sampled) if self._latest else None
 
-    def _totals(self) -> Counter[tuple[str, str, str]]:
-        store, totals = self._store, Counter[tuple[str, str, str]]()
-        for (module, owner), rows in store.rows_added.items():
-            evicted = store.runs[module].evicted[owner].tolist()
-            counts = (rows, store.runs_added[module, owner], *evicted)
-            for change, count in zip(_CHANGES, counts, strict=True):
-                totals["agent", self._agent(owner), change] += count
-                totals["module", str(module), change] += count
+    def _env_totals(self) -> tuple[int, int, int, int]:
+        store = self._store
         evicted = store.table.selector.head, store.episodes_added - store.episodes
-        for change, count in zip(
-            _CHANGES, (store.steps_added, store.episodes_added, *evicted), strict=True
-        ):
-            totals["env", "", change] = count
-        return totals
+        return store.steps_added, store.episodes_added, *evicted
 
-    def of_adding(self) -> dict[str, Any]:
-        totals, before = self._totals(), self._reported
-        self._reported = totals
-        report: dict[str, Any] = {
-            f"{kind}_to_num_{change}": {} for kind in ("agent", "module") for change in _CHANGES
-        }
-        for (kind, name, change), total in totals.items():
-            count = total - before[kind, name, change]
-            if kind == "env":
-                report["num_" + change.replace("steps", "env_steps")] = count
-            else:
-                report[f"{kind}_to_num_{change}"][name] = count
-        return report
-
-    def of_sampling(self) -> dict[str, Any] | None:
-        sampled, latest = self._sampled, self._latest
-        if not latest:
-            return None
+    def _of_sampling(self, by_agent: dict[str, int]) -> dict[str, Any]:
+        by_module, latest = {str(m): steps for m, steps in self._sampled.items()}, self._latest
         self._sampled, self._latest = Counter(), {}
         links, about, n_step = (
             np.concatenate(arrays)
@@ -90,19 +85,20 @@ class Metrics:
         runs = links[:, RUN] * len(latest) + modules
         steps = runs + (links[:, T] << 32)
         report: dict[str, Any] = {
-            "num_env_steps_sampled": sum(n for (k, _), n in sampled.items() if k == "module"),
+            "num_env_steps_sampled": sum(by_module.values()),
             "num_episodes_per_sample": len(np.unique(about[:, EPISODE])),
             "num_env_steps_per_sample": len(np.unique(links[:, ITEM])),
             "sampled_n_step": float(n_step.mean()),
             "num_resamples": 0,
         }
-        owners = about[:, OWNER]
+        # An agent that has left since the sample is not in `by_agent`, nor is its number's heir.
+        owners, agents = about[:, OWNER], self._store.owners.agents
+        names = {_name(agents[owner]): owner for owner in np.unique(owners).tolist()}
         selections = {
-            "agent": {self._agent(owner): owners == owner for owner in np.unique(owners).tolist()},
+            "agent": {name: owners == owner for name, owner in names.items() if name in by_agent},
             "module": {str(module): modules == index for index, module in enumerate(latest)},
         }
-        for kind, chosen in selections.items():
-            counts = {name: count for (k, name), count in sampled.items() if k == kind}
+        for (kind, chosen), counts in zip(selections.items(), (by_agent, by_module), strict=True):
             zeros = dict.fromkeys(counts, 0)
             figures = {
                 "num_steps_sampled": counts,
@@ -113,6 +109,10 @@ class Metrics:
             }
             report |= {f"{kind}_to_{figure}": values for figure, values in figures.items()}
         return report
+
+
+def _name(agent: Hashable) -> str:
+    return str(DEFAULT_AGENT_ID if agent is None else agent)
 
 
 def _distinct(values: Array, chosen: dict[str, Array]) -> dict[str, int]:

@@ -72,6 +72,8 @@ class MultiAgentPrioritizedEpisodeReplayBuffer(
     def _in_latest(self, module: Hashable, errors: Any) -> tuple[Array, Any]:
         """The ids that go with errors for the latest sample, in whichever shape they come."""
         if module not in self._latest:
+            if module in self._store.table.retired:  # So id 0 is evicted, like all of its own.
+                return np.zeros(len(np.atleast_1d(errors)), np.int64), errors
             raise ValueError("there is no sample to update; call sample first")
         ids, lengths = self._latest[module]
         if ids.ndim == 2 and np.ndim(errors) == 1:
@@ -83,7 +85,8 @@ class MultiAgentPrioritizedEpisodeReplayBuffer(
 
     def _draw(self, request: Request, num_learners: int) -> dict[Hashable, Drawn]:
         sample = super()._draw(request, num_learners)
-        self._reports.clear()
+        self._reports.samples += 1
+        self._latest = {m: own for m, own in self._latest.items() if m in self._store.runs}
         if num_learners > 1 and sample:
             everything = np.concatenate([drawn.lengths for drawn in sample.values()])
             entries, piece_lengths = dealt(everything.tolist(), num_learners)

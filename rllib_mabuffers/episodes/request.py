@@ -30,6 +30,7 @@ class Request:
     modules: list[Hashable] | None
     infos: bool
     outputs: bool
+    ids: bool
     to_numpy: bool
 
 
@@ -44,6 +45,7 @@ def parse(
     beta: Any = None,
     include_infos: bool = False,
     include_extra_model_outputs: bool = False,
+    include_ids: bool = False,
     replay_mode: Any = None,
     modules_to_sample: Iterable[Hashable] | None = None,
     lookback: Any = 0,
@@ -69,8 +71,6 @@ def parse(
         raise ValueError(f"n_step must be 1 when sequences are sampled, got {n_step!r}")
     elif burn_in >= length:
         raise ValueError(f"min_batch_length_T must be less than {length}, got {burn_in}")
-    if isinstance(modules_to_sample, str):
-        modules_to_sample = [modules_to_sample]
     return Request(
         count=options.integer("num_items", defaults["batch_size_B"] if count is None else count, 0),
         length=length,
@@ -80,9 +80,10 @@ def parse(
         gamma=options.number("gamma", gamma),
         beta=defaults["beta"] if beta is None else options.schedule("beta", beta),
         synchronized=is_synchronized(replay_mode or defaults["replay_mode"]),
-        modules=list(modules_to_sample) if modules_to_sample else None,
+        modules=options.optional_ids("modules_to_sample", modules_to_sample),
         infos=include_infos,
         outputs=include_extra_model_outputs,
+        ids=options.flag("include_ids", include_ids),
         to_numpy=to_numpy,
     )
 

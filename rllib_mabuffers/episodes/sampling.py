@@ -1,4 +1,4 @@
-"""Draws rows, and reads the transitions or sequences around them as columns."""
+"""Reads the transitions or sequences around drawn rows, as columns."""
 
 from collections.abc import Hashable
 from typing import Any, NamedTuple
@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..core import windows
-from ..core.data import Array, Data, map_leaves, select, spread
+from ..core.data import Array, Data, map_leaves, objects, select, spread
 from ..core.rows import Rows
-from ..core.runs import ABOUT, ENDING, ITEM, LINKS, RUN
-from .chunks import OUTPUT, TERMINATED, TRUNCATED, label
+from ..core.runs import ABOUT, ENDING, EPISODE, LINKS, OWNER, RUN, T
+from .chunks import OUTPUT, TERMINATED, TRUNCATED
+from .picking import Picks, pick, sequences
 from .request import Request
 from .store import Store
 
 STATE_OUT = OUTPUT + "state_out"
-_ROUNDS = 10  # Of redrawing sequences that are all burn-in. Each draws twice as many.
 
 
 class Drawn(NamedTuple):
@@ -40,53 +40,24 @@ def draw(
     store: Store, request: Request, rng: np.random.Generator, beta: float
 ) -> dict[Hashable, Drawn]:
     """A sample for each module that has rows."""
-    groups = store.table.groups
-    for module in request.modules or ():
-        if groups and module not in groups:
-            raise ValueError(f"unknown {label(module)}; the known modules are {list(groups)}")
-    modules = [m for m, g in groups.items() if len(g.rows) and m in (request.modules or groups)]
-    if request.synchronized and modules:
-        count = -(-request.count // max(1, request.length))
-        steps, step_weights = store.table.selector.draw(rng, count, beta)
-    sample = {}
-    for module in modules:
-        if request.synchronized:
-            positions, lengths = groups[module].locate(steps)
-            draws = np.arange(len(steps)).repeat(1 if lengths is None else lengths)
-            picks = positions, step_weights[draws], draws
-        else:
-            positions, weights = _draw_rows(store, module, request, rng, beta)
-            picks = positions, weights, np.arange(len(positions))
-        read = _sequences if request.length else _transitions
-        if len(positions) and len((drawn := read(store, module, request, rng, *picks)).ids):
+    sample, read = {}, _sequences if request.length else _transitions
+    for module, picks in pick(store, request, rng, beta):
+        if len(picks.rows) and len((drawn := read(store, module, request, rng, picks)).ids):
+            if request.ids:
+                drawn.data.update(_identities(store, drawn, request))
             sample[module] = drawn
     return sample
 
 
-def _draw_rows(
-    store: Store, module: Hashable, request: Request, rng: np.random.Generator, beta: float
-) -> tuple[Array, Array]:
-    """`count` rows, or the starts of as many sequences as hold that many steps."""
-    group = store.table.groups[module]
-    if not request.length or not request.count:
-        return group.selector.draw(rng, request.count, beta)
-    rounds = []
-    for attempt in range(_ROUNDS):
-        starts, weights = group.selector.draw(
-            rng, -(-request.count // request.length) << attempt, beta
-        )
-        lengths = _grid(group.rows, request, starts)[1]
-        rounds.append((starts, weights, lengths * (lengths > request.burn_in)))
-        starts, weights, lengths = map(np.concatenate, zip(*rounds, strict=True))
-        if lengths.sum() >= request.count:
-            break
-    enough = 1 + lengths.cumsum().searchsorted(request.count)
-    return starts[:enough], weights[:enough]
-
-
-def _grid(rows: Rows, request: Request, starts: Array) -> tuple[Array, Array]:
-    shape = request.length, request.burn_in + 1, request.lookback
-    return windows.sequences(rows.array(LINKS), rows.head, starts, *shape)
+def _identities(store: Store, drawn: Drawn, request: Request) -> Data:
+    """Whose steps these are, as extra model outputs."""
+    agents = objects([store.owners.agents[owner] for owner in drawn.about[:, OWNER].tolist()])
+    ids = {"agent_id": agents, "t": drawn.links[:, T], "eps_id": drawn.about[:, EPISODE]}
+    if request.length:
+        offsets = np.arange(-request.lookback, request.length + 1)
+        ids = {name: values[:, None].repeat(len(offsets), axis=1) for name, values in ids.items()}
+        ids["t"] += offsets
+    return {OUTPUT + name: values.copy() for name, values in ids.items()}
 
 
 def _names(rows: Rows, request: Request) -> list[str]:
@@ -99,9 +70,9 @@ def _names(rows: Rows, request: Request) -> list[str]:
 
 
 def _transitions(
-    store: Store, module: Hashable, request: Request, rng: np.random.Generator,
-    starts: Array, weights: Array, draws: Array,
-) -> Drawn:  # fmt: skip
+    store: Store, module: Hashable, request: Request, rng: np.random.Generator, picks: Picks
+) -> Drawn:
+    starts, weights, draws, ids = picks
     rows, (low, high) = store.table.groups[module].rows, request.n_step
     horizons = np.full(len(starts), low)
     if high > low:
@@ -116,18 +87,15 @@ def _transitions(
     data |= {"new_obs": following["obs"], "rewards": returns, "n_step": steps}
     if request.infos:
         data["new_infos"] = following["infos"]
-    ids = links[:, ITEM].copy() if store.synchronized else starts.copy()
     return Drawn(data, ids, weights, links, about, np.ones(len(ids), np.int64), ending, draws)
 
 
 def _sequences(
-    store: Store, module: Hashable, request: Request, _rng: np.random.Generator,
-    drawn: Array, weights: Array, draws: Array,
-) -> Drawn:  # fmt: skip
+    store: Store, module: Hashable, request: Request, _rng: np.random.Generator, picks: Picks
+) -> Drawn:
     rows = store.table.groups[module].rows
-    grid, lengths = _grid(rows, request, drawn)
-    kept = lengths > request.burn_in
-    grid, lengths, drawn = grid[kept], lengths[kept], drawn[kept]
+    grid, lengths = sequences(rows, request, picks.rows)
+    grid, lengths, _, weights, draws, ids = (each[lengths > 0] for each in (grid, lengths, *picks))
     entries = np.arange(len(grid))
     ends = entries * grid.shape[1] + request.lookback + lengths
     after = grid.ravel()[ends]
@@ -140,8 +108,7 @@ def _sequences(
     for name, values in following.items():
         data[name] = _overlaid(data[name], ends, values)
     data = map_leaves(lambda leaf: leaf.reshape(*grid.shape, *leaf.shape[1:]), data)
-    ids = rows.read(drawn, [LINKS])[LINKS][:, ITEM] if store.synchronized else drawn
-    return Drawn(data, ids, weights[kept], links, about, lengths, ending, draws[kept])
+    return Drawn(data, ids, weights, links, about, lengths, ending, draws)
 
 
 def _following(

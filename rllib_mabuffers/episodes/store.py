@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..core.column import NO_SLOTS
+from ..core.data import Array
 from ..core.errors import located
-from ..core.runs import ABOUT, ENDING, Runs
+from ..core.owners import Owners
+from ..core.runs import ABOUT, ENDING, Runs, StagedRuns
 from ..core.selector import Ranking, mean_priorities
 from ..core.storage import Storage
 from ..core.stream import Dump, Stream
-from ..core.table import Items, Table
+from ..core.table import Items, StagedItems, Table
 from . import spaces
 from .arrivals import Arrivals
 from .chunks import Chunk, label
@@ -40,7 +42,6 @@ class _Plan:
         self.finished: list[int] = []
         self.endings: list[tuple[_OpenRun, int]] = []
         self.agents: dict[Hashable, int] = {}
-        self.added: list[tuple[Hashable, int, int, bool]] = []
         self.next_step = store.table.selector.tail
         self.next_episode = store.episodes_added
 
@@ -60,14 +61,13 @@ class Store:
         self.synchronized = synchronized
         self.runs: dict[Hashable, Runs] = {}
         self.spaces: dict[Hashable, tuple[Any, Any]] = {}
-        self.agents: list[Hashable] = []
-        """The agent ids that runs' owner numbers stand for. None is a single-agent episode's."""
+        """Like `runs`, for the modules that have rows."""
+        self.owners = Owners()
+        """The agent of a single-agent episode is None."""
         self.steps_added = self.episodes_added = 0
-        self.rows_added: Counter[tuple[Hashable, int]] = Counter()
-        """By module and owner, as is `runs_added`."""
-        self.runs_added: Counter[tuple[Hashable, int]] = Counter()
+        self.runs_added: Counter[Hashable] = Counter()
+        """For every module that has ever had rows."""
         self._ranked = ranking is not None
-        self._owners: dict[Hashable, int] = {}
         self._open: OrderedDict[Hashable, _OpenEpisode] = OrderedDict()
         self._finished: deque[int] = deque()  # Each finished episode's last env step.
 
@@ -75,6 +75,19 @@ class Store:
     def episodes(self) -> int:
         """How many episodes have a step here."""
         return len(self._open) + len(self._finished)
+
+    def check_known(self, module: Hashable) -> None:
+        """Refuse a module that has never had rows, unless no module has."""
+        if self.runs_added and module not in self.runs_added:
+            known = list(self.runs_added)
+            raise ValueError(f"unknown {label(module)}; the known modules are {known}")
+
+    def totals(self, module: Hashable) -> tuple[int, int, int, int]:
+        """A module's rows and runs ever added, and those of them that have been evicted."""
+        if (rows := self.table.row_selector(module)) is None:
+            return 0, 0, 0, 0
+        runs = self.runs_added[module]
+        return rows.tail, runs, rows.head, runs - len(self.runs.get(module, ()))
 
     def add(self, chunks: list[Chunk], weight_of: Callable[[Hashable], float | None]) -> None:
         """Store all of `chunks`, or nothing."""
@@ -97,19 +110,18 @@ class Store:
         for module, arrivals in plan.arrivals.items():
             staged_runs[module] = arrivals.stage(parts[module])
 
-        leaving = {}
-        for module, group in table.groups.items():
-            head = group.spans.start(min(staged.head, first))
-            leaving[module] = self.runs[module].leaving(group.rows, head)
+        leaving = {
+            module: self.runs[module].leaving(group.rows, group.spans.start(staged.head))
+            for module, group in staged.losing.items()
+        }
         table.commit(staged)
         self._commit(plan)
         self.steps_added += sum(chunk.steps for chunk in chunks)
-        for module, runs in self.runs.items():
-            gone = leaving.get(module, NO_SLOTS)
-            runs.commit(table.groups[module].rows, staged_runs.get(module), gone, len(self.agents))
+        self._link(staged_runs, leaving)
         for run, ending in plan.endings:
             self.runs[run.module].ends.array(ABOUT)[run.slot, ENDING] = ending
         self._forget_evicted()
+        self._tidy(staged)
 
     def _plan(self, chunk: Chunk, plan: _Plan) -> None:
         episode = plan.episodes.get(chunk.episode, self._open.get(chunk.episode))
@@ -138,10 +150,9 @@ class Store:
                 continue
             arrivals = self._arrivals(piece.module, plan)
             slot = run.slot if run and arrivals.continues(run.slot, piece) else None
-            owner = self._owners.get(piece.agent)
+            owner = self.owners.numbers.get(piece.agent)
             if owner is None:
-                owner = plan.agents.setdefault(piece.agent, len(self.agents) + len(plan.agents))
-            plan.added.append((piece.module, owner, piece.rows, slot is None))
+                owner = plan.agents.setdefault(piece.agent, self.owners.vacant(len(plan.agents)))
             own_steps = own_steps + plan.next_step
             slot = arrivals.append(piece, slot, own_steps, owner, episode.number)
             if not piece.ending:
@@ -171,17 +182,42 @@ class Store:
     def _commit(self, plan: _Plan) -> None:
         for module, arrivals in plan.arrivals.items():
             self.runs[module], self.spaces[module] = arrivals.runs, arrivals.spaces
+            self.runs_added[module] += arrivals.opened
         for episode_id, episode in plan.episodes.items():
             self._open.pop(episode_id, None)
             if episode is not None:
                 self._open[episode_id] = episode
-        for module, owner, rows, opens in plan.added:
-            self.rows_added[module, owner] += rows
-            self.runs_added[module, owner] += opens
         self._finished += plan.finished
-        self._owners |= plan.agents
-        self.agents += plan.agents
+        if plan.agents:
+            self.owners.admit(plan.agents)
         self.episodes_added = plan.next_episode
+
+    def _link(self, staged: dict[Hashable, StagedRuns], leaving: dict[Hashable, Array]) -> None:
+        """Bring the runs up to date with the rows that the table has stored and evicted."""
+        owners: set[int] = set()
+        for module in staged | leaving:
+            rows, gone = self.table.groups[module].rows, leaving.get(module, NO_SLOTS)
+            owners.update(
+                self.runs[module].commit(rows, staged.get(module), gone, self.owners.counts)
+            )
+        self.owners.forget_idle(owners)
+
+    def _tidy(self, staged: StagedItems) -> None:
+        """Give back what evicted rows and runs took."""
+        self.table.tidy(staged)
+        for module in staged.losing | staged.groups:
+            if module not in self.table.groups:
+                self.runs.pop(module).ends.release()
+                del self.spaces[module]
+            elif (slots := self.runs[module].trim(self.table.groups[module].rows)) is not None:
+                self._renumber(module, slots)
+
+    def _renumber(self, module: Hashable, slots: Array) -> None:
+        """Tell the running episodes the new slots of a module's runs."""
+        for episode in self._open.values():
+            for agent, run in episode.runs.items():
+                if run.module == module and run.last_step >= self.table.selector.head:
+                    episode.runs[agent] = run._replace(slot=slots.item(run.slot))
 
     def _forget_evicted(self) -> None:
         head = self.table.selector.head
@@ -206,30 +242,32 @@ class Store:
         return {
             "table": self.table.dump(),
             "modules": modules,
-            "agents": list(self.agents),
+            "agents": list(self.owners.agents),
             "running": running,
             "finished": Stream.of(np.array(self._finished, np.int64)),
             "steps_added": self.steps_added,
             "episodes_added": self.episodes_added,
-            "added": [[*key, rows, self.runs_added[key]] for key, rows in self.rows_added.items()],
+            "runs_added": [list(entry) for entry in self.runs_added.items()],
         }
 
     def restore(self, dump: Dump) -> None:
         """Fill this new store from a dump."""
         self.table.restore(dump["table"])
-        self.agents = list(dump["agents"])
-        self._owners = {agent: owner for owner, agent in enumerate(self.agents)}
+        agents = list(dump["agents"])
         nodes = {node["key"]: node for node in dump["modules"]}
         for module, group in self.table.groups.items():
             self.runs[module] = Runs(self.storage, label(module))
-            self.runs[module].restore(nodes[module]["runs"], group.rows, len(self.agents))
+            self.runs[module].restore(nodes[module]["runs"], group.rows, len(agents))
             observations, actions = map(spaces.decode, nodes[module]["spaces"])
             self.spaces[module] = observations, actions
+        owners = [runs.owners() for runs in self.runs.values()]
+        self.owners.restore(agents, np.concatenate([NO_SLOTS, *owners]))
         for episode_id, number, last_step, runs in dump["running"]:
             open_runs = {agent: _OpenRun(*fields) for agent, *fields in runs}
             self._open[episode_id] = _OpenEpisode(int(number), int(last_step), open_runs)
-        for module, owner, rows, opened in dump["added"]:
-            self.rows_added[module, owner], self.runs_added[module, owner] = rows, opened
+        # Format 1 has [module, owner, rows, runs] under "added".
+        for module, *_, opened in dump["runs_added" if "runs_added" in dump else "added"]:
+            self.runs_added[module] += int(opened)
         self._finished = deque(dump["finished"].read().tolist())
         self.steps_added, self.episodes_added = dump["steps_added"], dump["episodes_added"]
         self._forget_evicted()

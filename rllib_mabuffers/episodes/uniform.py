@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
@@ -16,11 +16,13 @@ from ..core.selector import Ranking, Selector
 from ..core.storage import Storage, storage_options
 from ..core.stream import Dump
 from ..plugin.learners import learners_of_caller
+from ..plugin.metrics import keep_only
+from ..plugin.modules import StoredModules
 from ..plugin.naming import AnswersToItsName
 from ..plugin.options import given_weight, priority_options, warn_of_unknown
 from ..plugin.sample_batches import make_batch
 from . import dressing, sampling
-from .chunks import label, read_chunks
+from .chunks import read_chunks
 from .metrics import Metrics
 from .request import Request, is_synchronized, parse
 from .store import Store
@@ -38,6 +40,8 @@ class MultiAgentEpisodeReplayBuffer(
         metrics_num_episodes_for_smoothing: The window of RLlib's mean metrics.
         replay_mode: "independent", or "synchronized" (also "lockstep") to draw the same env
             steps for all modules.
+        modules_to_store: Store only these modules' rows, and drop those of the others.
+        store_others_as: Store the other modules' rows as this module's instead.
         num_learners: How many learners share the episodes of a sample, which decides the order
             of their errors. By default it is that of the algorithm that builds the buffer.
         frame_stack: Observations are this many frames along their last axis; store each once.
@@ -65,6 +69,8 @@ class MultiAgentEpisodeReplayBuffer(
         batch_length_T: int = 1,
         metrics_num_episodes_for_smoothing: int = 100,
         replay_mode: Any = "independent",
+        modules_to_store: Iterable[Hashable] | None = None,
+        store_others_as: Hashable | None = None,
         num_learners: int | None = None,
         frame_stack: int | None = None,
         storage_dir: str | os.PathLike[str] | None = None,
@@ -78,11 +84,15 @@ class MultiAgentEpisodeReplayBuffer(
             window: options.integer(window, metrics_num_episodes_for_smoothing),
         }
         num_learners = options.optional_integer("num_learners", num_learners, 0)
+        self._stored = StoredModules.parse(
+            {"modules_to_store": modules_to_store, "store_others_as": store_others_as}
+        )
         settings = {
             "capacity": options.integer("capacity", capacity),
             "replay_mode": "synchronized" if is_synchronized(replay_mode) else "independent",
             "num_learners": learners_of_caller() if num_learners is None else num_learners,
             **shape,
+            **self._stored._asdict(),
             **storage_options({"frame_stack": frame_stack, "storage_dir": storage_dir}),
             **priority_options(1.0, kwargs),
         }
@@ -102,10 +112,12 @@ class MultiAgentEpisodeReplayBuffer(
         sets the new rows' priority: one number, or a dict of them by module. If anything is
         wrong a `ValueError` says what, and nothing is stored.
         """
-        chunks = read_chunks(episodes)
+        chunks = read_chunks(episodes, self._stored)
         weight = weight if self._prioritized else None
         with self._lock:
             self._store.add(chunks, lambda module: given_weight(weight, module))
+            if not self._store.runs_added:
+                self._stored.warn_if_none_came(self._store.steps_added, self._store.storage.warn)
 
     def sample(self, num_items: int | None = None, **kwargs: Any) -> list[SingleAgentEpisode]:
         """Draw, with replacement, `num_items` transitions for each module, as one-step episodes.
@@ -116,7 +128,8 @@ class MultiAgentEpisodeReplayBuffer(
             **kwargs: RLlib's: `n_step` (a number, or an inclusive range), `gamma`, `beta`,
                 `batch_length_T`, `lookback`, `min_batch_length_T` (the burn-in),
                 `include_infos`, `include_extra_model_outputs`, `replay_mode`,
-                `modules_to_sample` and `to_numpy`.
+                `modules_to_sample` and `to_numpy`. And `include_ids`, which adds each step's
+                `agent_id`, `t` and `eps_id`.
         """
         request = parse(self._settings, num_items, **kwargs)
         with self._lock:
@@ -147,50 +160,43 @@ class MultiAgentEpisodeReplayBuffer(
             return self._selector(policy_id).priorities()
 
     def stats(self, debug: bool = False) -> dict[str, Any]:
-        """Figures for each module under ``policy_<id>``. `debug` adds the priorities' spread."""
+        """The buffer's `fill`, and each module's figures under ``policy_<id>``.
+
+        `debug` adds the spread of the priorities.
+        """
         with self._lock:
             store = self._store
-            return {
-                f"policy_{module}": {
-                    "added_count": group.rows.tail,
-                    "sampled_count": self.sampled_timesteps_per_module[module],
-                    "est_size_bytes": group.nbytes + store.runs[module].ends.nbytes,
-                    "num_entries": len(group.rows),
-                    "fill": len(store.table) / self.capacity,
-                    **self._selector(module).health(debug),
-                }
-                for module, group in store.table.groups.items()
-            }
+            modules = {f"policy_{m}": self._module_stats(m, debug) for m in store.runs_added}
+            return {"fill": len(store.table) / self.capacity, **modules}
 
     def get_metrics(self) -> dict[str, Any]:
         """RLlib's replay metrics, for the time since the last call."""
         with self._lock:
-            self._update_add_metrics(**self._metrics.of_adding())
-            if (sampled := self._metrics.of_sampling()) is not None:
-                self._update_sample_metrics(**sampled)
+            adding, sampling = self._metrics.report()
+            self._update_add_metrics(**adding)
+            if sampling is not None:
+                self._update_sample_metrics(**sampling)
+            named = adding["agent_to_num_steps_added"] | adding["module_to_num_steps_added"]
+            keep_only(self.metrics.stats, named)
             metrics: dict[str, Any] = super().get_metrics()
         return metrics
 
     def get_module_ids(self) -> list[Hashable]:
         """The modules that have rows."""
         with self._lock:
-            return [m for m, group in self._store.table.groups.items() if len(group.rows)]
+            return list(self._store.table.groups)
 
     def get_num_timesteps(self, module_id: Hashable | None = None) -> int:
         """The env steps held, or one module's rows."""
         with self._lock:
             table = self._store.table
-            if module_id is None:
-                return len(table)
-            return len(table.groups[module_id].rows) if module_id in table.groups else 0
+            return len(table if module_id is None else table.row_selector(module_id) or ())
 
     def get_added_timesteps(self, module_id: Hashable | None = None) -> int:
         """The env steps ever added, or one module's rows."""
         with self._lock:
-            groups = self._store.table.groups
-            if module_id is None:
-                return self._store.steps_added
-            return groups[module_id].rows.tail if module_id in groups else 0
+            store = self._store
+            return store.steps_added if module_id is None else store.totals(module_id)[0]
 
     def get_sampled_timesteps(self, module_id: Hashable | None = None) -> int:
         """The steps ever asked for, or those that one module has given."""
@@ -206,7 +212,7 @@ class MultiAgentEpisodeReplayBuffer(
     def get_added_agent_timesteps(self) -> int:
         """The rows ever added, over all modules."""
         with self._lock:
-            return self._store.rows_added.total()
+            return sum(map(self.get_added_timesteps, self._store.runs_added))
 
     def get_num_episodes(self, module_id: Hashable | None = None) -> int:
         """The episodes that have a step here, or one module's agent episodes."""
@@ -220,7 +226,7 @@ class MultiAgentEpisodeReplayBuffer(
             store = self._store
             if module_id is None:
                 return store.episodes_added - store.episodes
-            return int(store.runs[module_id].evicted[:, 1].sum()) if module_id in store.runs else 0
+            return store.totals(module_id)[3]
 
     def _new_store(self) -> Store:
         settings = self._settings
@@ -228,16 +234,28 @@ class MultiAgentEpisodeReplayBuffer(
         storage = Storage(settings["frame_stack"], settings["storage_dir"])
         return Store(self.capacity, storage, ranking, settings["replay_mode"] == "synchronized")
 
+    def _module_stats(self, module: Hashable, debug: bool) -> dict[str, Any]:
+        store, table = self._store, self._store.table
+        held = module in table.groups
+        return {
+            "added_count": self.get_added_timesteps(module),
+            "sampled_count": self.sampled_timesteps_per_module[module],
+            "est_size_bytes": table.bytes_of(module) + store.runs[module].ends.nbytes
+            if held
+            else 0,
+            "num_entries": self.get_num_timesteps(module),
+            "fill": table.groups[module].steps / self.capacity if held else 0.0,
+            **self._selector(module).health(debug and held),
+        }
+
     def _selector(self, module: Hashable | None) -> Selector:
         """What holds a module's priorities."""
-        table = self._store.table
-        if module is None and (self._store.synchronized or len(table.groups) < 2):
-            module = next(iter(table.groups), None)
-        if table.groups and module not in table.groups:
-            raise ValueError(f"unknown {label(module)}; the known modules are {list(table.groups)}")
-        if self._store.synchronized or not table.groups:
-            return table.selector
-        return table.groups[module].selector
+        store = self._store
+        if module is None and (store.synchronized or len(store.runs_added) < 2):
+            module = next(iter(store.runs_added), None)
+        store.check_known(module)
+        rows = store.table.row_selector(module)
+        return store.table.selector if store.synchronized or rows is None else rows
 
     def _draw(self, request: Request, num_learners: int) -> dict[Hashable, sampling.Drawn]:
         beta = options.value_at(request.beta, self._store.steps_added)

@@ -7,11 +7,12 @@ import numpy as np
 
 from ..core import ring
 from ..core.data import Array, Data, leaves, map_leaves, objects, select
+from ..core.group import Group
 from ..core.kernel import kernel
 from ..core.selector import Ranking, Selector
 from ..core.storage import Storage
 from ..core.stream import Dump
-from ..core.table import Group, Items, Part, Table
+from ..core.table import Items, Part, Table
 from . import players, targets
 from .game import Game
 

@@ -1,11 +1,12 @@
 """How RLlib's learners take samples and give errors back."""
 
 import inspect
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from ray.rllib.policy.sample_batch import MultiAgentBatch
 from ray.rllib.utils.metrics import TD_ERROR_KEY
 from ray.rllib.utils.minibatch_utils import ShardEpisodesIterator
 from ray.rllib.utils.numpy import convert_to_numpy
@@ -14,14 +15,51 @@ from ..core.data import Array
 
 
 def take_td_errors(learner_results: Iterable[dict[Any, Any]]) -> dict[Hashable, Array]:
-    """Remove the TD errors from each learner's results, and join them module by module."""
+    """Remove the TD errors from each learner's results, and join them module by module.
+
+    A module that was once trained keeps its entry, which is empty if it was not in this batch.
+    """
     parts: dict[Hashable, list[Array]] = {}
     for result in learner_results:
         for module_id, metrics in result.items():
             if isinstance(metrics, dict) and TD_ERROR_KEY in metrics:
-                series = convert_to_numpy(metrics.pop(TD_ERROR_KEY).peek())
+                series = convert_to_numpy(metrics.pop(TD_ERROR_KEY).peek(compile=False))
                 parts.setdefault(module_id, []).extend(map(np.atleast_1d, series))
     return {module_id: np.concatenate(arrays) for module_id, arrays in parts.items() if arrays}
+
+
+def trained_modules(learner: Any) -> list[Hashable]:
+    """The modules whose rows `learner` may train on. It would throw the others' away."""
+    return _may_train(learner.should_module_be_updated, learner.module.keys())
+
+
+def trained_policies(worker: Any) -> list[Hashable]:
+    """The same on the old API stack, where the local worker learns."""
+    return _may_train(worker.is_policy_to_train or (lambda *_: True), worker.policy_map.keys())
+
+
+def _may_train(trains: Callable[[Any, Any], bool], ids: Iterable[Hashable]) -> list[Hashable]:
+    def may_train(module_id: Hashable) -> bool:
+        try:
+            return trains(module_id, _UndrawnBatch())
+        except _NeedsTheBatch:
+            return True
+
+    return list(filter(may_train, ids))
+
+
+class _NeedsTheBatch(Exception):
+    pass
+
+
+class _UndrawnBatch(MultiAgentBatch):
+    """Finds out whether a `policies_to_train` function looks at the batch that it is given."""
+
+    def __init__(self) -> None:
+        pass
+
+    def __getattr__(self, name: str) -> Any:
+        raise _NeedsTheBatch
 
 
 def columnar_is_same(config: Any) -> bool:

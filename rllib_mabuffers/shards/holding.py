@@ -97,7 +97,7 @@ class Holding:
                 source._sampled += int(fresh.steps.sum())
             drawn = Parcel.read(table, self._life, *table.selector.draw(buffer._rng, old, 1.0))
             source._sampled += int(drawn.steps.sum())
-            source._reports.clear()
+            source._reports.samples += 1
             draws[key] = Draw(fresh, drawn, table.selector.mass()[1])
         buffer.replay_timer.append(perf_counter() - start)
         return draws
@@ -110,6 +110,9 @@ class Holding:
         own = self._own(updates)
         self._buffer.update_priorities(own)
         self._stale_updates += _count(updates) - _count(own)
+
+    def discard(self, policy_id: Hashable) -> None:
+        self._buffer._discard(policy_id)
 
     def depart(self, ticket: str) -> Dump:
         """The outline of a dump, whose bytes `transfer` reads."""

@@ -29,11 +29,10 @@ class Parcel(NamedTuple):
 
     @classmethod
     def read(cls, table: Table, life: int, ids: Array, values: Array) -> "Parcel":
-        parts = {}
-        for policy_id, group in table.groups.items():
-            positions, lengths = group.locate(ids)
-            lengths = np.ones(len(ids), np.int64) if lengths is None else lengths
-            parts[policy_id] = group.rows.read(positions), lengths
+        parts = {
+            policy_id: (data, np.ones(len(ids), np.int64) if lengths is None else lengths)
+            for policy_id, (data, lengths) in table.read(ids).items()
+        }
         return cls(ids | life << ID_BITS, table.clock.bounds(ids)[1], values, parts)
 
     @classmethod

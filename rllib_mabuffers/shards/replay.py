@@ -4,7 +4,7 @@ import collections
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,9 @@ from .sampling import Order
 _DEFAULT_TYPE = "MultiAgentPrioritizedReplayBuffer"
 _SAVED_TYPES = (_DEFAULT_TYPE, "MultiAgentReplayBuffer", "MultiAgentMixInReplayBuffer")
 _SUMMED = ("added_count", "sampled_count", "est_size_bytes", "num_entries", "dropped_updates")
+
+_Choice = Callable[[list[Hashable]], Collection[Hashable]]
+"""From the tables that have items, to those that a sample is to come from."""
 
 
 def batch_buffer_class(kind: Any) -> Any:
@@ -128,19 +131,7 @@ class ShardedReplay(Buffer):
         number = options.integer("num_items", num_items, 0)
         beta = kwargs.get("beta")
         plan = self._options.beta if beta is None else options.schedule("beta", beta)
-        with self._lock:
-            while True:  # Until no shard is lost on the way.
-                statuses = self._survey()
-                orders = self._orders(statuses, number, policy_id)
-                if self._fill(orders):
-                    break
-            added = self._added(statuses) if isinstance(plan, list) else 0
-            batches, count = {}, 0
-            for order in orders.values():
-                served, steps = order.batches(options.value_at(plan, added))
-                batches.update(served)
-                count += steps
-        return MultiAgentBatch(batches, count)
+        return self._sample(number, plan, lambda known: self._chosen(known, policy_id))
 
     def update_priorities(self, prio_dict: Mapping[Hashable, tuple[Any, Any]]) -> None:
         """Set priorities from ``{policy_id: (batch_indexes, td_errors)}``.
@@ -214,6 +205,40 @@ class ShardedReplay(Buffer):
         """End the actors now, for every user. Otherwise they end with the last reference."""
         self._roster.close()
 
+    def _sample_for(self, policies: Collection[Hashable], number: int) -> MultiAgentBatch:
+        """As `sample`, for those of `policies` that have items."""
+        return self._sample(number, self._options.beta, lambda _: policies)
+
+    def _discard(self, policy_id: Hashable) -> None:
+        """Drop the items of a policy that is gone."""
+        with self._lock:
+            self._roster.call_all("discard", policy_id)
+            self._checked_layouts.clear()
+
+    def _sample(self, number: int, plan: options.Schedule, choose: _Choice) -> MultiAgentBatch:
+        with self._lock:
+            while True:  # Until no shard is lost on the way.
+                statuses = self._survey()
+                orders = self._orders(statuses, number, choose)
+                if self._fill(orders):
+                    break
+            added = self._added(statuses) if isinstance(plan, list) else 0
+            batches, count = {}, 0
+            for order in orders.values():
+                served, steps = order.batches(options.value_at(plan, added))
+                batches.update(served)
+                count += steps
+        return MultiAgentBatch(batches, count)
+
+    def _chosen(self, known: list[Hashable], policy_id: Hashable | None) -> list[Hashable]:
+        if policy_id is None or not known:
+            return known
+        if self._options.lockstep:
+            raise ValueError("policy_id cannot be given in lockstep mode")
+        if policy_id not in known:
+            raise ValueError(f"unknown {label(policy_id)}; the known policies are {known}")
+        return [policy_id]
+
     def _survey(self) -> dict[int, Status]:
         statuses: dict[int, Status] = self._roster.call_all("status")
         for index, status in statuses.items():
@@ -236,21 +261,14 @@ class ShardedReplay(Buffer):
             self._turn = (index + delivery.ends_turn) % len(roster)
 
     def _orders(
-        self, statuses: Mapping[int, Status], number: int, policy_id: Hashable | None
+        self, statuses: Mapping[int, Status], number: int, choose: _Choice
     ) -> dict[Hashable, Order]:
         tables: dict[Hashable, dict[int, Tally]] = collections.defaultdict(dict)
         for index, status in statuses.items():
             for key, tally in status.tables.items():
                 tables[key][index] = tally
-        if policy_id is not None and tables:
-            if self._options.lockstep:
-                raise ValueError("policy_id cannot be given in lockstep mode")
-            if policy_id not in tables:
-                known = list(tables)
-                raise ValueError(f"unknown {label(policy_id)}; the known policies are {known}")
-            tables = {policy_id: tables[policy_id]}
-        rules = (number, self._options, self._replay_ratio, self._rng)
-        orders = {key: Order(tallies, *rules) for key, tallies in tables.items()}
+        chosen, rules = choose(list(tables)), (number, self._options, self._replay_ratio, self._rng)
+        orders = {key: Order(tallies, *rules) for key, tallies in tables.items() if key in chosen}
         return {key: order for key, order in orders.items() if order.wanted}
 
     def _fill(self, orders: Mapping[Hashable, Order]) -> bool:

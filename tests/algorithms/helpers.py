@@ -3,9 +3,13 @@ import itertools
 
 import gymnasium as gym
 import numpy as np
+from gymnasium import spaces
 from ray.rllib.algorithms.dqn.torch.dqn_torch_learner import DQNTorchLearner
 from ray.rllib.env.multi_agent_env import MultiAgentEnv
 from ray.rllib.utils.metrics import TD_ERROR_KEY
+
+MASK = spaces.MultiBinary(4)
+SPACE = spaces.Dict(action_mask=MASK, obs=spaces.Box(0, 1, (2,)), state=spaces.Box(0, 1, (5,)))
 
 
 class Counting(MultiAgentEnv):
@@ -51,6 +55,31 @@ class Turns(MultiAgentEnv):
         over = self.moves == 6
         obs = {a: np.full(1, self.moves, np.float32) for a in self.agents if over or a != mover}
         return obs, {mover: 1.0, 1 - mover: 10.0}, {"__all__": over}, {"__all__": False}, {}
+
+
+class Strict(gym.Env):
+    """Allows one or two of four actions and raises on the others. None is allowed at the end."""
+
+    observation_space, action_space = SPACE, spaces.Discrete(4)
+
+    def __init__(self, config=None):
+        self.taken = set()
+
+    def observe(self):
+        self.mask = np.zeros(4, np.int8)
+        self.mask[self.np_random.integers(4, size=2)] = self.left > 0
+        seen = self.np_random.random(7, np.float32)
+        return {"action_mask": self.mask, "obs": seen[:2], "state": seen[2:]}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.left = 5
+        return self.observe(), {}
+
+    def step(self, action):
+        assert self.mask[action], "an illegal action"
+        self.left -= 1
+        return self.observe(), 1.0, False, not self.left, {}
 
 
 class EchoLearner(DQNTorchLearner):

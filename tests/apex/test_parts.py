@@ -13,6 +13,7 @@ from rllib_mabuffers.algorithms.apex_networks import learner_clock
 from rllib_mabuffers.algorithms.apex_transitions import Transitions
 from tests.apex.helpers import small, two_agents
 from tests.batches.helpers import P
+from tests.episodes.helpers import chunk
 
 
 def runner(config, index):
@@ -156,12 +157,33 @@ def test_agents_that_take_turns_keep_their_own_steps():
     ]  # fmt: skip
 
 
+@pytest.mark.parametrize("n_step", [1, 2])
+@pytest.mark.parametrize("end", ["terminated", "truncated"])
+def test_an_ending_that_arrives_without_a_step_is_kept(n_step, end):
+    transitions = Transitions(n_step, 1.0)
+    found = [transitions.of([part]).get(P) for part in (chunk(0, 3), chunk(3, 3, end=end))]
+    ended = np.concatenate([rows["terminateds"] for rows in found if rows]).tolist()
+    assert ended == [False] * (3 - n_step) + [end == "terminated"] * n_step
+
+
+def test_a_game_that_ends_without_a_step_of_an_agents_terminates_its_last():
+    episode = MultiAgentEpisode(agent_to_module_mapping_fn=lambda agent, _: agent)
+    episode.add_env_reset(observations={"a": 0, "b": 0})
+    acted = {"a": 0, "b": 0}
+    episode.add_env_step({"a": 1, "b": 1}, acted, acted)
+    rest, transitions = episode.cut(1), Transitions(1, 1.0)
+    rest.add_env_step({"a": 2}, acted, acted, terminateds={"__all__": True})
+    assert transitions.of([episode]) == {}
+    found = transitions.of([rest])
+    assert [found[agent]["terminateds"].tolist() for agent in "ab"] == [[False, True], [True]]
+
+
 def test_steps_of_an_episode_that_is_given_up_are_kept_and_rewards_are_clipped():
     transitions = Transitions(3, 1.0, clip_rewards=True)
-    chunk = SingleAgentEpisode(
+    given_up = SingleAgentEpisode(
         observations=[0, 1, 2], actions=[0, 0], rewards=[5, 7], len_lookback_buffer=0
     )
-    assert transitions.of([chunk]) == {}
+    assert transitions.of([given_up]) == {}
     rows = transitions.of([])[P]
     assert rows["rewards"].tolist() == [2, 1]
     assert not rows["terminateds"].any()

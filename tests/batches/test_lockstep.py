@@ -129,3 +129,22 @@ def test_lockstep_cannot_sample_one_policy():
     buffer.add(SampleBatch({"eps_id": [0], "t": [0]}))
     with pytest.raises(ValueError, match="lockstep"):
         buffer.sample(1, policy_id="default_policy")
+
+
+def test_errors_are_combined_across_a_later_sample():
+    buffer = prioritized(replay_mode="lockstep")
+    buffer.add(multi(a=steps([1]), b=steps([2])))
+    buffer.update_priorities({"a": ([0], [10.0])})
+    buffer.sample(1)
+    buffer.update_priorities({"b": ([0], [2.0])})
+    assert buffer.priorities() == pytest.approx([9.6])
+
+
+def test_a_policy_that_is_wholly_evicted_takes_no_room_and_may_come_back(tmp_path):
+    buffer = prioritized(500, replay_mode="lockstep", storage_dir=tmp_path)
+    for policy in [*range(20), 0]:
+        buffer.add(MultiAgentBatch({policy: steps(np.full((500, 100), policy))}, 500))
+    buffer.update_priorities({7: ([7 * 500], [1.0])})
+    assert [file.stat().st_size for file in tmp_path.iterdir()] == [500 * 400]
+    assert buffer.stats()["policy___all__"]["dropped_updates"] == 1
+    assert not buffer.sample(9)[0]["obs"].any()

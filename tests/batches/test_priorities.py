@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from ray.rllib.policy.sample_batch import MultiAgentBatch
 from scipy import stats
 
 from rllib_mabuffers import MultiAgentPrioritizedReplayBuffer, MultiAgentReplayBuffer
@@ -160,3 +161,10 @@ def test_beta_follows_its_schedule_unless_it_is_given():
     assert buffer.sample(50, beta=1)[P]["weights"].min() == 0.25
     buffer.add(steps([0, 1, 2], weights=[2, 2, 2]))
     assert buffer.sample(50)[P]["weights"].min() == 0.25
+
+
+def test_a_policys_own_table_anneals_beta_by_env_steps():
+    buffer = prioritized(beta=[[0, 0], [12, 1]])
+    buffer.add(MultiAgentBatch({P: steps(range(9), weights=[1, 4, 4] * 3)}, 3))
+    for batch in (buffer.sample(99)[P], buffer.replay_buffers[P].sample(99)):
+        assert batch["weights"].min() == pytest.approx(4**-0.25)

@@ -119,3 +119,12 @@ def test_no_transition_is_torn_by_other_threads():
         for job in [*(pool.submit(add, n) for n in (1, 2)), *(pool.submit(learn) for _ in "ab")]:
             job.result()
     assert buffer.get_added_timesteps() == 801
+
+
+def test_a_synchronized_step_combines_errors_across_a_later_sample():
+    buffer = prioritized(replay_mode="synchronized")
+    buffer.add(team([1, 1]))
+    buffer.update_priorities({"m0": ([0], [10.0])})
+    buffer.sample(1)
+    buffer.update_priorities({"m1": ([0], [2.0])})
+    assert buffer.priorities() == pytest.approx([9.6])

@@ -67,3 +67,31 @@ def test_errors_on_burn_in_and_padding_are_ignored(errors, expected):
     assert len(episode) == 4
     buffer.update_priorities(np.array(errors), "m0")
     assert buffer.priorities()[0] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("mode", ["independent", "synchronized"])
+def test_synchronized_sequences_start_at_one_env_step(mode):
+    buffer = prioritized(replay_mode=mode)
+    buffer.add(team([12, 5]))
+    draws = {}
+    request = {"batch_length_T": 6, "min_batch_length_T": 2, "replay_mode": "synchronized"}
+    for episode in buffer.sample(3000, **request):
+        draws.setdefault(episode.multi_agent_episode_id, []).append(episode)
+    assert {tuple((e.t_started, len(e)) for e in draw) for draw in draws.values()} == {
+        *(((t, 6), (t, 5 - t)) for t in range(3)),
+        *(((t, min(6, 12 - t)),) for t in range(3, 10)),
+    }
+
+
+@pytest.mark.parametrize("kind", CLASSES)
+@pytest.mark.parametrize("mode", ["independent", "synchronized"])
+def test_episodes_that_are_all_burn_in_do_not_crowd_out_the_others(kind, mode):
+    buffer = kind(replay_mode=mode, seed=0)
+    buffer.add([team([20]) for _ in range(50)], weight=1e-6)
+    buffer.add([team([3]) for _ in range(200)])
+    before = buffer.priorities()
+    batch = buffer.sample_batch(256, batch_length_T=8, min_batch_length_T=4)["m0"]
+    assert 256 <= batch["seq_lens"].sum() < 264
+    assert batch["seq_lens"].min() > 4
+    assert (batch["weights"][batch["loss_mask"]] == 1).all()
+    assert (buffer.priorities() == before).all()

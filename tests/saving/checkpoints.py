@@ -1,7 +1,7 @@
 """A small trained algorithm of every kind, whose checkpoints are kept as fixtures.
 
 `python -m tests.saving.checkpoints` writes those that the current format version lacks. The
-checkpoints name `policy_of` and the envs by their module paths, so those must stay where they are.
+checkpoints name the mappings and the envs by their module paths, so those must stay where they are.
 """
 
 from examples import local_ray
@@ -10,15 +10,28 @@ import json
 import shutil
 import tempfile
 
+from ray.rllib.core.rl_module.rl_module import RLModuleSpec
+
 from rllib_mabuffers import ApexDQNConfig, DQNConfig, SACConfig
 from rllib_mabuffers.core.snapshot import FORMAT_VERSION
 
-from ..algorithms.helpers import Turns, brief, old_stack, trained
+from ..algorithms.helpers import Strict, Turns, brief, old_stack, trained
 from .specimens import FIXTURES, as_plain
 
 
 def policy_of(agent, *_, **__):
     return f"p{agent}"
+
+
+def later_policy_of(agent, *_, **__):
+    return f"p{2 * agent}"
+
+
+def replace_second_player(algorithm):
+    spec = RLModuleSpec.from_module(algorithm.get_module("p1"))
+    algorithm.add_module("p2", spec, new_agent_to_module_mapping_fn=later_policy_of)
+    algorithm.remove_module("p1")
+    algorithm.train()
 
 
 def tiny(config, env):
@@ -36,6 +49,8 @@ def tiny(config, env):
 
 CONFIGS = {
     "dqn": lambda: tiny(DQNConfig(), Turns),
+    "dqn_masks": lambda: tiny(DQNConfig(), Strict),
+    "dqn_league": lambda: tiny(DQNConfig(), Turns),
     "dqn_old_stack": lambda: tiny(old_stack(DQNConfig()), "CartPole-v1"),
     "sac": lambda: tiny(SACConfig(), "Pendulum-v1"),
     "sac_old_stack": lambda: tiny(old_stack(SACConfig()), "Pendulum-v1"),
@@ -71,6 +86,8 @@ def write_fixtures():
     for name, config in CONFIGS.items():
         if not (directory / f"{name}.zip").exists():
             with trained(config(), 2) as (algorithm, _), tempfile.TemporaryDirectory() as scratch:
+                if name.endswith("league"):
+                    replace_second_player(algorithm)
                 algorithm.save(scratch)
                 shutil.make_archive(directory / name, "zip", scratch)
                 (directory / f"{name}.json").write_text(json.dumps(summary(algorithm)))

@@ -94,7 +94,7 @@ def test_foreign_files_are_named(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda m: m.update(format_version=2), "version 2, newer"),
+        (lambda m: m.update(format_version=99), "version 99, newer"),
         (lambda m: m.update({"class": "register"}), "not one of this package's buffers"),
         (lambda m: m.update({"class": "os.system"}), "not one of this package's buffers"),
         (lambda m: first_columns(m)["t"]["values"]["$array"][2].append(10**12), "damaged"),

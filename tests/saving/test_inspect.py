@@ -11,7 +11,7 @@ from ray.rllib.policy.sample_batch import MultiAgentBatch
 from rllib_mabuffers.cli import main
 
 from ..batches.helpers import prioritized, steps
-from .specimens import FIXTURES
+from .specimens import FIXTURES, SPECIMENS
 
 NAME = "red\x1b[31m\n$"
 
@@ -66,3 +66,20 @@ def test_the_installed_command_works_without_importing_ray(path):
     done = subprocess.run([*command, "inspect", path], capture_output=True, text=True, check=True)
     assert "MultiAgentPrioritizedReplayBuffer" in done.stdout
     assert not {"ray", "torch"} & {line.split()[-1] for line in done.stderr.splitlines()}
+
+
+@pytest.mark.parametrize(
+    "specimen", [s for s in SPECIMENS if s.kind.startswith("MultiAgent")], ids=lambda s: s.name
+)
+def test_inspect_and_stats_agree_on_bytes(specimen, tmp_path, capsys):
+    buffer = specimen.used()
+    buffer.save(tmp_path / "buffer")
+    main(["inspect", str(tmp_path / "buffer"), "--json"])
+    policies = json.loads(capsys.readouterr().out)["policies"]
+    sizes = {f"policy_{name}": policy["bytes"] for name, policy in policies.items()}
+    if specimen.name == "lockstep":
+        sizes = {"policy___all__": sum(sizes.values())}
+    stats = {name: own for name, own in buffer.stats().items() if name.startswith("policy_")}
+    assert sizes == {
+        name: own["est_size_bytes"] for name, own in stats.items() if own["num_entries"]
+    }
