@@ -71,6 +71,7 @@ def _spans(table: Dump, spans: Dump) -> Spans:
 
 def _policies(buffer: Dump) -> Iterator[tuple[Any, dict[str, Any], dict[str, Array]]]:
     """(id, figures, values) of each policy that has rows."""
+    waiting = {policy["key"]: policy["unfinished"] for policy in buffer.get("policies", ())}
     tables, modules = _tables(buffer), buffer.get("episodes", {}).get("modules", ())
     run_ends = {module["key"]: module["runs"]["ends"] for module in modules}
     sizes = Footprint([*(g["rows"] for t in tables for g in t["groups"]), *run_ends.values()])
@@ -80,6 +81,8 @@ def _policies(buffer: Dump) -> Iterator[tuple[Any, dict[str, Any], dict[str, Arr
         for group in groups:
             spans = _spans(table, group["spans"])
             rows = [group["rows"], *([run_ends[group["key"]]] if run_ends else [])]
+            episodes = waiting.get(group["key"], {}).get("episodes", ())
+            rows += [episode["rows"] for episode in episodes if episode["rows"]]
             figures = {
                 "rows": spans.tail - spans.start(spans.oldest),
                 "items": len(spans),

@@ -36,3 +36,33 @@ def test_it_works_where_no_cache_can_be_written(tmp_path):
 def test_every_public_name_can_be_imported():
     assert all(callable(getattr(rllib_mabuffers, name)) for name in rllib_mabuffers.__all__)
     assert not hasattr(rllib_mabuffers, "MultiAgentTypo")
+
+
+def test_a_kernels_cache_is_neither_stale_nor_fatal(tmp_path):
+    package = tmp_path / "rllib_mabuffers"
+    source = Path(rllib_mabuffers.__file__).parent
+    shutil.copytree(source, package, ignore=shutil.ignore_patterns("__pycache__"))
+
+    def run(prelude=""):
+        program = prelude + (
+            "from rllib_mabuffers.core import selector\n"
+            "print(selector._mass(2.0, 1.0), len(selector._mass.stats.cache_hits))\n"
+            "import numpy as np; from rllib_mabuffers.core import runs\n"
+            "counts = np.zeros((1, 6), int)\n"
+            "runs._evict(np.zeros((1, 4), int), counts, np.zeros(1, int), 0)\n"
+            "print(counts.argmax())"
+        )
+        done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True)
+        assert not done.returncode, done.stderr
+        return done.stdout.decode().split()
+
+    no_writing = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))\n"
+    assert run(no_writing) == run() == ["2.0", "0", "2"]
+    for pattern in ("*.nbc", "*.nbi"):
+        for cache in package.rglob(pattern):
+            cache.write_bytes(b"")
+        assert run() == ["2.0", "0", "2"]
+    assert run() == ["2.0", "1", "2"]
+    owners = package / "core" / "owners.py"  # The kernel takes a constant from this other file.
+    owners.write_text(owners.read_text() + "ROWS_EVICTED = 4\n")
+    assert run() == ["2.0", "0", "4"]

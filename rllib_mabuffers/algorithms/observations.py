@@ -32,12 +32,14 @@ class NetworkInput:
             raise ValueError(
                 f"{MASK} must have one entry for each action of {actions}, but it is {space[MASK]}"
             )
+        if actions.start:
+            raise ValueError(f"RLlib's DQN counts actions from 0, but the space is {actions}")
         self._names = [name for name in space if name not in _UNSEEN]
         self._leaves = tree.flatten([get_base_struct_from_space(space[n]) for n in self._names])
         if not self._leaves or not all(isinstance(s, _FLAT + _ONE_HOT) for s in self._leaves):
             raise ValueError(
-                f"besides {MASK} and state, the observation must have members that are Box, "
-                f"Discrete, MultiDiscrete or MultiBinary spaces, but it is {space}"
+                f"besides {MASK} and state, which the network never sees, the observation must "
+                f"have Box, Discrete, MultiDiscrete or MultiBinary members, but it is {space}"
             )
         (first, *others), width = self._leaves, sum(map(gym.spaces.flatdim, self._leaves))
         is_image = not others and _is_image(first, conv_filters)

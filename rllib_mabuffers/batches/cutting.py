@@ -4,17 +4,14 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from ..core.data import PRIVATE, Array, assign, map_leaves, select, spread
+from ..core.data import Array, assign, map_leaves, select, spread
 from ..core.errors import Warner
 from ..core.kernel import kernel
 from ..core.selector import mean_priorities
 from ..core.spans import Lengths, expand
 from ..core.table import Items, Part
-from .fragment import BEGINS, STATE_IN, Fragment, check_states, flat_column, row_weights
+from .fragment import BEGINS, REAL, STATE_IN, Fragment, check_states, flat_column, row_weights
 from .settings import Settings
-
-REAL = PRIVATE + "real"
-"""False in the zero rows that stand in for burn-in before a run's first step."""
 
 
 def run_begins(fragment: Fragment) -> Array:

@@ -6,8 +6,7 @@ from ray.rllib.policy.sample_batch import SampleBatch
 from ..core.data import Array, Data, map_leaves, select, spread
 from ..core.spans import Lengths, expand
 from ..plugin.sample_batches import make_batch
-from .cutting import REAL
-from .fragment import BEGINS, OFFSET, STATE_IN
+from .fragment import BEGINS, OFFSET, REAL, STATE_IN
 from .settings import Settings
 
 

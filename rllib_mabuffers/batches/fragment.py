@@ -25,7 +25,12 @@ BEGINS = PRIVATE + "begins"
 OFFSET = PRIVATE + "offset"
 """In lockstep, which of its item's env steps a row belongs to, where items have several."""
 
+REAL = PRIVATE + "real"
+"""False in the zero rows that stand in for burn-in before a run's first step."""
+
 STATE_IN = "state_in_"
+
+_RESERVED = frozenset({BEGINS, OFFSET, REAL})
 
 
 class Fragment(NamedTuple):
@@ -80,6 +85,8 @@ def _read(batch: SampleBatch, count: int, warn: Warner) -> Fragment:
     if batch.time_major:
         raise ValueError("the batch is time-major, expected one row a step")
     data = columns_of(batch)
+    if not _RESERVED.isdisjoint(data):
+        raise ValueError(f"column {min(_RESERVED & data.keys())!r} has a name that is reserved")
     states: Data = {}
     if "seq_lens" in data:
         seq_lens = _checked_seq_lens(data.pop("seq_lens"))
@@ -168,6 +175,10 @@ def flat_column(fragment: Fragment, name: str) -> Array | None:
 
 
 def row_weights(fragment: Fragment) -> Array | None:
-    """The `weights` column, unless it is absent or RLlib's placeholder of all ones."""
-    weights = flat_column(fragment, "weights")
-    return None if weights is None else informative(weights)
+    """The `weights` column as priorities, if it is not RLlib's placeholder of all ones.
+
+    A batch with `batch_indexes` is a sample, whose weights are importance weights instead.
+    """
+    if "weights" not in fragment.data or "batch_indexes" in fragment.data:
+        return None
+    return informative(flat_column(fragment, "weights"))

@@ -136,14 +136,14 @@ def _ranks(orders: list[list[_Episode]]) -> dict[_Episode, int]:
     """One order of arrival from each policy's, in which some episodes may be missing."""
     merged = list(dict.fromkeys(orders[0]))
     for order in orders[1:]:
-        known, unknown = set(merged), []
+        known, ahead_of = set(merged), {}
+        unknown: list[_Episode] = []
         for episode in dict.fromkeys(order):
             if episode not in known:
                 unknown.append(episode)
-            elif unknown:
-                place = merged.index(episode)
-                merged[place:place], unknown = unknown, []
-        merged += unknown
+            else:
+                ahead_of[episode], unknown = unknown, []
+        merged = [each for last in merged for each in (*ahead_of.get(last, ()), last)] + unknown
     return {episode: rank for rank, episode in enumerate(merged)}
 
 

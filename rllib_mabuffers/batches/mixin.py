@@ -65,7 +65,7 @@ class MultiAgentMixInReplayBuffer(
     def last_added_batches(self) -> dict[Hashable, list[Any]]:
         """A copy of each policy's fresh items, oldest first, as one batch each."""
         fresh = collections.defaultdict(list)
-        with self._lock:
+        with self._guard.lock:
             for key, source in self.replay_buffers.items():
                 for item in self._fresh(source):
                     batches, steps = source._read(Picks(np.array([item]), np.ones(1)))
@@ -81,11 +81,11 @@ class MultiAgentMixInReplayBuffer(
         self._served = {key: b._table.selector.tail for key, b in self.replay_buffers.items()}
 
     def sample(
-        self, num_items: int, policy_id: Hashable | None = None, **kwargs: Any
+        self, num_items: int, policy_id: Hashable | None = None, beta: Any = None, **kwargs: Any
     ) -> MultiAgentBatch:
         """Up to `num_items` items for each policy, mixed by `replay_ratio`."""
-        with self._lock:
-            batch = super().sample(num_items, policy_id, **kwargs)
+        with self._guard:
+            batch = super().sample(num_items, policy_id, beta, **kwargs)
             self._empty_samples += bool(not batch.count and num_items and len(self))
             if self._empty_samples == _EMPTY_SAMPLES:
                 self._storage_rules.warn(
@@ -123,7 +123,7 @@ class MultiAgentMixInReplayBuffer(
         return picks
 
     def _dump(self) -> Dump:
-        fresh = {key: list(self._fresh(source)) for key, source in self.replay_buffers.items()}
+        fresh = {key: self._fresh(source) for key, source in self.replay_buffers.items()}
         return super()._dump() | {"last_added_batches": fresh}
 
     def _restore(self, dump: Dump) -> Callable[[], None]:

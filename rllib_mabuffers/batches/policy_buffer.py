@@ -1,6 +1,5 @@
 """One policy's table, or in lockstep that of all policies, and how it is sampled."""
 
-import threading
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,6 +11,7 @@ from ..core import options
 from ..core.data import Array
 from ..core.draws import draw_enough
 from ..core.errors import located
+from ..core.guard import Guard
 from ..core.reports import Reports
 from ..core.selector import check_priorities
 from ..core.storage import Storage
@@ -35,7 +35,7 @@ class Picks(NamedTuple):
 class Shared:
     """What the tables of one buffer have in common."""
 
-    lock: threading.RLock
+    guard: Guard
     rng: np.random.Generator
     env_steps: int = 0
     """Those ever added, which a schedule of beta follows."""
@@ -52,7 +52,7 @@ class PolicyBuffer:
     def __init__(self, key: Hashable, settings: Settings, storage: Storage, shared: Shared) -> None:
         self.capacity = settings.capacity
         self._key, self._settings, self._shared = key, settings, shared
-        self._lock, self._rng = shared.lock, shared.rng
+        self._guard, self._rng = shared.guard, shared.rng
         self._ranked = settings.ranking is not None
         self._padded = settings.storage_unit == "sequences"
         self._table = Table(
@@ -62,7 +62,7 @@ class PolicyBuffer:
             ranking=settings.ranking,
             row_per_step=not settings.lockstep,
         )
-        self._unfinished = Unfinished({})
+        self._unfinished = Unfinished(self.capacity)
         self._reports = Reports()
         self._sampled = 0
 
@@ -73,11 +73,12 @@ class PolicyBuffer:
     def _next_idx(self) -> int:
         return self._table.selector.tail % self.capacity
 
-    def sample(self, num_items: int, beta: float | None = None, **_: Any) -> Any:
+    def sample(self, num_items: int, beta: float | None = None, **unknown: Any) -> Any:
         """`num_items` items: a `SampleBatch`, or in lockstep a `MultiAgentBatch`."""
-        with self._lock:
+        options.warn_of_unknown("sample", unknown, ["num_items", "beta"])
+        with self._guard.lock:
             plan = self._settings.beta if beta is None else options.schedule("beta", beta)
-            number = options.integer("num_items", num_items, 0) if len(self) else 0
+            number = options.count("num_items", num_items, 0) if len(self) else 0
             picks = self._draw(number, options.value_at(plan, self._shared.env_steps))
             batches, steps = self._serve(picks)
         if self._settings.lockstep:
@@ -86,20 +87,20 @@ class PolicyBuffer:
 
     def update_priorities(self, idxes: Any, priorities: Any) -> None:
         """Set priorities as they are given, with no eps added."""
-        with self._lock:
+        with self._guard.lock:
             ids, values = self._check_update(self._key, idxes, priorities)
             self._table.selector.update(ids, check_priorities(values, "priorities"), eps=0.0)
 
     def stats(self, debug: bool = False) -> dict[str, Any]:
         """RLlib's figures, and some more. `debug` adds the spread of the priorities."""
-        with self._lock:
+        with self._guard.lock:
             table = self._table
             return {
                 "added_count": table.clock.tail,
                 "added_count_wrapped": table.clock.tail % self.capacity,
                 "eviction_started": table.clock.tail >= self.capacity,
                 "sampled_count": self._sampled,
-                "est_size_bytes": table.nbytes,
+                "est_size_bytes": table.nbytes + self._unfinished.nbytes,
                 "num_entries": len(table),
                 "fill": table.steps / self.capacity,
                 "dropped_episodes": self._unfinished.dropped,
@@ -108,7 +109,7 @@ class PolicyBuffer:
 
     def get_state(self) -> dict[str, Any]:
         """This part of the buffer's state."""
-        with self._lock:
+        with self._guard.lock:
             state: dict[str, Any] = freeze(self._dump())
         return state
 
@@ -211,6 +212,6 @@ class PolicyBuffer:
 
     def _restore(self, dump: Dump) -> None:
         self._table.restore(dump["table"])
-        self._unfinished = Unfinished.restored(dump["unfinished"])
+        self._unfinished.restore(dump["unfinished"])
         self._reports = Reports.restored(dump["reports"], self._table.selector.tail)
         self._sampled = int(dump["sampled"])

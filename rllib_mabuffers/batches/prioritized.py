@@ -72,7 +72,8 @@ class MultiAgentPrioritizedReplayBuffer(
         """
         if not hasattr(prio_dict, "items"):
             raise ValueError("expected {policy_id: (batch_indexes, td_errors)}")
-        with self._lock:
+        # One table's update is one call of a kernel, which no signal handler can come between.
+        with self._guard if len(prio_dict) > 1 or self._options.lockstep else self._guard.lock:
             start, updates = perf_counter(), {}
             for policy_id, update in prio_dict.items():
                 try:

@@ -7,8 +7,7 @@ import numpy as np
 
 from ..core.errors import Warner
 from ..core.table import Items, Part
-from .cutting import REAL
-from .fragment import BEGINS, as_multi_agent, label, read_fragments
+from .fragment import BEGINS, REAL, as_multi_agent, label, read_fragments
 from .lockstep import cut_lockstep
 from .settings import ALL_POLICIES, Settings
 

@@ -6,9 +6,10 @@ from functools import cached_property
 from typing import Any
 
 from ..core import options
+from ..core.guard import Guard
 from ..core.selector import Ranking
 from ..core.storage import Storage, storage_options
-from ..plugin.options import priority_options, warn_of_unknown
+from ..plugin.options import priority_options, warn_of_idle_priorities, warn_of_unknown
 
 ALL_POLICIES = "__all__"
 _UNITS = ("timesteps", "sequences", "episodes", "fragments")
@@ -47,14 +48,14 @@ class Settings:
     def single_steps(self) -> bool:
         return self.storage_unit == "timesteps" and self.replay_sequence_length == 1
 
-    def new_storage(self) -> Storage:
-        return Storage(self.frame_stack, self.storage_dir)
+    def new_storage(self, guard: Guard) -> Storage:
+        return Storage(self.frame_stack, self.storage_dir, guard)
 
     def as_arguments(self) -> dict[str, Any]:
         return asdict(self)
 
 
-def parse(owner: str, given: Mapping[str, Any], prioritized: bool) -> Settings:
+def parse(owner: str, given: dict[str, Any], prioritized: bool) -> Settings:
     """Check all of a constructor's arguments."""
     warn_of_unknown(owner, given, [*Settings.__annotations__, "num_shards", "seed"])
     underlying = given["underlying_buffer_config"] or {}
@@ -64,7 +65,9 @@ def parse(owner: str, given: Mapping[str, Any], prioritized: bool) -> Settings:
     num_shards = options.integer("num_shards", given["num_shards"])
     if capacity < num_shards:
         raise ValueError(f"capacity must be at least num_shards, {num_shards}, got {capacity}")
-    length = options.optional_integer("replay_sequence_length", given["replay_sequence_length"], 0)
+    length = options.optional_integer(
+        "replay_sequence_length", given["replay_sequence_length"], 0, options.MOST_STEPS
+    )
 
     def flag(name: str) -> bool:
         return options.flag(name, given[name])
@@ -77,7 +80,9 @@ def parse(owner: str, given: Mapping[str, Any], prioritized: bool) -> Settings:
         ),
         replay_sequence_length=length or 1,
         replay_burn_in=options.integer("replay_burn_in", given["replay_burn_in"], 0),
-        min_sample_size=options.optional_integer("min_sample_size", given["min_sample_size"], 0),
+        min_sample_size=options.optional_integer(
+            "min_sample_size", given["min_sample_size"], 0, options.MOST_ITEMS
+        ),
         underlying_buffer_config={"type": kind},
         **storage_options(given),
         replay_sequence_override=flag("replay_sequence_override"),
@@ -86,6 +91,7 @@ def parse(owner: str, given: Mapping[str, Any], prioritized: bool) -> Settings:
         **priority_options(1.0 if underlying and not prioritized else 0.6, given, underlying),
     )
     _check_together(settings)
+    warn_of_idle_priorities(owner, settings.ranking is not None, given | dict(underlying))
     return settings
 
 

@@ -14,12 +14,12 @@ from ray.rllib.utils.replay_buffers.replay_buffer import StorageUnit
 from ..core import options
 from ..core.buffer import Buffer
 from ..core.data import Array, Data, concatenate, select
-from ..core.errors import located, reading
+from ..core.errors import located, reading, within_memory
 from ..core.storage import Storage
 from ..core.stream import Dump
 from ..core.table import Items
 from ..plugin.naming import AnswersToItsName
-from ..plugin.options import arguments, given_weight
+from ..plugin.options import arguments, given_weight, warn_of_idle_weight
 from ..plugin.timing import Durations
 from .cutting import as_items, cut
 from .fragment import BEGINS, Fragment, as_multi_agent, label, read_fragments, row_weights
@@ -27,7 +27,7 @@ from .lockstep import cut_lockstep
 from .policy_buffer import Picks, PolicyBuffer, Shared
 from .rllib_state import is_rllibs, stored_items
 from .settings import ALL_POLICIES, parse
-from .whole_episodes import Unfinished
+from .whole_episodes import Progress
 
 _SHORT_FRAGMENTS = 10  # How many in a row bring a warning.
 
@@ -84,9 +84,9 @@ class MultiAgentReplayBuffer(Buffer, rllib.MultiAgentReplayBuffer, metaclass=Ans
         settings = parse(self._public_name(), arguments(locals()), self._prioritized)
         self._options = settings
         self._start(settings.as_arguments(), seed)
-        self._shared = Shared(self._lock, self._rng)
+        self._shared = Shared(self._guard, self._rng)
         super().__init__(capacity=1)  # RLlib allocates by capacity, for storage we do not use.
-        self._storage_rules = settings.new_storage()
+        self._storage_rules = settings.new_storage(self._guard)
         self._short_fragments = 0
         self.add_batch_timer, self.replay_timer = Durations(), Durations()
         self.replay_buffers: dict[Hashable, PolicyBuffer] = {}
@@ -101,7 +101,7 @@ class MultiAgentReplayBuffer(Buffer, rllib.MultiAgentReplayBuffer, metaclass=Ans
 
     def __len__(self) -> int:
         """The items held, over all policies."""
-        with self._lock:
+        with self._guard.lock:
             return sum(map(len, self.replay_buffers.values()))
 
     @property
@@ -118,45 +118,58 @@ class MultiAgentReplayBuffer(Buffer, rllib.MultiAgentReplayBuffer, metaclass=Ans
     def _num_added(self, env_steps: int) -> None:
         self._shared.env_steps = env_steps
 
-    def add(self, batch: SampleBatch | MultiAgentBatch | None, **kwargs: Any) -> None:
+    def add(
+        self, batch: SampleBatch | MultiAgentBatch | None, weight: Any = None, **kwargs: Any
+    ) -> None:
         """Store a copy of `batch`, evicting the oldest items to make room.
 
         In a prioritized buffer, `weight=` sets the priority of all new items: one number, or a
         dict of them by policy. If anything is wrong a `ValueError` says what, and nothing is
         stored for any policy.
         """
+        if kwargs:
+            options.warn_of_unknown("add", kwargs, ["weight"])
+        if weight is not None and self._options.ranking is None:
+            warn_of_idle_weight(self._public_name())
         if batch is None:
             return
-        with self._lock:
+        with self._guard:
             start = perf_counter()
             batch = as_multi_agent(batch)
             fragments = read_fragments(batch, self._storage_rules.warn)
             if not fragments:
                 return
-            if self._options.lockstep:
-                added = self._add_lockstep(fragments, kwargs.get("weight"))
-            else:
-                if kwargs or not self._add_steps(fragments):
-                    self._add_independent(fragments, kwargs.get("weight"))
+            try:
                 added = batch.count
+                if self._options.lockstep:
+                    added = self._add_lockstep(fragments, weight)
+                elif weight is not None or not self._add_steps(fragments):
+                    self._add_independent(fragments, weight)
+            except BaseException:
+                self._storage_rules.abandon()
+                raise
             self._shared.env_steps += int(added)
             self.add_batch_timer.append(perf_counter() - start)
 
-    def add_batch(self, batch: SampleBatch | MultiAgentBatch | None, **kwargs: Any) -> None:
+    def add_batch(
+        self, batch: SampleBatch | MultiAgentBatch | None, *args: Any, **kwargs: Any
+    ) -> None:
         """RLlib's earlier name for `add`."""
-        self.add(batch, **kwargs)
+        self.add(batch, *args, **kwargs)
 
+    @within_memory("num_items")
     def sample(
-        self, num_items: int, policy_id: Hashable | None = None, **kwargs: Any
+        self, num_items: int, policy_id: Hashable | None = None, beta: Any = None, **kwargs: Any
     ) -> MultiAgentBatch:
         """Draw `num_items` items, with replacement, for each policy or for `policy_id` alone.
 
         In a prioritized buffer, `beta=` overrides the exponent of the importance weights.
         """
-        number = options.integer("num_items", num_items, 0)
-        beta = kwargs.get("beta")
+        if kwargs:
+            options.warn_of_unknown("sample", kwargs, ["num_items", "policy_id", "beta"])
+        number = options.count("num_items", num_items, 0)
         plan = self._options.beta if beta is None else options.schedule("beta", beta)
-        with self._lock:
+        with self._guard.lock:
             start, sources = perf_counter(), self.replay_buffers
             if policy_id is not None and sources:
                 if self._options.lockstep:
@@ -182,7 +195,7 @@ class MultiAgentReplayBuffer(Buffer, rllib.MultiAgentReplayBuffer, metaclass=Ans
 
         `policy_id` may be left out where there is just one table, as in lockstep.
         """
-        with self._lock:
+        with self._guard.lock:
             if not self.replay_buffers:
                 return np.empty(0)
             if policy_id is None and len(self.replay_buffers) == 1:
@@ -191,7 +204,7 @@ class MultiAgentReplayBuffer(Buffer, rllib.MultiAgentReplayBuffer, metaclass=Ans
 
     def stats(self, debug: bool = False) -> dict[str, Any]:
         """Timings, and figures for each policy under ``policy_<id>``."""
-        with self._lock:
+        with self._guard.lock:
             stats: dict[str, Any] = super().stats(debug)
         return stats
 
@@ -209,7 +222,7 @@ class MultiAgentReplayBuffer(Buffer, rllib.MultiAgentReplayBuffer, metaclass=Ans
 
     def _converted(self, state: Mapping[str, Any]) -> Dump:
         """RLlib's state as a dump of ours."""
-        policies, fresh, storage = [], {}, self._options.new_storage()
+        policies, fresh, storage = [], {}, self._options.new_storage(self._guard)
         for key, node in state["replay_buffers"].items():
             target = self._new_policy_buffer(key, storage)
             for items, priority in stored_items(key, node, self._options, storage.warn):
@@ -223,8 +236,8 @@ class MultiAgentReplayBuffer(Buffer, rllib.MultiAgentReplayBuffer, metaclass=Ans
             )
             if len(target):
                 policies.append(dump)
-                fresh[key] = list(range(tail - len(pending), tail))
-        with self._lock:
+                fresh[key] = [tail - len(pending)] if pending else []
+        with self._guard.lock:
             theirs = {"num_added": state["num_added"], "last_added_batches": fresh}
             return self._whole_dump() | theirs | {"policies": policies, "frames": storage.dump()}
 
@@ -239,7 +252,7 @@ class MultiAgentReplayBuffer(Buffer, rllib.MultiAgentReplayBuffer, metaclass=Ans
 
     def _discard(self, policy_id: Hashable) -> None:
         """Drop the table of a policy that is gone. No other policy's rows would evict its own."""
-        with self._lock:
+        with self._guard:
             if (source := self.replay_buffers.pop(policy_id, None)) is not None:
                 source._table.release()
 
@@ -306,32 +319,34 @@ class MultiAgentReplayBuffer(Buffer, rllib.MultiAgentReplayBuffer, metaclass=Ans
         for policy_id, fragment in fragments.items():
             if (target := self.replay_buffers.get(policy_id)) is None:
                 target = self._new_policy_buffer(policy_id)
-            unfinished = target._unfinished
+            progress = None
             try:
                 if settings.storage_unit == "episodes":
-                    unfinished, items = self._whole_episodes(target, fragment)
+                    progress, items = self._whole_episodes(target, fragment)
                 else:
                     items = cut(policy_id, fragment, settings, rules.warn)
             except ValueError as error:
                 raise located(label(policy_id), error) from None
             items = self._weighted(policy_id, items, weight, target._ranked)
-            plans.append((target, unfinished, target._table.stage(items)))
+            plans.append((target, progress, target._table.stage(items)))
         if settings.replay_sequence_length > 1:
             self._watch_lengths(max(fragment.rows for fragment in fragments.values()))
-        for target, unfinished, staged in plans:
+        for target, progress, staged in plans:
             target._table.commit(staged)
-            target._unfinished = unfinished
+            if progress is not None:
+                target._unfinished.commit(progress)
             self.replay_buffers[target._key] = target
 
-    def _whole_episodes(self, target: PolicyBuffer, fragment: Fragment) -> tuple[Unfinished, Items]:
+    def _whole_episodes(self, target: PolicyBuffer, fragment: Fragment) -> tuple[Progress, Items]:
         if target._ranked:
             row_weights(fragment)  # Refuse bad weights now, not when the episode ends.
-        unfinished, finished = target._unfinished.extended(fragment, self.capacity)
+        progress = target._unfinished.stage(fragment, self._storage_rules.warn)
+        finished = progress.finished
         lengths = np.array([rows for _, rows in finished], np.int64)
         # With no episode finished, the table still checks the columns.
         data = concatenate([*finished, (select(fragment.data, slice(0)), 0)])
         whole = Fragment(data, int(lengths.sum()))
-        return unfinished, as_items(target._key, whole, lengths, self._options)
+        return progress, as_items(target._key, whole, lengths, self._options)
 
     def _weighted(self, key: Hashable, items: Items, weight: Any, ranked: bool) -> Items:
         """Apply `add`'s `weight`."""
@@ -375,7 +390,11 @@ class MultiAgentReplayBuffer(Buffer, rllib.MultiAgentReplayBuffer, metaclass=Ans
         for name in same:
             if theirs[name] != ours[name]:
                 raise ValueError(f"it has {name}={theirs[name]!r}, expected {ours[name]!r}")
-        buffers, num_added, storage = {}, int(dump["num_added"]), self._options.new_storage()
+        buffers, num_added, storage = (
+            {},
+            int(dump["num_added"]),
+            self._options.new_storage(self._guard),
+        )
         with storage.restoring(dump["frames"]):
             for node in dump["policies"]:
                 buffers[node["key"]] = self._new_policy_buffer(node["key"], storage)

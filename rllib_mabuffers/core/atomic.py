@@ -1,6 +1,7 @@
 """Replaces a file so that a crash at any moment leaves the old one or the new one."""
 
 import contextlib
+import errno
 import os
 import shutil
 import sys
@@ -24,11 +25,11 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     with _exclusive(draft) as file:
         try:
             file.truncate(0)
-            if target.is_file():
+            with contextlib.suppress(OSError):  # There is no target yet, or the mount has no modes.
                 shutil.copymode(target, draft)
             yield file
             file.flush()
-            os.fsync(file.fileno())
+            _sync(file.fileno())
             if sys.platform == "win32":  # An open file cannot be renamed there.
                 file.close()
             os.replace(draft, target)
@@ -36,12 +37,20 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
             with contextlib.suppress(OSError):
                 draft.unlink()
             raise
-    if sys.platform != "win32":
+    with contextlib.suppress(OSError):  # The file is in place. Many mounts cannot sync a directory.
         directory = os.open(target.parent, os.O_RDONLY)
         try:
             os.fsync(directory)
         finally:
             os.close(directory)
+
+
+def _sync(descriptor: int) -> None:
+    try:
+        os.fsync(descriptor)
+    except OSError as error:  # A mount may not offer it. Any other failure means lost data.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):
+            raise
 
 
 def _exclusive(draft: Path) -> BinaryIO:

@@ -1,13 +1,14 @@
 """What every buffer has: a lock, a random generator, and a state."""
 
-import threading
-from collections.abc import Callable, Mapping
+import inspect
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from . import atomic, options, snapshot
 from .errors import reading
+from .guard import Guard, signals_waiting
 from .stream import Dump, freeze, thaw
 
 
@@ -18,7 +19,8 @@ class Buffer:
         """Set up. `settings` are plain constructor arguments that rebuild this buffer."""
         seed = options.optional_integer("seed", seed, low=0)
         self._settings = settings | {"seed": seed}
-        self._lock = threading.RLock()
+        self._guard = Guard()
+        """Entered for every change. Reading needs only its lock."""
         # The global generator is what RLlib's `debugging(seed=...)` seeds.
         entropy = np.random.randint(2**31, size=4) if seed is None else seed  # noqa: NPY002
         self._rng = np.random.default_rng(entropy)
@@ -39,7 +41,7 @@ class Buffer:
 
     def get_state(self) -> dict[str, Any]:
         """A copy of everything held, as plain values and bytes."""
-        with self._lock:
+        with self._guard:
             state: dict[str, Any] = freeze(self._whole_dump())
         return state
 
@@ -55,9 +57,10 @@ class Buffer:
         """Write a snapshot that `rllib_mabuffers.load` opens.
 
         A crash or a full disk leaves the previous file at `path` whole. Other threads wait
-        while rows are written. Objects with no plain encoding need `allow_pickle`.
+        while rows are written, and so do signal handlers. Objects with no plain encoding need
+        `allow_pickle`.
         """
-        with atomic.replacing(path) as file, self._lock:
+        with signals_waiting(), atomic.replacing(path) as file, self._guard:
             snapshot.write(file, self._whole_dump(), allow_pickle)
 
     def _load(self, path: snapshot.Path, *, allow_pickle: bool = False) -> None:
@@ -68,9 +71,19 @@ class Buffer:
     @classmethod
     def _from_dump(cls, dump: Dump, overrides: Mapping[str, Any]) -> "Buffer":
         """The buffer in `dump`, with the options in `overrides` replaced."""
+        cls._check_options(overrides)
         buffer = cls(**options_for_loading(dump["options"], overrides))
         buffer._adopt_loaded(dump, overrides)
         return buffer
+
+    @classmethod
+    def _check_options(cls, names: Iterable[str]) -> None:
+        """Refuse those that the constructor neither takes nor warns about itself."""
+        known = inspect.signature(cls).parameters
+        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values()):
+            for name in names:
+                if name not in known:
+                    raise ValueError(f"{cls.__name__} has no option {name!r}; it has {list(known)}")
 
     def _adopt_loaded(self, dump: Dump, overrides: Mapping[str, Any]) -> None:
         """Fill a buffer that `options_for_loading` made. A new seed replaces the random state."""
@@ -97,7 +110,7 @@ class Buffer:
         counters = {key: int(value, 16) for key, value in dump["random"]["state"].items()}
         bits.state = dump["random"] | {"state": counters}
         adopt = self._restore(dump)
-        with self._lock:
+        with self._guard:
             adopt()
             self._rng.bit_generator.state = bits.state
 
@@ -109,6 +122,13 @@ def options_for_loading(saved: Mapping[str, Any], overrides: Mapping[str, Any]) 
     """Saved options with `overrides`, in either spelling, in their place."""
     kept = {k: v for k, v in saved.items() if f"prioritized_replay_{k}" not in overrides}
     return {**kept, "seed": 0, **overrides}  # A seed of None would draw on the global generator.
+
+
+def with_capacity_as(name: str, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """`load` calls the size `capacity` for every class. This gives it the constructor's `name`."""
+    if "capacity" in overrides and name in overrides:
+        raise ValueError(f"capacity and {name} are the same option; give one of them")
+    return {name if key == "capacity" else key: value for key, value in overrides.items()}
 
 
 def _rebuild(kind: type[Buffer], state: dict[str, Any]) -> Buffer:

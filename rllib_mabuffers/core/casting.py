@@ -1,10 +1,12 @@
 """Which dtype a column needs for the values that arrive."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
-from .data import Array
+Array = npt.NDArray[Any]
 
 _NUMBERS = "biuf"
 
@@ -15,6 +17,19 @@ def holding(stored: np.dtype[Any], values: Array) -> np.dtype[Any]:
     if given.kind != stored.kind and not (given.kind in _NUMBERS and stored.kind in _NUMBERS):
         raise ValueError(f"has dtype {given}, expected {stored} as stored")
     return stored if fits(values, stored) else np.promote_types(stored, given)
+
+
+def common(arrays: Sequence[Array]) -> np.dtype[Any]:
+    """The dtype that a column ends up with after `arrays`, except that no float is narrowed."""
+    dtype = arrays[0].dtype
+    if dtype.kind == "O":
+        return dtype
+    for array in arrays:
+        both_floats = dtype.kind == array.dtype.kind == "f"
+        dtype = np.promote_types(dtype, array.dtype) if both_floats else holding(dtype, array)
+    if not all(array.dtype == dtype or fits(array, dtype) for array in arrays):
+        raise ValueError("has values that no one dtype holds, such as fractions and huge integers")
+    return dtype
 
 
 def fits(values: Array, dtype: np.dtype[Any]) -> bool:

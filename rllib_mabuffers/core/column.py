@@ -1,13 +1,14 @@
 """One column's slots: typed values, Python objects, or a nest of such columns."""
 
+import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from . import casting, cells, ring
-from .data import Array, objects, row_shape
+from . import casting, cell_streams, cells, growth, ring
+from .data import Array, objects, row_shape, unbatched
 from .stream import Dump, Stream
 
 Moves = list[tuple[slice, slice]]
@@ -15,6 +16,8 @@ Maker = Callable[[Array], "Column"]
 """Makes an empty column, of the right size and kind, for values like the given ones."""
 
 NO_SLOTS = np.empty(0, np.int64)
+MOST_NESTING = 32
+"""How deep the members of Dict and Tuple spaces may lie."""
 
 
 class Column(ABC):
@@ -30,6 +33,9 @@ class Column(ABC):
         That column is this one, or a wider copy of its `live` slots. Nothing is changed.
         """
 
+    def reserve(self, slots: int) -> None:  # noqa: B027
+        """Make sure that `put` needs no more memory for the first so many slots."""
+
     @abstractmethod
     def put(self, slots: slice, admitted: Any) -> None:
         """Copy values into a run of slots."""
@@ -41,6 +47,9 @@ class Column(ABC):
     @abstractmethod
     def resized(self, size: int, moves: Moves) -> "Column":
         """A column of `size` slots, filled by (old slots, new slots) pairs."""
+
+    def settle(self) -> None:  # noqa: B027
+        """This column takes the place of the one that it was `resized` from."""
 
     def release(self, moved: Moves) -> None:  # noqa: B027
         """This column is given up: let go of what it shares, except in the slots `moved` out."""
@@ -66,6 +75,8 @@ class TypedColumn(Column):
         self.dtype = dtype
 
     def admit(self, values: Any, live: list[slice], make: Maker) -> tuple[Column, Any]:
+        if self.shape and _is_ragged(values):
+            return ObjectColumn.replacing(self, live).admit(values, live, make)
         if type(values) is not np.ndarray or values.shape[1:] != self.shape:
             raise self._misshapen(values)
         if values.dtype == self.dtype:
@@ -92,15 +103,31 @@ class ArrayColumn(TypedColumn):
         super().__init__(like.shape[1:], like.dtype)
         self.usual = self.dtype, self.shape
         self._allocate = allocate
+        self._unsettled: tuple[int, int, int] | None = None
+        """While its rows still lie as in a smaller ring: that size, and the oldest row's slots."""
         self.array = allocate((size, *self.shape), self.dtype)
 
     def put(self, slots: slice, admitted: Any) -> None:
         self.array[slots] = admitted
 
     def take(self, slots: Array) -> Any:
+        if self._unsettled:
+            old_size, old_first, first = self._unsettled
+            slots = (old_first + (slots - first) % len(self.array)) % old_size
         return self.array.take(slots, 0)
 
+    def settle(self) -> None:
+        if self._unsettled:
+            growth.spread_ring(self.array, *self._unsettled)
+            self._unsettled = None
+
     def resized(self, size: int, moves: Moves) -> "ArrayColumn":
+        if size > len(self.array) and moves and (both := growth.grown(self.array, size)):
+            column, (old, new) = copy.copy(self), moves[0]
+            self.array, column.array = both
+            if old.start or new.start:
+                column._unsettled = len(self.array), old.start, new.start
+            return column
         column = ArrayColumn(self._allocate, size, self.array)
         for old, new in moves:
             column.array[new] = self.array[old]
@@ -121,6 +148,14 @@ class ObjectColumn(Column):
         self._cells: list[bytes] = []
         self._cell_bytes = 0
 
+    @classmethod
+    def replacing(cls, column: Column, live: list[slice]) -> "ObjectColumn":
+        """The `live` slots of `column`, as one object a row."""
+        wider = cls(())
+        for run in ring.chunks(live, 1024):
+            wider.put(run, wider.encoded(objects(unbatched(column.take(np.r_[run])))))
+        return wider
+
     def admit(self, values: Any, live: list[slice], make: Maker) -> tuple[Column, Any]:
         return self, self.encoded(values)
 
@@ -133,9 +168,12 @@ class ObjectColumn(Column):
         rows = values.tolist() if values.ndim == 1 or self._shape else values
         return list(map(cells.encode, rows))
 
+    def reserve(self, slots: int) -> None:
+        if slots > len(self._cells):
+            self._cells += [b""] * (slots - len(self._cells))
+
     def put(self, slots: slice, admitted: Any) -> None:
-        if slots.stop > len(self._cells):
-            self._cells += [b""] * (slots.stop - len(self._cells))
+        self.reserve(slots.stop)
         if self._cell_bytes or any(admitted):
             self._cell_bytes += sum(map(len, admitted)) - sum(map(len, self._cells[slots]))
             self._cells[slots] = admitted
@@ -160,45 +198,8 @@ class ObjectColumn(Column):
         return 8 * rows + self._cell_bytes - evicted
 
     def dump(self, live: list[slice]) -> Dump:
-        def batches() -> Iterator[list[bytes]]:
-            return (self._cells[run] for run in ring.chunks(live, 256))
-
-        def lengths() -> Iterator[Array]:
-            return (np.fromiter(map(len, batch), np.int64, len(batch)) for batch in batches())
-
-        def contents() -> Iterator[Array]:
-            return (np.frombuffer(b"".join(batch), np.uint8) for batch in batches())
-
-        count = sum(run.stop - run.start for run in live)
-        total = sum(sum(map(len, batch)) for batch in batches())
-        return {
-            "kind": "objects",
-            "shape": list(self._shape),
-            "pickled": total > 0 and any(any(map(cells.is_pickled, b)) for b in batches()),
-            "lengths": Stream(np.dtype(np.int64), (count,), lengths),
-            "cells": Stream(np.dtype(np.uint8), (total,), contents),
-        }
-
-    @staticmethod
-    def read_cells(dump: Dump) -> Iterator[list[bytes]]:
-        """The cells of a dump, in batches."""
-        contents, rest = iter(dump["cells"].chunks()), b""
-        for lengths in dump["lengths"].chunks():
-            bounds = [0, *np.cumsum(lengths).tolist()]
-            if lengths.min() < 0 or bounds[-1] > len(dump["cells"]):
-                raise ValueError("an object column's lengths do not match its cells")
-            pieces, size = [rest], len(rest)
-            while size < bounds[-1]:
-                pieces.append(next(contents).tobytes())
-                size += len(pieces[-1])
-            block = b"".join(pieces)
-            batch = [block[bounds[i] : bounds[i + 1]] for i in range(len(lengths))]
-            if not dump["pickled"] and any(map(cells.is_pickled, batch)):
-                raise ValueError("an object column holds a pickle that it does not declare")
-            rest = block[bounds[-1] :]
-            yield batch
-        if rest or any(len(chunk) for chunk in contents):
-            raise ValueError("an object column's lengths do not match its cells")
+        streams = cell_streams.to_dump(lambda: (self._cells[run] for run in ring.chunks(live, 256)))
+        return {"kind": "objects", "shape": list(self._shape), **streams}
 
 
 class NestedColumn(Column):
@@ -209,6 +210,8 @@ class NestedColumn(Column):
         self._is_tuple = is_tuple
 
     def admit(self, values: Any, live: list[slice], make: Maker) -> tuple[Column, Any]:
+        if _is_ragged(values):
+            return ObjectColumn.replacing(self, live).admit(values, live, make)
         if not isinstance(values, tuple if self._is_tuple else dict):
             raise self._misshapen(values)
         given = dict(enumerate(values)) if isinstance(values, tuple) else values
@@ -222,6 +225,10 @@ class NestedColumn(Column):
                 raise ValueError(f"member {key!r} {error}") from None
         return NestedColumn(members, self._is_tuple), admitted
 
+    def reserve(self, slots: int) -> None:
+        for member in self._members.values():
+            member.reserve(slots)
+
     def put(self, slots: slice, admitted: Any) -> None:
         for key, member in self._members.items():
             member.put(slots, admitted[key])
@@ -233,6 +240,10 @@ class NestedColumn(Column):
     def resized(self, size: int, moves: Moves) -> Column:
         members = {key: member.resized(size, moves) for key, member in self._members.items()}
         return NestedColumn(members, self._is_tuple)
+
+    def settle(self) -> None:
+        for member in self._members.values():
+            member.settle()
 
     def release(self, moved: Moves) -> None:
         for member in self._members.values():
@@ -248,11 +259,20 @@ class NestedColumn(Column):
         }
 
 
-def new_column(like: Any, make: Maker) -> Column:
+def _is_ragged(values: Any) -> bool:
+    """Whether the rows are sequences that did not fit into one array."""
+    flat_objects = type(values) is np.ndarray and values.dtype == object and values.ndim == 1
+    return flat_objects and all(isinstance(row, np.ndarray | list | tuple) for row in values)
+
+
+def new_column(like: Any, make: Maker, depth: int = 0) -> Column:
     """An empty column for values with the structure of `like`."""
     if isinstance(like, dict | tuple):
+        if depth == MOST_NESTING:
+            raise ValueError(f"has dicts or tuples nested more than {MOST_NESTING} deep")
         members = like.items() if isinstance(like, dict) else enumerate(like)
-        return NestedColumn({k: new_column(v, make) for k, v in members}, isinstance(like, tuple))
+        columns = {key: new_column(member, make, depth + 1) for key, member in members}
+        return NestedColumn(columns, isinstance(like, tuple))
     if like.dtype.kind in "VT":
         raise ValueError(f"has dtype {like.dtype}, expected numbers, strings or objects")
     return ObjectColumn(like.shape[1:]) if like.dtype == object else make(like)

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from . import casting
+
 Array = npt.NDArray[Any]
 Data = dict[str, Any]
 
@@ -26,12 +28,35 @@ def as_values(raw: Any) -> Any:
         return {key: as_values(value) for key, value in raw.items()}
     if isinstance(raw, tuple):
         return tuple(as_values(value) for value in raw)
-    if hasattr(raw, "detach"):  # A torch tensor.
-        raw = raw.detach().cpu()
     try:
-        return np.asarray(raw)
+        values = as_array(raw)
     except ValueError:  # Ragged rows.
         return objects(raw)
+    if type(raw) is list and values.dtype.kind in "USf" and len(set(map(type, raw))) > 1:
+        # NumPy would make text of a number, or round a large one. Rows that come one by one
+        # are refused for that, so these are too.
+        _join([as_array(row)[None] for row in raw])
+    return values
+
+
+def as_array(raw: Any) -> Array:
+    """As `np.asarray`, also for torch tensors that need grad, are on a GPU or are bfloat16."""
+    if hasattr(raw, "detach"):
+        raw = raw.detach().cpu()
+        raw = raw.float() if str(raw.dtype) == "torch.bfloat16" else raw
+    elif type(raw) in (list, tuple) and raw and hasattr(raw[0], "detach"):
+        raw = [as_array(row) for row in raw]
+    return np.asarray(raw)
+
+
+def unbatched(values: Any) -> list[Any]:
+    """A column as a list of rows."""
+    if isinstance(values, dict):
+        members = zip(*map(unbatched, values.values()), strict=True)
+        return [dict(zip(values, row, strict=True)) for row in members]
+    if isinstance(values, tuple):
+        return list(zip(*map(unbatched, values), strict=True))
+    return list(values)
 
 
 def objects(items: Sequence[Any]) -> Array:
@@ -110,5 +135,16 @@ def concatenate(pieces: Sequence[tuple[Data, int]]) -> Data:
                 raise ValueError(
                     f"column {name!r} has rows of shape {row_shape(part)}, expected {shape}"
                 )
-        joined[name] = map_leaves(lambda *arrays: np.concatenate(arrays), *parts)
+        try:
+            joined[name] = map_leaves(lambda *arrays: _join(arrays), *parts)
+        except ValueError as error:
+            raise ValueError(f"column {name!r} {error}") from None
     return joined
+
+
+def _join(arrays: Sequence[Array]) -> Array:
+    """Concatenate. What a column would refuse if it came piece by piece is refused here too."""
+    dtype = arrays[0].dtype
+    if all(array.dtype == dtype for array in arrays):
+        return np.concatenate(arrays)
+    return np.concatenate(arrays, dtype=casting.common(arrays), casting="unsafe")

@@ -1,6 +1,7 @@
 """Arrays in memory-mapped files, for buffers that are bigger than memory."""
 
 import contextlib
+import errno
 import math
 import mmap
 import os
@@ -14,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from .data import Array
+from .growth import Pages
 from .memory import gigabytes
 
 if sys.platform != "win32":
@@ -22,8 +24,8 @@ if sys.platform != "win32":
 _PREFIX, _SUFFIX = "rllib-mabuffers-", ".column"
 
 
-def free_space(directory: str) -> int:
-    """The free bytes in `directory`, which is made if need be and cleared of orphaned files."""
+def prepare(directory: str) -> None:
+    """Make `directory` if need be, and clear it of the files of processes that were killed."""
     try:
         Path(directory).mkdir(parents=True, exist_ok=True)
         for path in Path(directory).glob(f"{_PREFIX}*{_SUFFIX}"):
@@ -31,9 +33,16 @@ def free_space(directory: str) -> int:
             with contextlib.suppress(OSError), path.open("rb") as file:
                 _lock(file.fileno())
                 path.unlink()
+    except OSError as error:
+        raise _unusable(directory, error) from error
+
+
+def free_space(directory: str) -> int:
+    """The free bytes in `directory`."""
+    try:
         return shutil.disk_usage(directory).free
     except OSError as error:
-        raise ValueError(f"storage_dir {directory!r} cannot be used: {error}") from error
+        raise _unusable(directory, error) from error
 
 
 def allocate(directory: str, shape: tuple[int, ...], dtype: Any) -> Array:
@@ -55,15 +64,30 @@ def allocate(directory: str, shape: tuple[int, ...], dtype: Any) -> Array:
             file.truncate(size)
             if hasattr(os, "posix_fallocate"):
                 os.posix_fallocate(descriptor, 0, size)
-            pages = mmap.mmap(descriptor, size)
+            pages = Pages(descriptor, size)
     except OSError as error:
         if path is not None:
             _remove(path)
-        raise ValueError(f"{refusal} ({error})") from error
+        if error.errno in (errno.ENOSPC, errno.EFBIG, errno.EDQUOT):
+            raise ValueError(f"{refusal} ({error})") from error
+        raise _unusable(directory, error) from error
     if hasattr(mmap, "MADV_RANDOM"):
         pages.madvise(mmap.MADV_RANDOM)  # Reading ahead would fetch rows that nobody drew.
-    weakref.finalize(pages, _remove, os.path.abspath(path))
+    pages.path = os.path.abspath(path)
+    weakref.finalize(pages, _remove_own, pages.path, os.getpid())
     return np.ndarray(shape, dtype, pages)
+
+
+def _unusable(directory: str, error: OSError) -> ValueError:
+    hint = ""
+    if error.errno == errno.EMFILE:
+        hint = ". Each large column of each policy keeps a file open: raise the limit, `ulimit -n`"
+    return ValueError(f"storage_dir {directory!r} cannot be used: {error}{hint}")
+
+
+def _remove_own(path: str, owner: int) -> None:
+    if os.getpid() == owner:  # A forked child leaves its parent's files alone.
+        _remove(path)
 
 
 def _lock(descriptor: int) -> None:

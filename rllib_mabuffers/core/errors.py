@@ -1,8 +1,22 @@
 """Refusals and warnings that say where the trouble is."""
 
+import functools
 import warnings
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
+from typing import Any, TypeVar, cast
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class PickleRefused(ValueError):
+    """Saving or loading would need pickle, and the caller has not allowed it."""
+
+    def __init__(self, place: str) -> None:
+        super().__init__(
+            f"{place} holds Python objects with no plain encoding. They need allow_pickle=True "
+            "both to save and to load, and loading pickles can run code"
+        )
 
 
 def located(where: str, error: Exception) -> ValueError:
@@ -19,6 +33,23 @@ def reading(what: str) -> Iterator[None]:
         raise located(f"cannot read {what}", error) from error
     except (LookupError, TypeError, AttributeError, ArithmeticError, RuntimeError) as error:
         raise ValueError(f"cannot read {what}: it is malformed ({error!r})") from error
+
+
+def within_memory(arguments: str) -> Callable[[F], F]:
+    """Make a sampling method name the `arguments` to lower when its result does not fit."""
+
+    def decorate(method: F) -> F:
+        @functools.wraps(method)
+        def sample(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return method(*args, **kwargs)
+            except MemoryError as error:
+                problem = str(error)  # Raised below, once the arrays made so far are freed.
+            raise ValueError(f"the sample does not fit in memory; lower {arguments} ({problem})")
+
+        return cast(F, sample)
+
+    return decorate
 
 
 class Warner:

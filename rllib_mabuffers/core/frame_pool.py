@@ -27,7 +27,7 @@ class FramePool:
         self.index = np.zeros((1, 4), np.int64)
         self._allocate = allocate
         self._blocks: list[Array] = []
-        self._room = self._promised = 0
+        self._room = self._promised = self._kept_blocks = 0
         self._buckets = np.zeros(1, np.int32)
         self._counts = np.zeros(4, np.int64)
 
@@ -41,10 +41,17 @@ class FramePool:
         self._reserve(self._promised + frames)
         self._promised += frames
 
+    def retract(self) -> None:
+        """The promised frames will not come. Drop the blocks that were made for them."""
+        self._promised = 0
+        while len(self._blocks) > self._kept_blocks:
+            self._room -= len(self._blocks.pop())
+
     def store(self, frames: Array, numbers: Array) -> None:
         """Let `numbers` stand for `frames`, and no longer for the frames that they stood for."""
         self._promised = 0
         self._reserve(len(frames))
+        self._kept_blocks = len(self._blocks)
         _store(self.index, self._buckets, self._counts, frames, numbers)
 
     def release(self, numbers: Array) -> None:
@@ -81,22 +88,29 @@ class FramePool:
 
         return Stream(np.dtype(np.uint64), (top, self.words), chunks)
 
-    def restore(self, frames: Stream) -> None:
-        """Fill this new pool from a dump. `settle` must follow."""
+    def restore(self, frames: Stream, references: list[Array]) -> None:
+        """Fill this new pool from a dump, given the numbers in all the stacks that use it.
+
+        If most frames are not used any more, they are left out and the stacks are renumbered.
+        """
+        uses = np.zeros(len(frames) + 1, np.int64)
+        for numbers in references:
+            partial = (numbers.min(axis=1) == 0) & (numbers[:, 0] != 0)
+            if not 0 <= numbers.min() <= numbers.max() <= len(frames) or partial.any():
+                raise ValueError("a stack refers to a frame that is missing")
+            uses += np.bincount(numbers.ravel(), minlength=len(uses))
+        uses[0] = 0
+        if ring.smaller(int(np.count_nonzero(uses)), len(frames)):
+            new_numbers = np.cumsum(uses > 0)
+            for numbers in references:
+                numbers[:] = new_numbers[numbers]
+            frames, uses = frames.only(uses[1:] > 0), np.append(0, uses[uses > 0])
         if len(frames):
             self._reserve(len(frames))
             frames.into(self._blocks[0])
-        self._counts[_TOP] = self._counts[_LIVE] = len(frames)
-
-    def settle(self, references: list[Array]) -> None:
-        """Count the uses of restored frames, and free those that have none."""
-        top = self._counts.item(_TOP)
-        for numbers in references:
-            partial = (numbers.min(axis=1) == 0) & (numbers[:, 0] != 0)
-            if not 0 <= numbers.min() <= numbers.max() <= top or partial.any():
-                raise ValueError("a stack refers to a frame that is missing")
-            self.index[1 : top + 1, USES] += np.bincount(numbers.ravel(), minlength=top + 1)[1:]
-        _rehash(self.index, top, self.words)
+        self._kept_blocks, self._counts[_TOP] = len(self._blocks), len(frames)
+        self.index[: len(uses), USES] = uses
+        _rehash(self.index, len(frames), self.words)
         _rechain(self.index, self._buckets, self._counts)
 
 

@@ -1,5 +1,6 @@
 """A column of frame stacks, which holds only the numbers of each stack's frames."""
 
+import copy
 import functools
 import math
 from collections.abc import Callable
@@ -62,6 +63,13 @@ class FrameColumn(TypedColumn):
         for old, new in moves:
             column.numbers[new] = self.numbers[old]
         return column
+
+    def move_to(self, pool: FramePool) -> None:
+        """Keep the frames in another pool from now on."""
+        old, self.pool = copy.copy(self), pool
+        self.numbers = np.zeros_like(old.numbers)
+        for slot in np.flatnonzero(old.numbers[:, 0]).tolist():
+            self.put(slice(slot, slot + 1), old.take(np.array([slot])))
 
     def release(self, moved: Moves) -> None:
         for old, _ in moved:

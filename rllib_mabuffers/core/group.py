@@ -39,10 +39,12 @@ class Group:
     def trim(self) -> None:
         """Give memory and disk back, if most of the ring stands empty."""
         if size := ring.smaller(len(self.rows), self.rows.size):
-            with contextlib.suppress(ValueError):  # With no room for a copy, the large ring stays.
+            # With no room for a copy, the large ring stays.
+            with contextlib.suppress(ValueError, MemoryError):
                 self.spans.trim()
+                selector = self.selector.resized(size)
                 self.rows.shrink(size)
-                self.selector.resize(size)
+                self.selector = selector
 
     def dump(self, head: int, tail: int) -> Dump:
         return {

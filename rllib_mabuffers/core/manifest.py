@@ -3,22 +3,13 @@
 import base64
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from . import cells
+from .errors import PickleRefused
 from .stream import Stream
-
-
-class PickleRefused(ValueError):
-    """Saving or loading would need pickle, and the caller has not allowed it."""
-
-    def __init__(self, place: str) -> None:
-        super().__init__(
-            f"{place} holds Python objects with no plain encoding. They need allow_pickle=True "
-            "both to save and to load, and loading pickles can run code"
-        )
 
 
 def to_json(node: Any, name_array: Callable[[Stream, str], str], allow_pickle: bool) -> Any:
@@ -32,6 +23,8 @@ def to_json(node: Any, name_array: Callable[[Stream, str], str], allow_pickle: b
         if isinstance(node, Stream):
             name = name_array(node, str(place.column or place.field))
             return {"$array": [name, node.dtype.str, list(node.shape)]}
+        if type(node) is range:
+            return {"$range": [node.start, node.stop]}
         if type(node) is list:
             return [convert(child, place) for child in node]
         if type(node) is dict:
@@ -63,6 +56,8 @@ def from_json(
         if "$array" in node:
             name, dtype, shape = node["$array"]
             return open_array(name, np.dtype(str(dtype)), tuple(shape))
+        if "$range" in node:
+            return range(*node["$range"])
         if "$cell" in node:
             cell = base64.b64decode(node["$cell"], validate=True)
             if cells.is_pickled(cell) and not pickles:
@@ -78,18 +73,23 @@ def from_json(
     return convert(node, _Place())
 
 
-class _Place:
+class _Place(NamedTuple):
     """Where in a dump we are, for messages and member names."""
 
-    def __init__(self, key: Any = None, column: Any = None, field: Any = None) -> None:
-        self.key, self.column, self.field = key, column, field
+    key: Any = None
+    column: Any = None
+    field: Any = None
+    among_columns: bool = False
+    """The keys here are the user's names, whatever they look like."""
 
     def under(self, field: Any) -> "_Place":
-        return _Place(self.key, field if self.field == "columns" else self.column, field)
+        if self.among_columns:
+            return _Place(self.key, field)
+        return _Place(self.key, self.column, field, field == "columns")
 
     def entering(self, node: dict[Any, Any], allow_pickle: bool) -> "_Place":
-        if self.field == "columns":
+        if self.among_columns:
             return self
         if node.get("kind") == "objects" and node.get("pickled") and not allow_pickle:
             raise PickleRefused(f"column {self.column!r} of {self.key!r}")
-        return _Place(node.get("key", self.key), self.column, self.field)
+        return self._replace(key=node.get("key", self.key))

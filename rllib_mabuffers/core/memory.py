@@ -11,6 +11,7 @@ import numpy as np
 import psutil
 
 from .data import Array
+from .growth import Pages
 
 _HUGE_PAGE = 2 << 20
 _CACHE_LINE = 64
@@ -25,7 +26,7 @@ def allocate(shape: tuple[int, ...], dtype: Any) -> Array:
         if size < _HUGE_PAGE or sys.platform != "linux":
             block = np.zeros(size + _CACHE_LINE, np.uint8)
             return np.ndarray(shape, dtype, block, -block.ctypes.data % _CACHE_LINE)
-        pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        pages = Pages(-1, size, flags=mmap.MAP_PRIVATE)
     except (OSError, MemoryError, OverflowError) as error:
         raise ValueError(f"cannot allocate {gigabytes(size)}; lower the capacity") from error
     # Huge pages speed up random reads. The first stretch does without, so that a nearly

@@ -5,6 +5,7 @@ import enum
 import math
 import numbers
 import os
+import re
 from collections.abc import Collection, Hashable, Iterable
 from typing import Any
 
@@ -14,7 +15,16 @@ from .errors import Warner
 
 Schedule = float | list[list[float]]
 
-_warn = Warner()  # For the whole process: RLlib builds a buffer each time it validates.
+MOST_ITEMS = 10**8
+"""In one sample."""
+MOST_STEPS = 10**6
+"""In one sequence or unrolled window."""
+MOST_HORIZON = 10**18
+"""Of a return, which stops at its episode's end and so costs no more for being long."""
+
+_GROUPED_DIGITS = re.compile(r"\s*[1-9]\d{0,2}([.,]\d{3})+\s*")
+
+warn_once = Warner()  # For the whole process: RLlib builds a buffer each time it validates.
 
 
 def warn_of_unknown(owner: str, given: Iterable[str], known: Collection[str]) -> None:
@@ -23,7 +33,7 @@ def warn_of_unknown(owner: str, given: Iterable[str], known: Collection[str]) ->
         if key not in known:
             nearest = difflib.get_close_matches(str(key), sorted(known), n=1)
             hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
-            _warn((owner, key), f"{owner} ignores the unknown option {key!r}.{hint}")
+            warn_once((owner, key), f"{owner} ignores the unknown option {key!r}.{hint}")
 
 
 def _refuse(name: str, expected: str, value: object) -> ValueError:
@@ -48,27 +58,40 @@ def number(name: str, value: Any, low: float = 0.0, high: float = math.inf) -> f
     return parsed
 
 
-def integer(name: str, value: Any, low: int = 1) -> int:
-    """A whole number of at least `low`, from ``1e6``, ``"1e6"`` or ``"1_000_000"``."""
-    if type(value) is int and value >= low:
+def integer(name: str, value: Any, low: int = 1, high: float = math.inf) -> int:
+    """A whole number from `low` to `high`, from ``1e6``, ``"1e6"`` or ``"1_000_000"``."""
+    if type(value) is int and low <= value <= high:
         return value
+    if isinstance(value, str) and _GROUPED_DIGITS.fullmatch(value):
+        raise _refuse(name, "written without a point or comma, which is ambiguous", value)
     parsed = _as_float(value)
     if not (parsed.is_integer() and parsed >= low):
         raise _refuse(name, f"a whole number of at least {low}", value)
     exact = isinstance(value, numbers.Integral) or (isinstance(value, str) and value.isdecimal())
-    return int(value if exact else parsed)
+    if (whole := int(value if exact else parsed)) > high:
+        raise _refuse(name, f"at most {high:,}", value)
+    return whole
 
 
-def optional_integer(name: str, value: Any, low: int = 1) -> int | None:
+def count(name: str, value: Any, low: int = 1) -> int:
+    """As `integer`, for the size of a sample."""
+    return (
+        value
+        if type(value) is int and low <= value <= MOST_ITEMS
+        else integer(name, value, low, MOST_ITEMS)
+    )
+
+
+def optional_integer(name: str, value: Any, low: int = 1, high: float = math.inf) -> int | None:
     """As `integer`, or None, which YAML reads as a word if it is spelled Python's way."""
-    return None if _is_none(value) else integer(name, value, low)
+    return None if _is_none(value) else integer(name, value, low, high)
 
 
 def optional_path(name: str, value: Any) -> str | None:
     """A file system path, or None."""
     if _is_none(value):
         return None
-    if not isinstance(value, str | os.PathLike):
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value).strip():
         raise _refuse(name, "a path", value)
     return os.path.expanduser(value)
 
@@ -82,7 +105,7 @@ def optional_ids(name: str, value: Any) -> list[Hashable] | None:
         each.item() if isinstance(each, np.generic) else each
         for each in (value if many else [value])
     ]
-    if not all(isinstance(each, Hashable) for each in ids) or callable(value):
+    if callable(value) or not all(isinstance(i, Hashable) and type(i) is not bool for i in ids):
         raise _refuse(name, "an id or a list of ids", value)
     return sorted(ids, key=repr) if isinstance(value, set | frozenset) else ids
 
@@ -93,6 +116,8 @@ def _is_none(value: object) -> bool:
 
 def flag(name: str, value: object) -> bool:
     """True or false, from a bool, 0 or 1, or a word."""
+    if type(value) is bool:
+        return value
     word = str(value).strip().lower()
     if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
         raise _refuse(name, "true or false", value)

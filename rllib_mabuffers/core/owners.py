@@ -28,12 +28,15 @@ class Owners:
             return self._free[index]
         return len(self.agents) + index - len(self._free)
 
+    def reserve(self, agents: int) -> None:
+        """Make room for so many new agents."""
+        if (needed := len(self.agents) + agents) > len(self.counts):
+            self.counts = np.pad(self.counts, ((0, needed), (0, 0)))
+
     def admit(self, numbers: Mapping[Hashable, int]) -> None:
-        """Take in new agents, under the numbers that `vacant` gave."""
+        """Take in new agents, under the numbers that `vacant` gave. `reserve` comes first."""
         self.agents += [None] * (len(numbers) - len(self._free))
         del self._free[: len(numbers)]
-        if len(self.agents) > len(self.counts):
-            self.counts = np.pad(self.counts, ((0, len(self.agents)), (0, 0)))
         for agent, number in numbers.items():
             self.agents[number], self.numbers[agent] = agent, number
 

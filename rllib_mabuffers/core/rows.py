@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from . import ring
+from . import cell_streams, cells, ring
 from .column import (
     NO_SLOTS,
     ArrayColumn,
@@ -16,7 +16,7 @@ from .column import (
     ObjectColumn,
     new_column,
 )
-from .data import PRIVATE, REQUIRED, Array, Data, blank, leaves, select
+from .data import PRIVATE, REQUIRED, Array, Data, blank, leaves, objects, select
 from .storage import Storage
 from .stream import Dump
 
@@ -65,10 +65,11 @@ class Rows:
                 staged, values = dict(columns), dict(data)
             try:
                 if type(column) is ObjectColumn:
-                    values[name] = column.encoded(given)
+                    values[name] = self._encoded(name, column, given)
                 else:
                     live, make = ring.slots(self.head, self.tail, size), self._maker(name, size)
                     staged[name], values[name] = column.admit(given, live, make)
+                staged[name].reserve(min(size, self.tail + count))
             except ValueError as error:
                 raise self._refusal(name, error) from None
         if changed and self.columns and (shown := sorted(n for n in changed if n[:1] != PRIVATE)):
@@ -81,6 +82,9 @@ class Rows:
 
     def commit(self, staged: StagedRows) -> None:
         """Store staged rows at the tail."""
+        if staged.size != self.size:
+            for column in staged.columns.values():
+                column.settle()
         self.columns, values, count, self.size = staged
         if count:
             first = self.tail % self.size
@@ -163,7 +167,7 @@ class Rows:
             return self._storage.restored_frames(node, self.size, position)
         if node["kind"] == "objects":
             column = ObjectColumn(tuple(node["shape"]))
-            batches: Iterable[Any] = ObjectColumn.read_cells(node)
+            batches: Iterable[Any] = cell_streams.from_dump(node)
         else:
             values = node["values"]
             column = new_column(np.empty((0, *values.shape[1:]), values.dtype), make)
@@ -178,6 +182,22 @@ class Rows:
         if position != self.tail:
             raise ValueError("has the wrong number of rows")
         return column
+
+    def _encoded(self, name: str, column: ObjectColumn, given: Any) -> list[bytes]:
+        """An env may put anything in its infos, and that should not end a run."""
+        try:
+            return column.encoded(given)
+        except cells.Uncopyable:
+            if name != "infos":
+                raise
+        dropped: list[Any] = []
+        encoded = column.encoded(objects([cells.without_uncopyable(row, dropped) for row in given]))
+        self._storage.warn(
+            "infos",
+            f"{self.label}: the infos under {list(dict.fromkeys(dropped))} cannot be copied, and "
+            "are left out.",
+        )
+        return encoded
 
     def _maker(self, name: str, size: int) -> Maker:
         return lambda like: self._storage.column(name, size, like)

@@ -55,6 +55,13 @@ class Runs:
         """The position of a run's newest row."""
         return int(self.ends.array(ABOUT).item(slot, LAST))
 
+    def describe(self, slot: int, rows: Rows) -> tuple[int, int, int, int] | None:
+        """The owner, episode, next step and newest item of the run in `slot`, if there is one."""
+        if not (0 <= slot < self.ends.tail and rows.head <= self.last(slot) < rows.tail):
+            return None
+        about, links = self.ends.array(ABOUT)[slot], rows.array(LINKS)[self.last(slot) % rows.size]
+        return about.item(OWNER), about.item(EPISODE), links.item(T) + 1, links.item(ITEM)
+
     def stage(self, ends: Data, slots: list[int], opened: int, new_rows: Array) -> StagedRuns:
         """Check the `ends` of the runs in `slots`, of which `opened` are new.
 
@@ -81,22 +88,21 @@ class Runs:
                 del self._free[-staged.opened :]
             new_rows = staged.new_rows
         links, about = rows.array(LINKS), self.ends.array(ABOUT)
-        freed = _relink(links, about, counts, new_rows, leaving, rows.head, rows.tail)
-        if not len(freed):
+        old, new = _relink(links, about, counts, new_rows, leaving, rows.head, rows.tail)
+        if not (freed := old.tolist() + new.tolist()):
             return []
-        self._free += freed.tolist()
+        self._free += freed
         return list(about[freed, OWNER].tolist())
 
     def trim(self, rows: Rows) -> Array | None:
         """If most slots are free, move the runs into fewer. Returns each old slot's new one."""
         if size := ring.smaller(len(self), self.ends.tail):
-            live, new_slots = self._live(), np.zeros(self.ends.tail, np.int64)
-            new_slots[live] = np.arange(len(live))
-            with contextlib.suppress(ValueError):  # With no room for a copy, the slots stay.
+            with contextlib.suppress(ValueError, MemoryError):  # Then the slots stay as they are.
+                live, new_slots = self._live(), np.zeros(self.ends.tail, np.int64)
+                new_slots[live] = np.arange(len(live))
                 self.ends.compact(live, size)
                 self._free = []
-                for held in ring.slots(rows.head, rows.tail, rows.size):
-                    rows.array(LINKS)[held, RUN] = new_slots[rows.array(LINKS)[held, RUN]]
+                _renumber(rows.array(LINKS), rows.head, rows.tail, new_slots)
                 return new_slots
         return None
 
@@ -148,10 +154,16 @@ def _runs_of(links: Array, start: int, stop: int) -> Array:
 
 
 @kernel
+def _renumber(links: Array, start: int, stop: int, new_slots: Array) -> None:
+    for position in range(start, stop):
+        links[position % len(links), RUN] = new_slots[links[position % len(links), RUN]]
+
+
+@kernel
 def _relink(
     links: Array, about: Array, counts: Array,
     new_rows: Array, leaving: Array, head: int, tail: int,
-) -> Array:  # fmt: skip
+) -> tuple[Array, Array]:  # fmt: skip
     size, first = len(links), tail - len(new_rows)
     for i in range(len(new_rows)):
         position, before = first + i, about[new_rows[i], LAST]
@@ -163,7 +175,14 @@ def _relink(
         counts[owner, ROWS_ADDED] += 1
         counts[owner, RUNS_ADDED] += before < 0
         counts[owner, RUNS_HELD] += before < 0
-    gone = np.concatenate((leaving, new_rows[: max(0, head - first)]))
+    return _evict(about, counts, leaving, head), _evict(
+        about, counts, new_rows[: max(0, head - first)], head
+    )
+
+
+@kernel
+def _evict(about: Array, counts: Array, gone: Array, head: int) -> Array:
+    """Count the evicted rows of the runs `gone`, which is used up. Returns the runs freed."""
     freed = 0
     for i in range(len(gone)):
         run, owner = gone[i], about[gone[i], OWNER]

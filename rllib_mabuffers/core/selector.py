@@ -1,12 +1,14 @@
 """Which items are held, and which of them a draw picks: evenly, or by priority."""
 
+import copy
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from . import ring, tree
-from .data import Array
+from .data import Array, as_array
 from .kernel import kernel, prefetch
 from .memory import allocate
 from .stream import Dump, Stream
@@ -15,6 +17,7 @@ _INT64, _FLOAT64 = np.dtype(np.int64), np.dtype(np.float64)
 _NO_PRIORITIES = np.empty(0)
 _LEAST_PRIORITY = 1e-12  # Keeps an item drawable where eps is 0.
 _LEAST_MASS, _MOST_MASS = 1e-140, 1e140  # Sums and ratios of masses stay finite.
+_BLOCK = 4096  # Items whose part of the tree is refreshed at a time.
 
 
 class Ranking(NamedTuple):
@@ -40,8 +43,12 @@ class Selector:
     def nbytes(self) -> int:
         return 0
 
-    def resize(self, size: int) -> None:
-        """Have room for `size` items at a time, which is no fewer than are held."""
+    def resized(self, size: int) -> "Selector":
+        """This selector, or a copy, with room for `size` items: no fewer than are held."""
+        return self
+
+    def watch(self, largest: float) -> None:
+        """Warn if a priority that is about to be set is past the range that draws tell apart."""
 
     def advance(
         self, head: int, tail: int, priorities: Array | None = None, floor: float | None = None
@@ -95,12 +102,19 @@ class Selector:
         `counted` maps the flat ids to an index of the errors that are not to be ignored.
         """
         try:
-            ids, errors = np.asarray(ids), np.array(errors, _FLOAT64)
+            ids, errors = (
+                (ids if type(ids) is np.ndarray else as_array(ids)),
+                np.array(errors if type(errors) is np.ndarray else as_array(errors), _FLOAT64),
+            )
         except (TypeError, ValueError, RuntimeError) as error:
             raise ValueError(f"expected arrays of batch_indexes and errors ({error})") from None
         if ids.dtype != _INT64:
             if ids.dtype.kind not in "iuf" or not np.all(ids % 1 == 0):
                 raise ValueError(f"batch_indexes must be whole numbers, got {ids.dtype}")
+            if ids.dtype.kind == "f" and np.any(abs(ids) >= 2.0 ** (np.finfo(ids.dtype).nmant + 1)):
+                raise ValueError(
+                    f"batch_indexes this large have been rounded as {ids.dtype}; keep them as int64"
+                )
             ids = ids.astype(np.int64)
         if ids.ndim != 1 or ids.shape != errors.shape:
             if errors.ndim > 1 and ids.shape == errors.shape[:1]:
@@ -112,11 +126,12 @@ class Selector:
         if counted is not None:
             index = counted(ids)
             ids, errors = ids[index], errors[index]
-        bad = _first_bad(ids, errors, self.tail)
+        bad, largest = _first_bad(ids, errors, self.tail)
         if bad >= 0 and not np.isfinite(errors[bad]):
             raise ValueError(f"errors must be finite, got {errors[bad]} at index {bad}")
         if bad >= 0:
             raise ValueError(f"batch_indexes must be ids below {self.tail}, got {ids[bad]}")
+        self.watch(largest)
         return ids, errors
 
     def dump(self) -> Dump:
@@ -142,6 +157,7 @@ class PrioritySelector(Selector):
         super().__init__()
         self.largest = 1.0
         self._alpha, self._eps = ranking
+        self._highest = _MOST_MASS ** (1 / max(self._alpha, 0.5))
         self._priorities = np.zeros(0)
         self._nodes, self._levels = tree.new_tree(0)
 
@@ -149,16 +165,15 @@ class PrioritySelector(Selector):
     def nbytes(self) -> int:
         return priority_bytes(len(self))
 
-    def resize(self, size: int) -> None:
-        if size != len(self._priorities):
-            held, tail = self.priorities(), self.tail
-            self._priorities, self._nodes, self._levels = (
-                allocate((size,), np.float64),
-                *tree.new_tree(size),
-            )
-            self.tail = self.head
-            if len(held):
-                self.advance(self.head, tail, held, 0.0)
+    def resized(self, size: int) -> Selector:
+        if size == len(self._priorities):
+            return self
+        other = copy.copy(self)
+        other._priorities, other.tail = allocate((size,), np.float64), self.head
+        other._nodes, other._levels = tree.new_tree(size)
+        if len(self):
+            other.advance(self.head, self.tail, self.priorities(), 0.0)
+        return other
 
     def advance(
         self, head: int, tail: int, priorities: Array | None = None, floor: float | None = None
@@ -183,7 +198,7 @@ class PrioritySelector(Selector):
         return ids, ratios
 
     def update(self, ids: Array, errors: Array, eps: float | None = None) -> None:
-        if not len(self):  # There may be no room at all, as after `resize(0)`.
+        if not len(self):  # There may be no room at all, as after `resized(0)`.
             self.dropped_updates += len(ids)
             return
         dropped, largest = _update(
@@ -193,6 +208,14 @@ class PrioritySelector(Selector):
         self.dropped_updates += dropped
         if largest > self.largest:
             self.largest = largest
+
+    def watch(self, largest: float) -> None:
+        if largest > self._highest and self._alpha * np.log(largest) > np.log(_MOST_MASS):
+            warnings.warn(
+                f"A priority is past the limit, p ** alpha = {_MOST_MASS:g}. All that are past it "
+                "are drawn equally often. Has training diverged?",
+                stacklevel=1,  # From one place and with one text, so that Python shows it once.
+            )
 
     def priorities(self) -> Array:
         return self._stream().read()
@@ -235,7 +258,7 @@ def new_selector(ranking: Ranking | None) -> Selector:
 def check_priorities(values: Any, name: str) -> Array:
     """`values` as a new flat array, refused unless they are finite and not negative."""
     try:
-        priorities = np.array(values, np.float64).ravel()
+        priorities = np.array(as_array(values), np.float64).ravel()
     except (TypeError, ValueError):
         raise ValueError(f"{name} must be numbers, got {values!r}") from None
     if (bad := _first_unfit(priorities)) >= 0:
@@ -243,7 +266,7 @@ def check_priorities(values: Any, name: str) -> Array:
     return priorities
 
 
-def informative(weights: Array) -> Array | None:
+def informative(weights: Any) -> Array | None:
     """A `weights` column as priorities, unless it is RLlib's placeholder of all ones."""
     return check_priorities(weights, "column 'weights'") if np.count_nonzero(weights != 1) else None
 
@@ -275,11 +298,14 @@ def _first_unfit(priorities: Array) -> int:
 
 
 @kernel
-def _first_bad(ids: Array, errors: Array, tail: int) -> int:
+def _first_bad(ids: Array, errors: Array, tail: int) -> tuple[int, float]:
+    """The index of the first update that cannot be made, or -1; and the largest error."""
+    largest = 0.0
     for i in range(len(ids)):
         if not (0 <= ids[i] < tail and np.isfinite(errors[i])):
-            return i
-    return -1
+            return i, largest
+        largest = max(largest, abs(errors[i]))
+    return -1, largest
 
 
 @kernel
@@ -325,12 +351,15 @@ def _advance(
     taken_over = tail - size if head <= old_tail else old_head
     cleared = range(max(old_head, taken_over), min(head, old_tail))
     admitted = range(max(old_tail, head), tail)
-    changed = np.empty(len(cleared) + len(admitted), np.int64)
+    changed = np.empty(min(len(cleared) + len(admitted), _BLOCK), np.int64)
     count = 0
     for item in cleared:
         changed[count] = item % size
         nodes[changed[count]] = 0.0
         count += 1
+        if count == _BLOCK:
+            tree.refresh(nodes, levels, changed)
+            count = 0
     last, mass = -1.0, 0.0
     slot = admitted.start % size - 1
     for item in admitted:
@@ -341,7 +370,10 @@ def _advance(
         changed[count] = slot = slot + 1 if slot + 1 < size else 0
         priorities[slot], nodes[slot] = priority, mass
         count += 1
-    tree.refresh(nodes, levels, changed)
+        if count == _BLOCK:
+            tree.refresh(nodes, levels, changed)
+            count = 0
+    tree.refresh(nodes, levels, changed[:count])
 
 
 @kernel

@@ -10,6 +10,7 @@ import math
 import os
 import re
 import struct
+import warnings
 import zipfile
 from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO
@@ -26,6 +27,9 @@ from .stream import Dump, Stream, raw_bytes
 FORMAT_VERSION = 2
 """Of states and snapshots. Raise it with any change that older releases would misread."""
 
+IN_CHECKPOINT = "replay_buffer.zip"
+"""The name of the snapshot in an algorithm's checkpoint."""
+
 Path = str | os.PathLike[str]
 
 _MANIFEST = "rllib_mabuffers.json"
@@ -33,6 +37,9 @@ _MANIFEST = "rllib_mabuffers.json"
 _MARK = _MANIFEST.encode()
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _END_RECORD_SIZE = 22
+_REPACKED = (
+    "the snapshot was repacked, as by unzipping and zipping it; use the file as it was saved"
+)
 
 
 class Damaged(ValueError):
@@ -82,11 +89,12 @@ def opened(path: Path, allow_pickle: bool | None) -> Iterator[Dump]:
 
     With `allow_pickle=None` pickles are neither refused nor loaded: the dump is for looking at.
     """
-    with open(os.path.expanduser(path), "rb") as file, reading(os.fspath(path)):
-        reader = _Reader(file)
+    with open(_file_at(path), "rb") as file, reading(os.fspath(path)):
+        reader = _Reader(file, bool(allow_pickle))
         described = json.loads(reader.content(_MANIFEST))
         check_version(described)
         dump = manifest.from_json(described, reader.stream, allow_pickle)
+        reader.check_all_named()
         with _progress("loading", reader.size) as reader.bar:
             try:
                 yield dump
@@ -97,6 +105,26 @@ def opened(path: Path, allow_pickle: bool | None) -> Iterator[Dump]:
                 raise
 
 
+def _described(header: bytes) -> Any:
+    """(shape, Fortran order, dtype) from an `.npy` header, or None if it is damaged."""
+    with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+        return np.lib.format.read_array_header_1_0(io.BytesIO(header[8:]))
+    return None
+
+
+def _file_at(path: Path) -> str:
+    """`path`, or if that is an algorithm's checkpoint, the snapshot in it."""
+    found = os.path.expanduser(path)
+    if not os.path.isdir(found):
+        return found
+    if not os.path.isfile(inside := os.path.join(found, IN_CHECKPOINT)):
+        raise ValueError(
+            f"{os.fspath(path)} is a directory without a {IN_CHECKPOINT}. A checkpoint has one if "
+            "it was made on the default API stack with store_buffer_in_checkpoints=True"
+        )
+    return inside
+
+
 def _progress(verb: str, total: int) -> Any:
     return tqdm(desc=verb, total=total, unit="B", unit_scale=True, delay=1, disable=None)
 
@@ -104,7 +132,9 @@ def _progress(verb: str, total: int) -> Any:
 class _Reader:
     """Finds members with `zipfile`, and reads them without its copies."""
 
-    def __init__(self, file: io.BufferedReader) -> None:
+    def __init__(self, file: io.BufferedReader, allow_pickle: bool) -> None:
+        self._allow_pickle = allow_pickle
+        self._named = {_MANIFEST}
         self.size = os.fstat(file.fileno()).st_size
         self.bar: Any = None
         self._file = file
@@ -114,17 +144,35 @@ class _Reader:
             self._members = {info.filename: info for info in zipfile.ZipFile(file).infolist()}
         except (zipfile.BadZipFile, NotImplementedError, OSError, ValueError) as error:
             raise Damaged(error) from None
+        first = self._members.get(_MANIFEST)
+        if first and first.compress_type and first.compress_size < first.file_size:
+            raise ValueError(_REPACKED)
 
     def _check_ends(self) -> None:
         head = self._read(0, _LOCAL_HEADER.size + len(_MARK))
         tail = self._read(max(0, self.size - _END_RECORD_SIZE - len(_MARK)), self.size)
         if tail.endswith(_MARK) and self.size > len(head):
             return
+        if self._is_repacked():
+            raise ValueError(_REPACKED)
         name = head[_LOCAL_HEADER.size :]
         if not (b"PK\3\4".startswith(head[:4]) and _MARK.startswith(name)):
             raise ValueError("it is not a snapshot of rllib_mabuffers, but a foreign file")
         if not tail.startswith(b"PK\5\6"):
             raise ValueError(f"the snapshot is truncated: it breaks off after {self.size} bytes")
+
+    def _is_repacked(self) -> bool:
+        """Whether this is a whole archive that has the manifest, but has lost its comment."""
+        with contextlib.suppress(zipfile.BadZipFile, NotImplementedError, OSError, ValueError):
+            names = {name.rpartition("/")[2] for name in zipfile.ZipFile(self._file).namelist()}
+            end = self._read(max(0, self.size - _END_RECORD_SIZE), _END_RECORD_SIZE)
+            return _MANIFEST in names and end.startswith(b"PK\5\6") and end.endswith(b"\0\0")
+        return False
+
+    def check_all_named(self) -> None:
+        """Refuse a manifest from which an array has gone missing."""
+        if unnamed := self._members.keys() - self._named:
+            raise Damaged(f"the manifest does not mention {min(unnamed)}")
 
     def _read(self, start: int, count: int) -> bytes:
         self._file.seek(start)
@@ -159,6 +207,10 @@ class _Reader:
         if len(header) + shape[0] * width != size:
             raise Damaged(f"{name} does not have the size that its header states")
 
+        if name in self._named or _described(header) != (shape, False, dtype):
+            raise Damaged(f"{name} is not what the manifest says")
+        self._named.add(name)
+
         def read(targets: Iterable[Array]) -> Iterator[Array]:
             self._unfinished.add(name)
             checksum, offset = crc32(header), start + len(header)
@@ -182,7 +234,7 @@ class _Reader:
             for _ in read(a[run] for a in arrays for run in ring.chunks([slice(0, len(a))], width)):
                 pass
 
-        return Stream(dtype, shape, chunks, fill)
+        return Stream(dtype, shape, chunks, fill, self._allow_pickle)
 
     def verify_unfinished(self) -> None:
         """Check the members that were being read."""

@@ -11,6 +11,7 @@ Lengths = Array | None
 """How many positions each of some items takes. None means one each."""
 
 _ITEM, _START = range(2)
+_ONE_EACH = np.empty(0, np.int64)
 
 
 class Spans:
@@ -60,16 +61,23 @@ class Spans:
         """The ids of the items held that have positions."""
         return self._held()[:-1, _ITEM].copy()
 
+    def reserve(self, first: int, count: int, lengths: Lengths) -> None:
+        """Make room for an `append` with these arguments. Nothing that can be seen is changed."""
+        if self.one_each:
+            if not self._stays_plain(first, lengths):
+                self._use(self._held(), count)
+        elif self._high + count >= len(self._entries):
+            self._use(self._held(), count)
+
     def append(self, first: int, count: int, lengths: Lengths) -> None:
         """Add `count` items with ids from `first` on. Any that were skipped take no positions."""
-        if self.one_each and first == self.items and (lengths is None or (lengths == 1).all()):
+        if self.one_each and self._stays_plain(first, lengths):
             self.items = self.tail = first + count
             return
-        if self.one_each or self._high + count >= len(self._entries):
-            self._use(self._held(), count)
-        lengths = np.ones(count, np.int64) if lengths is None else lengths
-        self._high, self.tail = _append(self._entries, self._high, first, lengths)
+        given = _ONE_EACH if lengths is None else lengths
+        self._high, self.tail = _append(self._entries, self._high, first, count, given)
         self.items, self.oldest = first + count, self._entries.item(self._low, _ITEM)
+        self.one_each = False
 
     def evict(self, head: int) -> None:
         """Forget the items before `head`."""
@@ -108,7 +116,11 @@ class Spans:
                 raise ValueError("items overlap")
             spans._use(np.column_stack([ids, starts])[np.append(lengths > 0, True)], 0)
             spans.oldest, spans.tail = spans._entries.item(0, _ITEM), starts.item(-1)
+            spans.one_each = False
         return spans
+
+    def _stays_plain(self, first: int, lengths: Lengths) -> bool:
+        return first == self.items and (lengths is None or _all_ones(lengths))
 
     def _held(self) -> Array:
         if self.one_each:
@@ -119,7 +131,7 @@ class Spans:
         """Put `held` into a new array, with `room` for more entries and a quarter to spare."""
         entries = allocate(((len(held) + room) * 5 // 4 + 64, 2), np.int64)
         entries[: len(held)] = held
-        self._entries, self._low, self._high, self.one_each = entries, 0, len(held) - 1, False
+        self._entries, self._low, self._high = entries, 0, len(held) - 1
 
 
 def positions_of(count: int, lengths: Lengths) -> int:
@@ -158,6 +170,14 @@ def _find(entries: Array, low: int, high: int, item: int) -> int:
 
 
 @kernel
+def _all_ones(lengths: Array) -> bool:
+    for length in lengths:  # noqa: SIM110
+        if length != 1:
+            return False
+    return True
+
+
+@kernel
 def _scan(entries: Array, low: int, high: int, position: int) -> int:
     while low < high and entries[low, _START] < position:
         low += 1
@@ -165,14 +185,15 @@ def _scan(entries: Array, low: int, high: int, position: int) -> int:
 
 
 @kernel
-def _append(entries: Array, high: int, first: int, lengths: Array) -> tuple[int, int]:
+def _append(entries: Array, high: int, first: int, count: int, lengths: Array) -> tuple[int, int]:
     position = entries[high, _START]
-    for i in range(len(lengths)):
-        if lengths[i]:
+    for i in range(count):
+        length = lengths[i] if len(lengths) else 1
+        if length:
             entries[high, _ITEM], entries[high, _START] = first + i, position
-            position += lengths[i]
+            position += length
             high += 1
-    entries[high, _ITEM], entries[high, _START] = first + len(lengths), position
+    entries[high, _ITEM], entries[high, _START] = first + count, position
     return high, position
 
 

@@ -14,10 +14,12 @@ from .data import Array, Data, leaves
 from .errors import Warner
 from .frame_pool import FramePool
 from .frames import FrameColumn, frame_words, is_stack
+from .guard import Guard
 from .memory import gigabytes
 from .stream import Dump, Stream
 
 _STACKED = ("obs", "new_obs")
+_DEEPEST_STACK = 1000  # Numba builds no longer tuples.
 _LARGE_ROW = 64
 """From this many bytes a row, a column goes into `storage_dir`."""
 
@@ -25,7 +27,9 @@ _LARGE_ROW = 64
 def storage_options(given: Mapping[str, Any]) -> dict[str, Any]:
     """`frame_stack` and `storage_dir`, checked."""
     return {
-        "frame_stack": options.optional_integer("frame_stack", given.get("frame_stack")),
+        "frame_stack": options.optional_integer(
+            "frame_stack", given.get("frame_stack"), 1, _DEEPEST_STACK
+        ),
         "storage_dir": options.optional_path("storage_dir", given.get("storage_dir")),
     }
 
@@ -33,11 +37,19 @@ def storage_options(given: Mapping[str, Any]) -> dict[str, Any]:
 class Storage:
     """What all the tables of one buffer share."""
 
-    def __init__(self, frame_stack: int | None = None, storage_dir: str | None = None) -> None:
+    def __init__(
+        self,
+        frame_stack: int | None = None,
+        storage_dir: str | None = None,
+        guard: Guard | None = None,
+    ) -> None:
         self.warn = Warner()
+        self._guard = guard
+        self._cleared = False
         self._depth = frame_stack
         self._directory = storage_dir
         self._pools: dict[int, FramePool] = {}
+        self._saved_pools: dict[int, FramePool] = {}
         self._restored: list[FrameColumn] = []
 
     def column(self, name: str, size: int, like: Array) -> Column:
@@ -82,7 +94,7 @@ class Storage:
                     in_memory += rate * width
         places = [(in_memory, memory.memory_limit(), "of memory")]
         if self._directory and disk_too:
-            room = disk.free_space(self._directory)
+            room = disk.free_space(self._ready(self._directory))
             places.append((on_disk, room, f"free in storage_dir {self._directory!r}"))
         for step, room, place in places:
             if capacity * step > room:
@@ -93,6 +105,11 @@ class Storage:
                 )
         return None
 
+    def abandon(self) -> None:
+        """An `add` was refused. Give back the room that was made for its frames."""
+        for pool in self._pools.values():
+            pool.retract()
+
     def dump(self) -> list[Stream]:
         """The frames that stacks refer to."""
         return [frames for pool in self._pools.values() if len(frames := pool.dump())]
@@ -100,24 +117,34 @@ class Storage:
     @contextlib.contextmanager
     def restoring(self, dump: list[Stream]) -> Iterator[None]:
         """Fill this new storage from a dump. The block restores the tables that use it."""
+        streams: dict[int, Stream] = {}
         for frames in dump:
             _, words = frames.shape
             if frames.dtype != np.uint64 or not words:
                 raise ValueError("the frames are malformed")
-            if words in self._pools:
+            if streams.setdefault(words, frames) is not frames:
                 raise ValueError("the frames are there twice")
-            self._pool(words).restore(frames)
+        self._saved_pools = {w: FramePool(w, self._allocator(8 * w)) for w in streams}
         yield
-        for pool in self._pools.values():
-            pool.settle([column.numbers for column in self._restored if column.pool is pool])
-        self._restored = []
+        for words, pool in self._saved_pools.items():
+            columns = [column for column in self._restored if column.pool is pool]
+            pool.restore(streams[words], [column.numbers for column in columns])
+            # Stacks that were saved as plain arrays may have started a pool of their own.
+            if (shared := self._pools.setdefault(words, pool)) is not pool:
+                for column in columns:
+                    column.move_to(shared)
+        self._restored, self._saved_pools = [], {}
 
     def restored_frames(self, dump: Dump, size: int, position: int) -> FrameColumn:
         """The column in `dump`, whose first row is at `position`. It stays one of frames."""
         like, (_, depth) = np.empty((0, *dump["shape"]), dump["dtype"]), dump["numbers"].shape
         if not is_stack(like, depth):
             raise ValueError("is no stack of frames")
-        self._restored.append(FrameColumn(self._pool(frame_words(like, depth)), depth, size, like))
+        if (pool := self._saved_pools.get(words := frame_words(like, depth))) is None:
+            if len(dump["numbers"]):
+                raise ValueError("has frames of a size that is missing")
+            pool = self._pool(words)
+        self._restored.append(FrameColumn(pool, depth, size, like))
         dump["numbers"].into(self._restored[-1].numbers, position)
         return self._restored[-1]
 
@@ -140,8 +167,16 @@ class Storage:
 
     def _allocator(self, width: int) -> Callable[..., Array]:
         if self._directory and width >= _LARGE_ROW:
-            return functools.partial(disk.allocate, self._directory)
+            if self._guard is not None:
+                self._guard.has_files = True
+            return functools.partial(disk.allocate, self._ready(self._directory))
         return memory.allocate
+
+    def _ready(self, directory: str) -> str:
+        if not self._cleared:
+            disk.prepare(directory)
+            self._cleared = True
+        return directory
 
 
 def _width(like: Array) -> int:

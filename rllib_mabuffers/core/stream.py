@@ -26,6 +26,8 @@ class Stream:
     chunks: Callable[[], Iterable[Array]]
     fill: Callable[[list[Array]], None] | None = None
     """Reads all rows straight into the given arrays, where that saves a copy."""
+    may_hold_pickles: bool = True
+    """False for a stream from a file whose reader has not allowed them."""
 
     @classmethod
     def of(cls, array: Array, runs: list[slice] | None = None) -> "Stream":
@@ -60,6 +62,17 @@ class Stream:
             start += len(chunk)
         return target
 
+    def only(self, wanted: Array) -> "Stream":
+        """The rows for which `wanted` is true."""
+
+        def chunks() -> Iterable[Array]:
+            first = 0
+            for chunk in self.chunks():
+                yield chunk[wanted[first : first + len(chunk)]]
+                first += len(chunk)
+
+        return Stream(self.dtype, (int(np.count_nonzero(wanted)), *self.shape[1:]), chunks)
+
     def read(self) -> Array:
         """The whole array, as a copy."""
         return self.into(np.empty(self.shape, self.dtype))
@@ -75,12 +88,14 @@ def freeze(node: Any) -> Any:
     if isinstance(node, Stream):
         content = b"".join(map(raw_bytes, node.chunks()))
         return {"$array": content, "dtype": node.dtype.str, "shape": list(node.shape)}
-    return _map_children(freeze, node)
+    return list(node) if isinstance(node, range) else _map_children(freeze, node)
 
 
 def thaw(node: Any) -> Any:
     """The dump that `freeze` was given."""
-    if isinstance(node, dict) and "$array" in node:
+    if isinstance(node, dict) and isinstance(
+        node.get("$array"), bytes
+    ):  # No user's name has bytes.
         return Stream.of(np.frombuffer(node["$array"], node["dtype"]).reshape(node["shape"]))
     return _map_children(thaw, node)
 

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Container, Hashable, Mapping
 from typing import NamedTuple
 
+import numpy as np
+
 from . import ring
 from .column import NO_SLOTS
 from .data import Array, Data
@@ -40,7 +42,7 @@ class StagedItems(NamedTuple):
 
     items: Items
     head: int
-    groups: dict[Hashable, tuple[Group, StagedRows]]
+    groups: dict[Hashable, tuple[Group, StagedRows, Selector]]
     losing: dict[Hashable, Group]
     """The groups that hold rows of items before `head`."""
 
@@ -134,6 +136,8 @@ class Table:
             return
         # Ids, steps and positions are all the same here, so there is nothing to look up.
         rows, spans = group.rows, group.spans
+        if priorities is not None:
+            _watch(self.selector, priorities)
         rows.commit(rows.stage(data, count, rows.size))
         tail = clock.items = clock.tail = spans.items = spans.tail = group.selector.tail = rows.tail
         head = max(rows.head, tail - self.capacity)
@@ -146,7 +150,7 @@ class Table:
         if parts and not self.groups and not self.retired:
             self._reserve([part.data for part in parts.values()], False)
             if not self._row_per_step:
-                # While a ring grows for the last time, the one before it is an eighth as large.
+                # A ring may end up an eighth larger than its rows.
                 scale = 1.125 / positions_of(number, steps)
                 self._storage.forecast(
                     self.capacity, [(p.data, p.rows * scale) for p in parts.values()]
@@ -164,20 +168,24 @@ class Table:
         for key, part in parts.items():
             group = self.groups.get(key) or self._new_group(key)
             size = self.capacity if self._row_per_step else self._size(group, part, items, head)
-            groups[key] = group, group.rows.stage(part.data, part.rows, size)
+            rows = group.rows.stage(part.data, part.rows, size)
+            groups[key] = group, rows, group.selector.resized(size)
+            group.spans.reserve(self.selector.tail, number, part.lengths)
+            _watch(group.selector, part.priorities)
+        self.clock.reserve(self.selector.tail, number, steps)
+        _watch(self.selector, items.priorities)
         losing = {key: group for key, group in self.groups.items() if group.spans.oldest < head}
         return StagedItems(items, head, groups, losing)
 
     def commit(self, staged: StagedItems) -> None:
-        """Store staged items, and evict the oldest to make room. `tidy` should follow."""
+        """Store staged items, and evict the oldest to make room. It cannot fail; `tidy` follows."""
         (number, parts, steps, priorities), head, groups, losing = staged
         first = self.selector.tail
-        for key, (group, staged_rows) in groups.items():
-            self.groups[key] = group
+        for key, (group, staged_rows, selector) in groups.items():
+            self.groups[key], group.selector = group, selector
             self.retired.pop(key, None)
             group.rows.commit(staged_rows)
             group.spans.append(first, number, parts[key].lengths)
-            group.selector.resize(group.rows.size)
             _evict(group, head, parts[key].priorities)
         for key, group in losing.items():
             if key not in groups:
@@ -194,8 +202,7 @@ class Table:
             group = self.groups[key]
             if not len(group.rows):
                 group.rows.release()
-                group.selector.resize(0)
-                self.retired[key] = self.groups.pop(key).selector
+                self.retired[key] = self.groups.pop(key).selector.resized(0)
             elif key in staged.losing:
                 group.trim()
 
@@ -248,7 +255,7 @@ class Table:
         group.spans, start = spans, spans.start(spans.oldest)
         size = self.capacity if self._row_per_step else max(size, spans.tail - start)
         group.rows.restore(node["rows"], start, size)
-        group.selector.resize(size)
+        group.selector = group.selector.resized(size)
         _restore_selector(group.selector, node["selector"], start, group.rows.tail)
 
     def _restore_retired(self, node: Dump) -> None:
@@ -278,7 +285,7 @@ class Table:
         self._storage.check_room(
             self.capacity, [min(kinds, key=self._storage.row_bytes)], allocated
         )
-        self.selector.resize(self.capacity)
+        self.selector = self.selector.resized(self.capacity)
 
     def _new_group(self, key: Hashable) -> Group:
         """A group with no rows yet. If it was retired, its positions go on from where they were."""
@@ -286,6 +293,11 @@ class Table:
         rows = Rows(self._storage, self._label(key))
         rows.head = rows.tail = selector.tail
         return Group(rows, Spans(self.selector.tail, rows.tail), selector, self.clock)
+
+
+def _watch(selector: Selector, priorities: Array | None) -> None:
+    if priorities is not None and len(priorities):
+        selector.watch(np.fmax.reduce(priorities))
 
 
 def _evict(group: Group, head: int, new_priorities: Array | None) -> None:

@@ -17,15 +17,18 @@ def n_step_returns(
     """
     returns, steps = np.zeros(len(starts)), np.zeros(len(starts), np.int64)
     after, discount = starts.copy(), 1.0
-    for step in range(horizons.max() if len(starts) else 0):
+    step, growing = 0, True
+    while growing:
+        growing = False
         for i in range(len(starts)):
             if after[i] >= 0 and step < horizons[i]:
+                growing |= step + 1 < horizons[i]
                 slot = after[i] % len(links)
                 returns[i] += discount * rewards[slot]
                 steps[i] += 1
                 after[i] = links[slot, NEXT]
                 prefetch(links, max(after[i], 0) % len(links) * links.shape[1])
-        discount *= gamma
+        step, discount = step + 1, discount * gamma
     return returns, steps, after
 
 
@@ -37,11 +40,10 @@ def sequences(
 
     A sequence that would have fewer than `least` steps starts earlier, if it can. Each grid
     row has `lookback` earlier positions, then up to `length` steps, then the row after them.
-    -1 stands for no row.
+    -1 stands for no row. The grid is only as wide as its longest sequence needs.
     """
     size = len(links)
-    grid = np.full((len(drawn), lookback + length + 1), -1, np.int64)
-    lengths = np.zeros(len(drawn), np.int64)
+    starts, lengths = drawn.copy(), np.zeros(len(drawn), np.int64)
     for i in range(len(drawn)):
         start = position = drawn[i]
         while position >= 0 and lengths[i] < length:
@@ -50,6 +52,9 @@ def sequences(
         while lengths[i] < least and links[start % size, PREVIOUS] >= head:
             start = links[start % size, PREVIOUS]
             lengths[i] += 1
+        starts[i] = start
+    grid = np.full((len(drawn), lookback + (lengths.max() if len(drawn) else 0) + 1), -1, np.int64)
+    for i, start in enumerate(starts):
         position = start
         for column in range(lookback, lookback + lengths[i] + 1):
             grid[i, column] = position

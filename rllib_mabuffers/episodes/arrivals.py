@@ -5,11 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from ..core.column import NO_SLOTS
 from ..core.data import Array, Data, concatenate, leaves, map_leaves, row_shape, select
 from ..core.runs import ABOUT, ITEM, LINKS, RUN, Runs, StagedRuns, unlinked
 from ..core.selector import informative
 from ..core.table import Part
 from .chunks import OUTPUT, Piece
+from .ragged import in_common_form
 
 _WEIGHTS = OUTPUT + "weights"
 
@@ -29,12 +31,12 @@ class Arrivals:
 
     def continues(self, slot: int, piece: Piece) -> bool:
         """Whether `piece` starts from the observation with which the run in `slot` ends."""
-        end = self._ends.get(slot) or self.runs.ends.read(np.array([slot]), ["obs"])
-        if type(end["obs"]) is type(piece.data["obs"]) is np.ndarray:
-            return _same(end["obs"], piece.data["obs"])
-        if row_shape(end["obs"]) != row_shape(piece.data["obs"]):
-            return False
-        return all(leaves(map_leaves(_same, end["obs"], piece.data["obs"])))
+        end = (self._ends.get(slot) or self.runs.ends.read(np.array([slot]), ["obs"]))["obs"]
+        start = piece.data["obs"]
+        if type(end) is type(start) is np.ndarray:
+            return _same(end, start)
+        end, start = in_common_form([end, start], piece.spaces[0])
+        return row_shape(end) == row_shape(start) and all(leaves(map_leaves(_same, end, start)))
 
     def append(self, piece: Piece, slot: int | None, steps: Array, owner: int, episode: int) -> int:
         """Add `piece`, completed in env steps `steps`, to a run or a new one; return its slot."""
@@ -52,6 +54,7 @@ class Arrivals:
 
     def part(self, first: int, number: int, weight: float | None, ranked: bool) -> Part:
         """The rows, as part of the `number` env steps from `first` on."""
+        self._agree_on_observations()
         data = self._rows[0][0] if len(self._rows) == 1 else concatenate(self._rows)
         if not self._in_order:
             data = select(data, data[LINKS][:, ITEM].argsort(kind="stable"))
@@ -64,6 +67,18 @@ class Arrivals:
         elif ranked and _WEIGHTS in data and np.shape(data[_WEIGHTS]) == (rows,):
             priorities = informative(data[_WEIGHTS])
         return Part(data, rows, lengths, priorities)
+
+    def _agree_on_observations(self) -> None:
+        """Where observations vary in size, turn the new ones into objects. The stored follow."""
+        holders, stored = [data for data, _ in self._rows], self.runs.ends.columns.get("obs")
+        if stored is not None and len(holders) == 1:
+            given = holders[0]["obs"]
+            if type(given) is np.ndarray and (given.dtype, given.shape[1:]) == stored.usual:
+                return
+        holders += self._ends.values()
+        columns = [data["obs"] for data in holders] + ([stored.take(NO_SLOTS)] if stored else [])
+        for data, column in zip(holders, in_common_form(columns, self.spaces[0]), strict=False):
+            data["obs"] = column
 
     def stage(self, part: Part) -> StagedRuns:
         """Check the runs' new ends."""

@@ -9,10 +9,11 @@ from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 
-from ..core.data import Array, Data, as_values, leaves, objects, select
+from ..core.data import Array, Data, as_array, as_values, leaves, objects, select
 from ..core.errors import located
 from ..plugin.modules import StoredModules
 from .env_steps import env_steps
+from .ragged import member, varies
 
 OUTPUT = "extra_model_outputs/"
 """Starts the name of the column that holds an extra model output."""
@@ -34,6 +35,8 @@ class Piece(NamedTuple):
     env_steps: Array
     """For each row, the chunk's env step in which it was completed."""
     spaces: tuple[Any, Any]
+    played_by: Hashable
+    """The agent's own module, which `store_others_as` may have replaced in `module`."""
 
 
 class Chunk(NamedTuple):
@@ -69,9 +72,9 @@ def read_chunks(episodes: Any, stored: StoredModules) -> list[Chunk]:
             raise ValueError(f"expected episodes, got {type(episode).__name__}")
         pieces = []
         for own, agent, module in agents:
-            home = stored.home_of(DEFAULT_MODULE_ID if module is None else module)
-            if home is not None:
-                pieces.append(_piece(own, agent, home, whole))
+            module = DEFAULT_MODULE_ID if module is None else module
+            if (home := stored.home_of(module)) is not None:
+                pieces.append(_piece(own, agent, home, module, whole))
         chunks.append(Chunk(episode.id_, max(0, len(episode)), episode.is_done, pieces))
     return chunks
 
@@ -84,7 +87,7 @@ def _module_of(episode: MultiAgentEpisode, agent: Hashable) -> Hashable:
     return module
 
 
-def _piece(own: SingleAgentEpisode, agent: Any, module: Any, whole: Any) -> Piece:
+def _piece(own: SingleAgentEpisode, agent: Any, module: Any, played_by: Any, whole: Any) -> Piece:
     rows, data, end = len(own), Data(), Data()
     if rows:
         try:
@@ -95,48 +98,75 @@ def _piece(own: SingleAgentEpisode, agent: Any, module: Any, whole: Any) -> Piec
     regular = whole is None or rows in (0, len(whole))
     steps = np.arange(rows) if regular else env_steps(whole, agent, rows)
     spaces = own.observation_space, own.action_space
-    return Piece(module, agent, own.t_started, rows, data, end, ending, steps, spaces)
+    return Piece(module, agent, own.t_started, rows, data, end, ending, steps, spaces, played_by)
 
 
 def _columns(own: SingleAgentEpisode, rows: int) -> tuple[Data, Data]:
-    obs, infos = _newest("obs", own.observations, rows + 1), objects(own.infos.data[-rows - 1 :])
-    rewards = _newest("rewards", own.rewards, rows)
-    if type(rewards) is not np.ndarray or rewards.size != rows or rewards.dtype.kind not in "biuf":
-        raise ValueError("column 'rewards' must have one number a step")
+    obs = _newest("obs", own.observations, rows + 1, own.observation_space)
+    infos = objects(own.infos.data[-rows - 1 :])
     data = {
         "obs": select(obs, slice(-1)),
-        "actions": _newest("actions", own.actions, rows),
-        "rewards": rewards.astype(np.float64, copy=False).ravel(),
+        "actions": _newest("actions", own.actions, rows, own.action_space),
+        "rewards": _rewards(own.rewards, rows),
         "infos": infos[:-1],
     }
     for name, values in own.extra_model_outputs.items():
         data[OUTPUT + name] = _newest(name, values, rows)
+    if OUTPUT + "n_step" in data:  # It is a sample, whose weights are no priorities.
+        data.pop(OUTPUT + "weights", None)
+        if np.any(data.pop(OUTPUT + "n_step") != 1):
+            raise ValueError(
+                "column 'n_step' shows returns over several steps, which cannot be stored as "
+                "single steps; sample with n_step=1 to copy a buffer"
+            )
     return data, {"obs": select(obs, slice(-1, None)), "infos": infos[-1:]}
 
 
-def _newest(name: str, buffer: Any, count: int) -> Any:
+def _rewards(buffer: Any, rows: int) -> Array:
+    rewards = _newest("rewards", buffer, rows)
+    if type(rewards) is np.ndarray and rewards.dtype == object:  # Some may be arrays of one.
+        rewards = np.concatenate([as_array(reward).ravel() for reward in rewards])
+    if type(rewards) is not np.ndarray or rewards.size != rows or rewards.dtype.kind not in "biuf":
+        raise ValueError("column 'rewards' must have one number a step")
+    return rewards.astype(np.float64, copy=False).ravel()
+
+
+def _newest(name: str, buffer: Any, count: int, space: Any = None) -> Any:
     """The last `count` values of a lookback buffer, whether it holds a list or arrays."""
     held = buffer.data
     if type(held) is np.ndarray and len(held) >= count:
         return held[-count:]
     try:
         if isinstance(held, list):
-            values = _stacked(held[-count:])
+            values = _stacked(held[-count:], space)
         else:
             values = select(as_values(held), slice(-count, None))
     except (LookupError, TypeError):
         raise ValueError(f"column {name!r} changes its structure within an episode") from None
+    except RecursionError:
+        raise ValueError(f"column {name!r} is nested too deep") from None
+    except ValueError as error:
+        raise ValueError(f"column {name!r} {error}") from None
     for leaf in leaves(values):
         if len(leaf) != count:
             raise ValueError(f"column {name!r} has {len(leaf)} values, expected {count}")
     return values
 
 
-def _stacked(items: list[Any]) -> Any:
+def _stacked(items: list[Any], space: Any) -> Any:
+    if space is not None and varies(space):
+        return objects(items)
     if items and isinstance(first := items[0], dict | tuple):
-        if any(len(item) != len(first) for item in items):
-            raise LookupError
+        if not first or any(len(item) != len(first) for item in items):
+            if space is None and all(isinstance(item, tuple) for item in items):
+                return objects(items)
+            if first:
+                raise LookupError
         if isinstance(first, dict):
-            return {key: _stacked([item[key] for item in items]) for key in first}
-        return tuple(_stacked(list(member)) for member in zip(*items, strict=True))
-    return as_values(items)
+            return {k: _stacked([item[k] for item in items], member(space, k)) for k in first}
+        members = enumerate(zip(*items, strict=True))
+        return tuple(_stacked(list(own), member(space, place)) for place, own in members)
+    values = as_values(items)
+    if space is not None and values.dtype == object and getattr(space, "shape", None):
+        raise ValueError(f"has rows of several shapes, expected {list(space.shape)}")
+    return values

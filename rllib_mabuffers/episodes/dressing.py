@@ -1,13 +1,13 @@
 """Turns a sample into `SingleAgentEpisode`s."""
 
 from collections.abc import Hashable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 
-from ..core.data import select
+from ..core.data import Data, select, unbatched
 from ..core.runs import OWNER, T
 from ..plugin.episodes import EpisodeMaker
 from .chunks import OUTPUT, TERMINATED, TRUNCATED
@@ -45,31 +45,40 @@ def episodes(
     return made
 
 
-def _unbatched(values: Any) -> list[Any]:
-    """A column as a list of rows."""
-    if isinstance(values, dict):
-        members = zip(*map(_unbatched, values.values()), strict=True)
-        return [dict(zip(values, row, strict=True)) for row in members]
-    if isinstance(values, tuple):
-        return list(zip(*map(_unbatched, values), strict=True))
-    return list(values)
-
-
 def _transitions(
     drawn: Drawn, request: Request, make: EpisodeMaker
 ) -> Iterator[SingleAgentEpisode]:
-    rows = {name: _unbatched(values) for name, values in drawn.data.items()}
+    rows = {name: unbatched(values) for name, values in drawn.data.items()}
     outputs = {name.removeprefix(OUTPUT): rows[name] for name in rows if name.startswith(OUTPUT)}
     outputs |= {"weights": list(drawn.weights), "n_step": rows["n_step"]}
     for i in range(len(drawn.ids)):
-        yield make(
+        own = (
             [rows["obs"][i], rows["new_obs"][i]],
             [rows["infos"][i], rows["new_infos"][i]] if request.infos else [{}, {}],
             [rows["actions"][i]],
             [rows["rewards"][i]],
             {name: [values[i]] for name, values in outputs.items()},
-            0,
         )
+        yield make(*own, 0) if drawn.earlier is None else _looking_back(drawn, i, make, *own)
+
+
+def _looking_back(drawn: Drawn, i: int, make: EpisodeMaker, *own: Any) -> SingleAgentEpisode:
+    """Entry `i`, with the single steps before it as its lookback."""
+    *columns, outputs = own
+    grids = cast(Data, drawn.earlier)
+    width = grids["rewards"].shape[1]
+    count = min(drawn.links.item(i, T), width)
+    rows = {
+        name: unbatched(select(grid, np.s_[i, width - count :])) for name, grid in grids.items()
+    }
+    rows |= {OUTPUT + "n_step": [1] * count, OUTPUT + "weights": outputs["weights"] * count}
+    rows.setdefault("infos", [{} for _ in range(count)])
+    obs, infos, actions, rewards = (
+        rows[name] + values
+        for name, values in zip(("obs", "infos", "actions", "rewards"), columns, strict=True)
+    )
+    outputs = {name: rows[OUTPUT + name] + values for name, values in outputs.items()}
+    return make(obs, infos, actions, rewards, outputs, count)
 
 
 def _sequences(drawn: Drawn, request: Request, make: EpisodeMaker) -> Iterator[SingleAgentEpisode]:
@@ -77,7 +86,7 @@ def _sequences(drawn: Drawn, request: Request, make: EpisodeMaker) -> Iterator[S
     lookbacks = np.minimum(drawn.links[:, T], request.lookback).tolist()
     for i, (lookback, length) in enumerate(zip(lookbacks, drawn.lengths.tolist(), strict=True)):
         span = slice(request.lookback - lookback, request.lookback + length + 1)
-        rows = {name: _unbatched(select(values, (i, span))) for name, values in drawn.data.items()}
+        rows = {name: unbatched(select(values, (i, span))) for name, values in drawn.data.items()}
         outputs = {n.removeprefix(OUTPUT): rows[n][:-1] for n in rows if n.startswith(OUTPUT)}
         outputs["weights"] = [drawn.weights[i]] * (lookback + length)
         outputs["n_step"] = [1] * (lookback + length)

@@ -37,7 +37,7 @@ class Metrics:
         """Note a sample. Only arrays that the caller never gets are kept."""
         self._latest = {
             module: drawn._replace(
-                data={"n_step": drawn.data.get("n_step", drawn.lengths > 0).copy()}
+                data={"n_step": drawn.data.get("n_step", drawn.lengths > 0).copy()}, earlier=None
             )
             for module, drawn in sample.items()
         }

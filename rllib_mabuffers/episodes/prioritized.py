@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from ray.rllib.utils.replay_buffers import multi_agent_prioritized_episode_buffer as rllib
 
-from ..core.data import Array
+from ..core.data import Array, as_array
 from ..core.errors import located
 from ..core.reports import Reports
 from ..core.stream import Dump, Stream
@@ -48,7 +48,7 @@ class MultiAgentPrioritizedEpisodeReplayBuffer(
         is wrong a `ValueError` says what, and no priority changes.
         """
         given = priorities if isinstance(priorities, Mapping) else {module_id: [priorities]}
-        with self._lock:
+        with self._guard:
             updates = {}
             for module, update in given.items():
                 selector = self._selector(module)
@@ -71,6 +71,7 @@ class MultiAgentPrioritizedEpisodeReplayBuffer(
 
     def _in_latest(self, module: Hashable, errors: Any) -> tuple[Array, Any]:
         """The ids that go with errors for the latest sample, in whichever shape they come."""
+        errors = as_array(errors)
         if module not in self._latest:
             if module in self._store.table.retired:  # So id 0 is evicted, like all of its own.
                 return np.zeros(len(np.atleast_1d(errors)), np.int64), errors

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..core import options
-from ..plugin.options import warn_of_unknown
 
 _MODES = ("independent", "synchronized", "lockstep")
+_NO_KEYWORDS = {"defaults", "unknown", "return"}
 
 
 def is_synchronized(replay_mode: Any) -> bool:
@@ -56,23 +56,31 @@ def parse(
 ) -> Request:
     """Check them, taking what is left out from the buffer's options, `defaults`."""
     if unknown:
-        warn_of_unknown("sample", unknown, parse.__annotations__)
+        options.warn_of_unknown("sample", unknown, parse.__annotations__.keys() - _NO_KEYWORDS)
+    if not options.flag("sample_episodes", sample_episodes):
+        options.warn_once(
+            "sample_episodes", "sample ignores sample_episodes=False; use sample_batch."
+        )
     if num_items is not None and batch_size_B is not None:
         raise ValueError("give either num_items or batch_size_B, not both")
     count = batch_size_B if num_items is None else num_items
     length = defaults["batch_length_T"] if batch_length_T is None else batch_length_T
-    length = options.integer("batch_length_T", length, 0)
-    lookback = options.integer("lookback", lookback, 0)
+    length = options.integer("batch_length_T", length, 0, options.MOST_STEPS)
+    lookback = options.integer("lookback", lookback, 0, options.MOST_STEPS)
     burn_in = options.integer("min_batch_length_T", min_batch_length_T, 0)
     horizons = _horizons(n_step)
     if length <= 1 and not (length and lookback and horizons == (1, 1)):
         length = 0
+        if burn_in:
+            options.warn_once(
+                "burn_in", "sample ignores min_batch_length_T: it draws no sequences."
+            )
     elif horizons != (1, 1):
         raise ValueError(f"n_step must be 1 when sequences are sampled, got {n_step!r}")
     elif burn_in >= length:
         raise ValueError(f"min_batch_length_T must be less than {length}, got {burn_in}")
     return Request(
-        count=options.integer("num_items", defaults["batch_size_B"] if count is None else count, 0),
+        count=options.count("num_items", defaults["batch_size_B"] if count is None else count, 0),
         length=length,
         lookback=lookback,
         burn_in=burn_in,
@@ -81,16 +89,16 @@ def parse(
         beta=defaults["beta"] if beta is None else options.schedule("beta", beta),
         synchronized=is_synchronized(replay_mode or defaults["replay_mode"]),
         modules=options.optional_ids("modules_to_sample", modules_to_sample),
-        infos=include_infos,
-        outputs=include_extra_model_outputs,
+        infos=options.flag("include_infos", include_infos or False),
+        outputs=options.flag("include_extra_model_outputs", include_extra_model_outputs or False),
         ids=options.flag("include_ids", include_ids),
-        to_numpy=to_numpy,
+        to_numpy=options.flag("to_numpy", to_numpy or False),
     )
 
 
 def _horizons(n_step: Any) -> tuple[int, int]:
     given = n_step if isinstance(n_step, list | tuple) else [1 if n_step is None else n_step] * 2
-    bounds = [options.integer("n_step", value) for value in given]
+    bounds = [options.integer("n_step", value, 1, options.MOST_HORIZON) for value in given]
     if len(bounds) != 2 or bounds[0] > bounds[1]:
         raise ValueError(f"n_step must be a number or (lowest, highest), got {n_step!r}")
     return bounds[0], bounds[1]

@@ -34,6 +34,8 @@ class Drawn(NamedTuple):
     """`TERMINATED` and `TRUNCATED`, where the entry reaches the end of its run."""
     draws: Array
     """Which draw each entry is from. Synchronized modules share draws."""
+    earlier: Data | None = None
+    """For transitions with a lookback, grids of the steps before. Zeros where none is held."""
 
 
 def draw(
@@ -44,27 +46,29 @@ def draw(
     for module, picks in pick(store, request, rng, beta):
         if len(picks.rows) and len((drawn := read(store, module, request, rng, picks)).ids):
             if request.ids:
-                drawn.data.update(_identities(store, drawn, request))
+                _add_identities(store, drawn, request)
             sample[module] = drawn
     return sample
 
 
-def _identities(store: Store, drawn: Drawn, request: Request) -> Data:
-    """Whose steps these are, as extra model outputs."""
+def _add_identities(store: Store, drawn: Drawn, request: Request) -> None:
+    """Say whose steps these are, in extra model outputs."""
     agents = objects([store.owners.agents[owner] for owner in drawn.about[:, OWNER].tolist()])
     ids = {"agent_id": agents, "t": drawn.links[:, T], "eps_id": drawn.about[:, EPISODE]}
-    if request.length:
-        offsets = np.arange(-request.lookback, request.length + 1)
-        ids = {name: values[:, None].repeat(len(offsets), axis=1) for name, values in ids.items()}
-        ids["t"] += offsets
-    return {OUTPUT + name: values.copy() for name, values in ids.items()}
+    if not request.length:
+        drawn.data.update({OUTPUT + name: values.copy() for name, values in ids.items()})
+    if grids := drawn.data if request.length else drawn.earlier:
+        width = grids["rewards"].shape[1]
+        grids |= {OUTPUT + name: values[:, None].repeat(width, 1) for name, values in ids.items()}
+        grids[OUTPUT + "t"] += np.arange(width) - request.lookback
 
 
 def _names(rows: Rows, request: Request) -> list[str]:
     """The stored columns that the request asks for."""
     names = ["obs", "actions", LINKS, *["infos"] * bool(request.infos)]
+    recurrent = request.length or request.lookback
     for name in rows.columns:
-        if name.startswith(OUTPUT) and (request.outputs or (request.length and name == STATE_OUT)):
+        if name.startswith(OUTPUT) and (request.outputs or (recurrent and name == STATE_OUT)):
             names.append(name)
     return names
 
@@ -87,7 +91,30 @@ def _transitions(
     data |= {"new_obs": following["obs"], "rewards": returns, "n_step": steps}
     if request.infos:
         data["new_infos"] = following["infos"]
-    return Drawn(data, ids, weights, links, about, np.ones(len(ids), np.int64), ending, draws)
+    earlier = _earlier(rows, request, starts) if request.lookback else None
+    ones = np.ones(len(ids), np.int64)
+    return Drawn(data, ids, weights, links, about, ones, ending, draws, earlier)
+
+
+def _earlier(rows: Rows, request: Request, starts: Array) -> Data:
+    grid, _ = windows.sequences(rows.array(LINKS), rows.head, starts, 1, 1, request.lookback)
+    data = _read_grid(rows, request, grid[:, : request.lookback])
+    return _in_grid({name: data[name] for name in data if name != LINKS}, len(starts))
+
+
+def _read_grid(rows: Rows, request: Request, grid: Array) -> Data:
+    """The rows at a grid's positions, flat, and blank ones where it has -1."""
+    places = np.flatnonzero(grid >= 0)
+    data = rows.read(grid.ravel()[places], [*_names(rows, request), "rewards"])
+    return spread(data, places, grid.size)
+
+
+def _in_grid(data: Data, entries: int) -> Data:
+    def shaped(leaf: Array) -> Array:
+        return leaf.reshape(entries, len(leaf) // max(1, entries), *leaf.shape[1:])
+
+    grids: Data = map_leaves(shaped, data)
+    return grids
 
 
 def _sequences(
@@ -100,14 +127,12 @@ def _sequences(
     ends = entries * grid.shape[1] + request.lookback + lengths
     after = grid.ravel()[ends]
     grid[entries, request.lookback + lengths] = -1
-    places = np.flatnonzero(grid >= 0)
-    data = rows.read(grid.ravel()[places], [*_names(rows, request), "rewards"])
-    data = spread(data, places, grid.size)
+    data = _read_grid(rows, request, grid)
     links = data.pop(LINKS)[request.lookback :: grid.shape[1]]
     following, about, ending = _following(store, module, request, after, links[:, RUN])
     for name, values in following.items():
         data[name] = _overlaid(data[name], ends, values)
-    data = map_leaves(lambda leaf: leaf.reshape(*grid.shape, *leaf.shape[1:]), data)
+    data = _in_grid(data, len(grid))
     return Drawn(data, ids, weights, links, about, lengths, ending, draws)
 
 
@@ -145,17 +170,21 @@ def columns(drawn: Drawn, request: Request) -> Data:
     }
     if request.length:
         data, own = _padded(drawn, request, own)
+    elif drawn.earlier is not None and STATE_OUT in data:
+        own["state_in"] = select(drawn.earlier[STATE_OUT], np.s_[:, -1])
     outputs = {name.removeprefix(OUTPUT): data[name] for name in data if name.startswith(OUTPUT)}
     return outputs | {name: data[name] for name in data if not name.startswith(OUTPUT)} | own
 
 
 def _padded(drawn: Drawn, request: Request, own: Data) -> tuple[Data, Data]:
-    first, length, offsets = request.lookback, request.length, np.arange(request.length)
+    first, longest, offsets = request.lookback, drawn.lengths.max(), np.arange(request.length)
     real = offsets < drawn.lengths[:, None]
     last = offsets == drawn.lengths[:, None] - 1
 
     def window(name: str, start: int) -> Any:
-        rows = select(select(drawn.data[name], np.s_[:, start : start + length]), real)
+        rows = select(
+            select(drawn.data[name], np.s_[:, start : start + longest]), real[:, :longest]
+        )
         padded = spread({name: rows}, np.flatnonzero(real), real.size)[name]
         return map_leaves(lambda leaf: leaf.reshape(*real.shape, *leaf.shape[1:]), padded)
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..core.column import NO_SLOTS
-from ..core.data import Array
+from ..core.data import Array, row_shape
 from ..core.errors import located
 from ..core.owners import Owners
 from ..core.runs import ABOUT, ENDING, Runs, StagedRuns
@@ -18,6 +18,8 @@ from ..core.table import Items, StagedItems, Table
 from . import spaces
 from .arrivals import Arrivals
 from .chunks import Chunk, label
+
+_STORED = ("obs", "actions", "rewards", "infos")
 
 
 class _OpenRun(NamedTuple):
@@ -91,6 +93,13 @@ class Store:
 
     def add(self, chunks: list[Chunk], weight_of: Callable[[Hashable], float | None]) -> None:
         """Store all of `chunks`, or nothing."""
+        try:
+            self._add(chunks, weight_of)
+        except BaseException:
+            self.storage.abandon()
+            raise
+
+    def _add(self, chunks: list[Chunk], weight_of: Callable[[Hashable], float | None]) -> None:
         plan, table = _Plan(self), self.table
         first = plan.next_step
         for chunk in chunks:
@@ -114,6 +123,7 @@ class Store:
             module: self.runs[module].leaving(group.rows, group.spans.start(staged.head))
             for module, group in staged.losing.items()
         }
+        self.owners.reserve(len(plan.agents))
         table.commit(staged)
         self._commit(plan)
         self.steps_added += sum(chunk.steps for chunk in chunks)
@@ -268,6 +278,22 @@ class Store:
         # Format 1 has [module, owner, rows, runs] under "added".
         for module, *_, opened in dump["runs_added" if "runs_added" in dump else "added"]:
             self.runs_added[module] += int(opened)
+        self._check_layout()
         self._finished = deque(dump["finished"].read().tolist())
         self.steps_added, self.episodes_added = dump["steps_added"], dump["episodes_added"]
         self._forget_evicted()
+
+    def _check_layout(self) -> None:
+        """Refuse a restored store whose parts do not go together."""
+        for module, runs in self.runs.items():
+            rows = self.table.groups[module].rows
+            first, end = rows.read(NO_SLOTS, _STORED), runs.ends.read(NO_SLOTS, ["obs", "infos"])
+            if row_shape(first["obs"]) != row_shape(end["obs"]) or first["rewards"].ndim != 1:
+                raise ValueError(f"{label(module)}: the columns do not match each other")
+        for episode in self._open.values():
+            for agent, run in episode.runs.items():
+                if run.last_step >= self.table.selector.head:
+                    rows = self.table.groups[run.module].rows
+                    found = self.runs[run.module].describe(run.slot, rows)
+                    if found != (self.owners.numbers.get(agent), episode.number, *run[2:]):
+                        raise ValueError("a running episode does not match its rows")

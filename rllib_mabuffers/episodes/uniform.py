@@ -12,6 +12,7 @@ from ray.rllib.utils.replay_buffers import multi_agent_episode_buffer as rllib
 from ..core import options
 from ..core.buffer import Buffer
 from ..core.data import Array
+from ..core.errors import within_memory
 from ..core.selector import Ranking, Selector
 from ..core.storage import Storage, storage_options
 from ..core.stream import Dump
@@ -19,10 +20,16 @@ from ..plugin.learners import learners_of_caller
 from ..plugin.metrics import keep_only
 from ..plugin.modules import StoredModules
 from ..plugin.naming import AnswersToItsName
-from ..plugin.options import given_weight, priority_options, warn_of_unknown
+from ..plugin.options import (
+    given_weight,
+    priority_options,
+    warn_of_idle_priorities,
+    warn_of_idle_weight,
+    warn_of_unknown,
+)
 from ..plugin.sample_batches import make_batch
 from . import dressing, sampling
-from .chunks import read_chunks
+from .chunks import Chunk, read_chunks
 from .metrics import Metrics
 from .request import Request, is_synchronized, parse
 from .store import Store
@@ -79,8 +86,10 @@ class MultiAgentEpisodeReplayBuffer(
     ) -> None:
         window = "metrics_num_episodes_for_smoothing"
         shape = {
-            "batch_size_B": options.integer("batch_size_B", batch_size_B),
-            "batch_length_T": options.integer("batch_length_T", batch_length_T, 0),
+            "batch_size_B": options.count("batch_size_B", batch_size_B),
+            "batch_length_T": options.integer(
+                "batch_length_T", batch_length_T, 0, options.MOST_STEPS
+            ),
             window: options.integer(window, metrics_num_episodes_for_smoothing),
         }
         num_learners = options.optional_integer("num_learners", num_learners, 0)
@@ -97,11 +106,13 @@ class MultiAgentEpisodeReplayBuffer(
             **priority_options(1.0, kwargs),
         }
         warn_of_unknown(self._public_name(), kwargs, [*settings, "seed"])
+        warn_of_idle_priorities(self._public_name(), self._prioritized, kwargs)
         super().__init__(capacity=1, **shape)  # RLlib allocates by capacity, for its own storage.
         self._start(settings, seed)
         self.capacity = settings["capacity"]
         self.sampled_timesteps = self._samples = 0
         self.sampled_timesteps_per_module: Counter[Hashable] = Counter()
+        self._matching: set[Hashable] = set()
         self._store = self._new_store()
         self._metrics = Metrics(self._store)
 
@@ -113,12 +124,17 @@ class MultiAgentEpisodeReplayBuffer(
         wrong a `ValueError` says what, and nothing is stored.
         """
         chunks = read_chunks(episodes, self._stored)
-        weight = weight if self._prioritized else None
-        with self._lock:
+        if weight is not None and not self._prioritized:
+            warn_of_idle_weight(self._public_name())
+            weight = None
+        with self._guard:
+            if self._stored.store_others_as is not None:
+                self._check_spaces(chunks)
             self._store.add(chunks, lambda module: given_weight(weight, module))
             if not self._store.runs_added:
                 self._stored.warn_if_none_came(self._store.steps_added, self._store.storage.warn)
 
+    @within_memory("num_items, batch_length_T or lookback")
     def sample(self, num_items: int | None = None, **kwargs: Any) -> list[SingleAgentEpisode]:
         """Draw, with replacement, `num_items` transitions for each module, as one-step episodes.
 
@@ -132,14 +148,15 @@ class MultiAgentEpisodeReplayBuffer(
                 `agent_id`, `t` and `eps_id`.
         """
         request = parse(self._settings, num_items, **kwargs)
-        with self._lock:
+        with self._guard.lock:
             sample = self._draw(request, self._settings["num_learners"])
             return dressing.episodes(self._store, sample, request, self._samples)
 
+    @within_memory("num_items, batch_length_T or lookback")
     def sample_batch(self, num_items: int | None = None, **kwargs: Any) -> MultiAgentBatch:
         """As `sample`, but as the columns that a learner takes, with `batch_indexes`."""
         request = parse(self._settings, num_items, **kwargs)
-        with self._lock:
+        with self._guard.lock:
             sample = self._draw(request, 1)
         batches = {}
         for module, drawn in sample.items():
@@ -156,7 +173,7 @@ class MultiAgentEpisodeReplayBuffer(
 
         `policy_id` may be left out where there is just one set of them.
         """
-        with self._lock:
+        with self._guard.lock:
             return self._selector(policy_id).priorities()
 
     def stats(self, debug: bool = False) -> dict[str, Any]:
@@ -164,14 +181,14 @@ class MultiAgentEpisodeReplayBuffer(
 
         `debug` adds the spread of the priorities.
         """
-        with self._lock:
+        with self._guard.lock:
             store = self._store
             modules = {f"policy_{m}": self._module_stats(m, debug) for m in store.runs_added}
             return {"fill": len(store.table) / self.capacity, **modules}
 
     def get_metrics(self) -> dict[str, Any]:
         """RLlib's replay metrics, for the time since the last call."""
-        with self._lock:
+        with self._guard.lock:
             adding, sampling = self._metrics.report()
             self._update_add_metrics(**adding)
             if sampling is not None:
@@ -183,18 +200,18 @@ class MultiAgentEpisodeReplayBuffer(
 
     def get_module_ids(self) -> list[Hashable]:
         """The modules that have rows."""
-        with self._lock:
+        with self._guard.lock:
             return list(self._store.table.groups)
 
     def get_num_timesteps(self, module_id: Hashable | None = None) -> int:
         """The env steps held, or one module's rows."""
-        with self._lock:
+        with self._guard.lock:
             table = self._store.table
             return len(table if module_id is None else table.row_selector(module_id) or ())
 
     def get_added_timesteps(self, module_id: Hashable | None = None) -> int:
         """The env steps ever added, or one module's rows."""
-        with self._lock:
+        with self._guard.lock:
             store = self._store
             return store.steps_added if module_id is None else store.totals(module_id)[0]
 
@@ -206,23 +223,23 @@ class MultiAgentEpisodeReplayBuffer(
 
     def get_num_agent_timesteps(self) -> int:
         """The rows held, over all modules."""
-        with self._lock:
+        with self._guard.lock:
             return sum(map(self.get_num_timesteps, self._store.runs))
 
     def get_added_agent_timesteps(self) -> int:
         """The rows ever added, over all modules."""
-        with self._lock:
+        with self._guard.lock:
             return sum(map(self.get_added_timesteps, self._store.runs_added))
 
     def get_num_episodes(self, module_id: Hashable | None = None) -> int:
         """The episodes that have a step here, or one module's agent episodes."""
-        with self._lock:
+        with self._guard.lock:
             store = self._store
             return store.episodes if module_id is None else len(store.runs.get(module_id, ()))
 
     def get_num_episodes_evicted(self, module_id: Hashable | None = None) -> int:
         """The episodes whose last step has left, or one module's agent episodes."""
-        with self._lock:
+        with self._guard.lock:
             store = self._store
             if module_id is None:
                 return store.episodes_added - store.episodes
@@ -231,8 +248,18 @@ class MultiAgentEpisodeReplayBuffer(
     def _new_store(self) -> Store:
         settings = self._settings
         ranking = Ranking(settings["alpha"], settings["eps"]) if self._prioritized else None
-        storage = Storage(settings["frame_stack"], settings["storage_dir"])
+        storage = Storage(settings["frame_stack"], settings["storage_dir"], self._guard)
         return Store(self.capacity, storage, ranking, settings["replay_mode"] == "synchronized")
+
+    def _check_spaces(self, chunks: list[Chunk]) -> None:
+        """Compare each module that is stored as another with that one, the first time it plays."""
+        home = self._stored.store_others_as
+        expected = self._store.spaces.get(home)
+        for piece in (piece for chunk in chunks for piece in chunk.pieces):
+            if piece.module == home and piece.played_by not in self._matching:
+                expected = expected or piece.spaces
+                self._stored.check_spaces(piece.played_by, piece.spaces, expected)
+                self._matching.add(piece.played_by)
 
     def _module_stats(self, module: Hashable, debug: bool) -> dict[str, Any]:
         store, table = self._store, self._store.table

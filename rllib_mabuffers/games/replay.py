@@ -1,11 +1,12 @@
 """The replay buffer for MuZero."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from ..core import options
-from ..core.buffer import Buffer
-from ..core.data import Array, Data, as_values
+from ..core.buffer import Buffer, with_capacity_as
+from ..core.data import Array, Data
+from ..core.errors import within_memory
 from ..core.selector import Ranking
 from ..core.stream import Dump
 from .game import Game, checked, checked_priorities
@@ -51,7 +52,7 @@ class GameReplay(Buffer):
         reward_support: Any = None,
     ) -> None:
         self.window_size = options.integer("window_size", window_size)
-        self.unroll_steps = options.integer("unroll_steps", unroll_steps, low=0)
+        self.unroll_steps = options.integer("unroll_steps", unroll_steps, 0, options.MOST_STEPS)
         self.td_steps = options.integer("td_steps", td_steps)
         self.discount = options.number("discount", discount, high=1.0)
         self.value_support = optional_support("value_support", value_support)
@@ -78,14 +79,15 @@ class GameReplay(Buffer):
         """Store a copy of `game`. `priorities` has one entry a move; None is the maximum."""
         game = checked(game)
         priorities = checked_priorities(priorities, len(game))
-        with self._lock:
+        with self._guard:
             self._shelf.add(game, priorities)
 
     def num_games(self) -> int:
         """The games held."""
-        with self._lock:
+        with self._guard.lock:
             return len(self._shelf)
 
+    @within_memory("batch_size")
     def sample(self, batch_size: int) -> Data:
         """Draw `batch_size` positions by priority. With K unroll steps and A actions:
 
@@ -93,8 +95,8 @@ class GameReplay(Buffer):
         ``policy_mask`` and ``value_mask`` (B, K + 1), ``target_policies`` (B, K + 1, A),
         ``weights`` and ``batch_indexes`` (B,). Two-hot targets have a last axis of bins.
         """
-        batch_size = options.integer("batch_size", batch_size)
-        with self._lock:
+        batch_size = options.count("batch_size", batch_size)
+        with self._guard.lock:
             if not len(self._shelf):
                 raise ValueError("cannot sample: no game has been saved yet")
             selector = self._shelf.positions
@@ -109,24 +111,23 @@ class GameReplay(Buffer):
 
     def update_priorities(self, batch_indexes: Any, errors: Any) -> None:
         """Set priorities to |error| + eps. A position may have a row of errors."""
-        batch_indexes, errors = as_values(batch_indexes), as_values(errors)
-        with self._lock:
+        with self._guard.lock:
             selector = self._shelf.positions
             selector.update(*selector.check_update(batch_indexes, errors))
 
     def priorities(self) -> Array:
         """The priority of every position held, oldest first, before the exponent."""
-        with self._lock:
+        with self._guard.lock:
             return self._shelf.positions.priorities()
 
     def stats(self, detailed: bool = False) -> dict[str, float]:
         """Figures over the games held. `detailed` adds those of each agent and network."""
-        with self._lock:
+        with self._guard.lock:
             return self._shelf.stats(options.flag("detailed", detailed))
 
     def games(self) -> list[Game]:
         """A copy of every game held, oldest first."""
-        with self._lock:
+        with self._guard.lock:
             return [self._shelf.game(game_id) for game_id in self._shelf.ids]
 
     def _backup(self) -> Iterator[tuple[Game, Array]]:
@@ -134,11 +135,11 @@ class GameReplay(Buffer):
 
         Other threads go on between one game and the next.
         """
-        with self._lock:
+        with self._guard.lock:
             shelf, ids = self._shelf, self._shelf.ids
             first, priorities = shelf.positions.head, shelf.positions.priorities()
         for game_id in ids:
-            with self._lock:
+            with self._guard.lock:
                 if game_id not in shelf.ids:
                     continue
                 game, span = shelf.game(game_id), shelf.span(game_id)
@@ -146,7 +147,7 @@ class GameReplay(Buffer):
 
     def _sample_bytes(self) -> int:
         """The bytes that each position adds to a batch. There must be a game."""
-        with self._lock:
+        with self._guard.lock:
             observation, actions = self._shelf.widths()
         rewards, values = (
             support.size + 1 if support else 1
@@ -155,6 +156,10 @@ class GameReplay(Buffer):
         moves, masks, weight_and_id = self.unroll_steps, 2, 3
         words = moves * (1 + rewards) + (moves + 1) * (values + actions + masks) + weight_and_id
         return observation + 4 * words
+
+    @classmethod
+    def _from_dump(cls, dump: Dump, overrides: Mapping[str, Any]) -> Buffer:
+        return super()._from_dump(dump, with_capacity_as("window_size", overrides))
 
     def _dump(self) -> Dump:
         return {"table": self._shelf.dump()}

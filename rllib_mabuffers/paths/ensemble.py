@@ -32,6 +32,7 @@ class EnsembleReplayBuffer(PathReplayBuffer):
     """
 
     _own_keys = ("masks",)
+    _own_options = ("num_ensemble", "mask_probability")
 
     def __init__(
         self,
@@ -45,7 +46,7 @@ class EnsembleReplayBuffer(PathReplayBuffer):
         mask_probability: float = 0.5,
         **kwargs: Any,
     ) -> None:
-        self._members = options.integer("num_ensemble", num_ensemble)
+        self._members = options.integer("num_ensemble", num_ensemble, 1, options.MOST_STEPS)
         self._probability = options.number("mask_probability", mask_probability, 0.0, 1.0)
         self._masks = Field("masks", self._members)
         super().__init__(
@@ -65,7 +66,7 @@ class EnsembleReplayBuffer(PathReplayBuffer):
     ) -> None:
         """Store a copy of one step, with `mask` or else a drawn one."""
         given = (observation, action, reward, next_observation, terminal)
-        data = self._read_step(given, kwargs.get("env_info"))
+        data = self._read_step(given, kwargs)
         if mask is not None:
             data["masks"] = _checked(self._masks.step(mask))
         self._store(data, 1)
@@ -83,7 +84,7 @@ class EnsembleReplayBuffer(PathReplayBuffer):
             self._store_all([(data, count)])
 
     def _store_all(self, pieces: list[tuple[Data, int]]) -> None:
-        with self._lock:
+        with self._guard:
             before = self._rng.bit_generator.state
             for data, count in pieces:
                 if "masks" not in data:
@@ -91,7 +92,7 @@ class EnsembleReplayBuffer(PathReplayBuffer):
                     data["masks"] = _masks_from(uniforms, self._probability)
             try:
                 super()._store_all(pieces)
-            except ValueError:  # A refused call must not change later draws either.
+            except BaseException:  # A refused call must not change later draws either.
                 self._rng.bit_generator.state = before
                 raise
 

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 from ..core import options
-from ..core.buffer import Buffer
+from ..core.buffer import Buffer, with_capacity_as
 from ..core.column import NO_SLOTS
 from ..core.data import Array, Data, concatenate, row_shape
-from ..core.errors import located
+from ..core.errors import located, within_memory
 from ..core.storage import Storage
 from ..core.stream import Dump
 from ..core.table import Table
@@ -44,6 +44,7 @@ class PathReplayBuffer(Buffer):
 
     _own_keys: tuple[str, ...] = ()
     """What a subclass adds to batches."""
+    _own_options: tuple[str, ...] = ()
 
     def __init__(
         self,
@@ -93,7 +94,7 @@ class PathReplayBuffer(Buffer):
             "one_hot": firsts,
         }
         self._start(settings, seed)
-        options.warn_of_unknown(self._public_name(), unknown, [*self._settings, "mask_probability"])
+        options.warn_of_unknown(self._public_name(), unknown, [*self._settings, *self._own_options])
 
     @classmethod
     def for_env(
@@ -132,9 +133,9 @@ class PathReplayBuffer(Buffer):
         terminal: Any,
         **kwargs: Any,
     ) -> None:
-        """Store a copy of one step. Of the keywords, only `env_info` is read."""
+        """Store a copy of one step. It reads rlkit's `env_info`, but not its `agent_info`."""
         given = (observation, action, reward, next_observation, terminal)
-        self._store(self._read_step(given, kwargs.get("env_info")), 1)
+        self._store(self._read_step(given, kwargs), 1)
 
     def add_path(self, path: Mapping[str, Any]) -> None:
         """Store a copy of a path's steps, in one write. It needs no `terminate_episode`.
@@ -164,10 +165,11 @@ class PathReplayBuffer(Buffer):
     def terminate_episode(self) -> None:
         """Each transition stands alone, so the end of an episode changes nothing."""
 
+    @within_memory("batch_size")
     def random_batch(self, batch_size: int) -> dict[str, Array]:
         """`batch_size` transitions, drawn uniformly with replacement."""
-        count = options.integer("batch_size", batch_size, 0)
-        with self._lock:
+        count = options.count("batch_size", batch_size, 0)
+        with self._guard.lock:
             table = self._table
             if not table.groups:
                 raise ValueError("the buffer is empty: add steps before calling random_batch")
@@ -175,7 +177,8 @@ class PathReplayBuffer(Buffer):
 
     def num_steps_can_sample(self, **kwargs: Any) -> int:
         """The steps held."""
-        with self._lock:
+        options.warn_of_unknown("num_steps_can_sample", kwargs, ())
+        with self._guard.lock:
             return len(self._table)
 
     def get_diagnostics(self) -> OrderedDict[str, int]:
@@ -192,7 +195,9 @@ class PathReplayBuffer(Buffer):
     def _new_table(self) -> Table:
         return Table(self._capacity, self._storage, str, row_per_step=True)
 
-    def _read_step(self, given: tuple[Any, ...], env_info: Any) -> Data:
+    def _read_step(self, given: tuple[Any, ...], keywords: dict[str, Any]) -> Data:
+        options.warn_of_unknown("add_sample", keywords, ("env_info", "agent_info"))
+        env_info = keywords.get("env_info")
         data = {f.name: f.step(value) for f, value in zip(self._fields, given, strict=True)}
         for field in self._info_fields:
             data[field.name] = field.step(_entries("env_info", [env_info], field.name)[0])
@@ -217,7 +222,7 @@ class PathReplayBuffer(Buffer):
         return data, count
 
     def _store(self, data: Data, count: int) -> None:
-        with self._lock:
+        with self._guard:
             self._table.add_rows(_GROUP, data, count)
 
     def _store_all(self, pieces: list[tuple[Data, int]]) -> None:
@@ -230,9 +235,7 @@ class PathReplayBuffer(Buffer):
 
     @classmethod
     def _from_dump(cls, dump: Dump, overrides: Mapping[str, Any]) -> Buffer:
-        # `load` calls the size `capacity` for every class.
-        names = {"capacity": "max_replay_buffer_size"}
-        return super()._from_dump(dump, {names.get(k, k): v for k, v in overrides.items()})
+        return super()._from_dump(dump, with_capacity_as("max_replay_buffer_size", overrides))
 
     def _dump(self) -> Dump:
         return {"table": self._table.dump()}

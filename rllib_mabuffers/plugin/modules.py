@@ -1,6 +1,6 @@
 """The options that say whose rows are stored."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..core import options
@@ -31,6 +31,15 @@ class StoredModules(NamedTuple):
         if self.modules_to_store is None or module in self.modules_to_store:
             return module
         return self.store_others_as
+
+    def check_spaces(self, module: Hashable, own: Sequence[Any], home: Sequence[Any]) -> None:
+        """Refuse the rows of `module` unless its spaces, where known, are those of their home."""
+        for kind, given, expected in zip(("observation", "action"), own, home, strict=True):
+            if given is not None and expected is not None and given != expected:
+                raise ValueError(
+                    f"module {module!r} has the {kind} space {given}, so its rows cannot be stored "
+                    f"with store_others_as={self.store_others_as!r}, whose rows have {expected}"
+                )
 
     def warn_if_none_came(self, env_steps: int, warn: Warner) -> None:
         """No row has been stored in `env_steps` steps. After many, the names are likely wrong."""

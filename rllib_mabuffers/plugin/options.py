@@ -15,6 +15,8 @@ _PRIORITY_PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "eps": options.number,
 }
 _PRIORITY_KEYS = {p + name for name in _PRIORITY_PARSERS for p in ("", "prioritized_replay_")}
+_IDLE_ALPHAS = (0, 0.6, 1)
+"""Uniform draws, and the defaults that configs and snapshots carry whatever the buffer."""
 _PASSED_BY_RLLIB = {
     "_enable_replay_buffer_api",
     "learning_starts",
@@ -68,3 +70,18 @@ def given_weight(weight: Any, policy_id: Hashable) -> float | None:
     if len(checked) != 1:
         raise ValueError(f"weight must be one number, got {len(checked)}")
     return float(checked[0])
+
+
+def warn_of_idle_priorities(owner: str, prioritized: bool, given: Mapping[str, Any]) -> None:
+    """Warn of options that ask for the other kind of buffer. RLlib's own defaults are let be."""
+    switch = given.get("prioritized_replay")
+    if switch not in (None, -1) and options.flag("prioritized_replay", switch) != prioritized:
+        message = f"{owner} ignores prioritized_replay={switch!r}: the buffer's type decides that."
+        options.warn_once((owner, "prioritized_replay"), message)
+    # Beta and eps change nothing where all priorities are equal, so they are not ignored.
+    if not prioritized and priority_options(0, given)["alpha"] not in _IDLE_ALPHAS:
+        options.warn_once((owner, "alpha"), f"{owner} has no priorities, so it ignores alpha.")
+
+
+def warn_of_idle_weight(owner: str) -> None:
+    options.warn_once((owner, "weight"), f"{owner} has no priorities, so it ignores weight.")

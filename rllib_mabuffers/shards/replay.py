@@ -17,6 +17,7 @@ from ..core import atomic, options, snapshot
 from ..core.buffer import Buffer, options_for_loading
 from ..core.data import Array
 from ..core.errors import Warner, located
+from ..core.guard import Guard
 from ..core.selector import Selector
 from ..core.stream import Dump, freeze
 from ..plugin.types import buffer_class
@@ -73,6 +74,7 @@ class ShardedReplay(Buffer):
         self.capacity: int = model.capacity * count
         config = own | {"type": kind._public_name(), "capacity": self.capacity}
         self._start({"replay_buffer_config": config, "num_shards": count}, seed)
+        self._lock = threading.RLock()
         self._options = model._options
         self._prioritized = kind._prioritized
         self._replay_ratio: float = own.get("replay_ratio", 1.0)
@@ -337,6 +339,7 @@ def _another_user(kind: type[ShardedReplay], shared: dict[str, Any]) -> ShardedR
     replay = kind.__new__(kind)
     vars(replay).update(shared)
     replay._lock, replay._rng = threading.RLock(), np.random.default_rng()
+    replay._guard = Guard()
     replay._turn = int(replay._rng.integers(len(replay._roster)))  # Users do not move in step.
     replay._start_use()
     return replay

@@ -73,8 +73,8 @@ def test_any_object_is_copied_and_one_that_cannot_be_is_refused():
     buffer.add(steps([1], infos=[{"thing": thing}]))
     thing.values.append(2)
     assert buffer.sample(1)[P]["infos"][0]["thing"].values == [1]
-    with pytest.raises(ValueError, match=r"'infos'.*cannot be copied"):
-        buffer.add(steps([1], infos=[{"lock": threading.Lock()}]))
+    with pytest.raises(ValueError, match=r"'notes'.*cannot be copied"):
+        buffer.add(steps([1], notes=[{"lock": threading.Lock()}]))
 
 
 @pytest.mark.usefixtures("ray_running")

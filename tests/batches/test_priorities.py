@@ -148,7 +148,8 @@ def test_an_add_that_overflows_the_capacity_leaves_no_earlier_item(added):
 def test_extreme_priorities_leave_no_trace():
     buffer = prioritized(alpha=2)
     buffer.add(steps([0, 1, 2]))
-    buffer.update_priorities({P: ([0, 1, 2], [1e300, 0, 1e300])})
+    with pytest.warns(UserWarning, match="past the limit"):
+        buffer.update_priorities({P: ([0, 1, 2], [1e300, 0, 1e300])})
     assert np.isfinite(buffer.sample(50)[P]["weights"]).all()
     buffer.update_priorities({P: ([0, 1, 2], [1e-6, 1e-6, 1e-6])})
     assert np.bincount(buffer.sample(3000)[P]["batch_indexes"]).min() > 900

@@ -9,7 +9,7 @@ from rllib_mabuffers.core.stream import freeze, thaw
 def priority_after(events, restoring):
     """Of one item. An event is a number of samples, or each policy's error."""
     selector, reports = PrioritySelector(Ranking(1, 0)), Reports()
-    selector.resize(1)
+    selector = selector.resized(1)
     selector.advance(0, 1)
     for event in events:
         if isinstance(event, int):
@@ -45,7 +45,7 @@ def test_errors_combine_until_a_policy_reports_again(events, expected, restoring
 
 def test_what_is_kept_grows_with_neither_time_nor_the_square_of_the_policies():
     selector, reports = PrioritySelector(Ranking(1, 0)), Reports()
-    selector.resize(1000)
+    selector = selector.resized(1000)
     selector.advance(0, 1000)
     for policy in range(1000):
         reports.apply(selector, {policy: (np.arange(4), np.full(4, policy, float))})

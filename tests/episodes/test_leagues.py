@@ -6,6 +6,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from gymnasium.spaces import Discrete
 
 from rllib_mabuffers import load
 from rllib_mabuffers.cli import main
@@ -167,7 +168,7 @@ def test_a_module_that_is_kept_is_not_stored_as_another():
 
 @pytest.mark.parametrize(
     "options",
-    [{"modules_to_store": []}, {"modules_to_store": len}, {"store_others_as": ["a", "b"]}],
+    [{"modules_to_store": []}, {"modules_to_store": len}, {"store_others_as": False}, {"store_others_as": ["a", "b"]}],
 )
 def test_senseless_choices_of_modules_are_refused(options):
     with pytest.raises(ValueError, match=next(iter(options))):
@@ -209,3 +210,10 @@ def test_env_steps_of_modules_that_are_not_sampled_do_not_crowd_out_the_others()
     rows = buffer.sample_batch(4000, modules_to_sample=["trained"])["trained"]
     assert np.bincount(rows["batch_indexes"]) == pytest.approx([1000, 3000], abs=100)
     assert rows["weights"] == pytest.approx(np.array([1, 1 / 3])[rows["batch_indexes"]])
+
+
+def test_rows_of_another_space_cannot_be_stored_as_the_main_modules():
+    buffer = prioritized(store_others_as="main")
+    buffer.add(chunk(0, 1, module_id="main", action_space=Discrete(2)))
+    with pytest.raises(ValueError, match=r"'other' has the action space.*store_others_as='main'"):
+        buffer.add(chunk(0, 1, "b", module_id="other", action_space=Discrete(5)))

@@ -87,7 +87,7 @@ def test_synchronized_sequences_start_at_one_env_step(mode):
 @pytest.mark.parametrize("mode", ["independent", "synchronized"])
 def test_episodes_that_are_all_burn_in_do_not_crowd_out_the_others(kind, mode):
     buffer = kind(replay_mode=mode, seed=0)
-    buffer.add([team([20]) for _ in range(50)], weight=1e-6)
+    buffer.add([team([20]) for _ in range(50)], weight=1e-6 if kind is CLASSES[1] else None)
     buffer.add([team([3]) for _ in range(200)])
     before = buffer.priorities()
     batch = buffer.sample_batch(256, batch_length_T=8, min_batch_length_T=4)["m0"]

@@ -2,6 +2,7 @@ import datetime
 import json
 import pickle
 import random
+import shutil
 import subprocess
 import sys
 import time
@@ -9,11 +10,16 @@ import zipfile
 
 import numpy as np
 import pytest
+from ray.rllib.policy.sample_batch import MultiAgentBatch
 
 from rllib_mabuffers import load
+from rllib_mabuffers.cli import main
+from rllib_mabuffers.core import manifest
 
 from ..batches.helpers import prioritized, steps
+from ..episodes import helpers as episodes
 from ..helpers import file_size_limit
+from ..storage.test_frames import stacks
 from .specimens import SPECIMENS
 
 SAVER = """
@@ -142,3 +148,63 @@ def test_a_kill_at_any_moment_leaves_the_old_snapshot_or_the_new(tmp_path):
     assert interrupted
     loaded.save(path)
     assert list(tmp_path.iterdir()) == [path]
+
+
+NAMES = ["columns", "$array", "$cell", "$dict", "frames", "groups", "key", "kind", "members"]
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("role", ["column", "member", "policy"])
+def test_no_name_of_the_users_is_taken_for_the_manifests(name, role, tmp_path, capsys):
+    days, buffer, path = np.array([datetime.date.min]), prioritized(), tmp_path / "buffer"
+    columns = {name: days} if role == "column" else {"columns": {name: days}}
+    buffer.add(MultiAgentBatch({name if role == "policy" else "p": steps([1], **columns)}, 1))
+    buffer.save(path, allow_pickle=True)
+    with pytest.raises(ValueError, match="allow_pickle"):
+        load(path)
+    assert load(path, allow_pickle=True).get_state() == buffer.get_state()
+    assert pickle.loads(pickle.dumps(buffer)).get_state() == buffer.get_state()
+    assert main(["inspect", str(path)]) == 0
+    assert "1 rows" in capsys.readouterr().out
+
+
+def test_a_pickle_is_refused_where_it_is_read_whatever_the_manifest_lets_through(path, monkeypatch):
+    monkeypatch.setattr(manifest._Place, "entering", lambda self, *_: self)
+    with pytest.raises(ValueError, match=r"'infos'.*allow_pickle"):
+        load(path.with_name("pickled"))
+
+
+def episode_columns(manifest):
+    return manifest["episodes"]["table"]["groups"][0]["rows"]["columns"]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda m: m["episodes"]["running"][0][3][0].__setitem__(2, 1),
+        lambda m: m["episodes"]["running"][0][3][0].__setitem__(2, 99),
+        lambda m: m["episodes"]["running"][0][3][0].__setitem__(1, "no module"),
+        lambda m: episode_columns(m)["obs"].update(shape=[1, 4, 4]),
+        lambda m: episode_columns(m)["obs"].update(shape=[200, 2, 4]),
+        lambda m: episode_columns(m).pop("actions"),
+        lambda m: episode_columns(m).update(renamed=episode_columns(m).pop("actions")),
+        lambda m: episode_columns(m).update(actions=episode_columns(m)["rewards"]),
+        lambda m: episode_columns(m)["actions"]["values"]["$array"].__setitem__(1, "<f8"),
+    ],
+)
+def test_a_manifest_whose_parts_do_not_go_together_is_refused(change, tmp_path):
+    buffer = episodes.prioritized(frame_stack=4)
+    obs = list(stacks(3, shape=(2, 2, 1)))
+    buffer.add([episodes.chunk(0, 2, name, observations=obs) for name in "ab"])
+    buffer.save(tmp_path / "buffer")
+    rewrite(tmp_path / "buffer", change)
+    with pytest.raises(ValueError, match="cannot read"):
+        load(tmp_path / "buffer")
+
+
+@pytest.mark.parametrize("folder", [".", "unzipped"])
+def test_a_snapshot_that_was_unzipped_and_zipped_again_is_named(path, folder):
+    shutil.unpack_archive(path, path.parent / "root" / folder, "zip")
+    repacked = shutil.make_archive(path.parent / "again", "zip", path.parent / "root")
+    with pytest.raises(ValueError, match="repacked"):
+        load(repacked)

@@ -1,5 +1,6 @@
 import datetime
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -83,3 +84,11 @@ def test_inspect_and_stats_agree_on_bytes(specimen, tmp_path, capsys):
     assert sizes == {
         name: own["est_size_bytes"] for name, own in stats.items() if own["num_entries"]
     }
+
+
+def test_a_checkpoints_directory_stands_for_its_snapshot(tmp_path, capsys):
+    assert main(["inspect", str(tmp_path)]) == 1
+    assert "store_buffer_in_checkpoints" in capsys.readouterr().err
+    shutil.unpack_archive(FIXTURES / "v1" / "checkpoints" / "dqn.zip", tmp_path)
+    assert main(["inspect", str(tmp_path)]) == 0
+    assert "p1: " in capsys.readouterr().out

@@ -65,3 +65,21 @@ def test_a_directory_that_cannot_be_made_is_named(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(ValueError, match=r"storage_dir .*file.* cannot be used"):
         MultiAgentReplayBuffer(storage_dir=tmp_path / "file").add(SampleBatch({"obs": stacks(1)}))
+
+
+def test_a_ring_that_grows_where_it_is_keeps_its_rows_through_refusals_and_widening(tmp_path):
+    rng, count = np.random.default_rng(0), 0
+    on_disk, plain = (
+        MultiAgentReplayBuffer(7, replay_mode="lockstep", storage_dir=place, seed=0)
+        for place in (tmp_path, None)
+    )
+    for turn in range(60):
+        agents = rng.integers(1, 2 + turn)
+        values = np.arange(count := count + agents, count + agents) + (0.5 if turn > 40 else 0)
+        columns = {"obs": values[:, None].repeat(9, 1), "eps_id": [turn] * agents, "t": [0] * agents}
+        for buffer in (on_disk, plain):
+            if turn:
+                with pytest.raises(ValueError, match="'extra'"):
+                    buffer.add(SampleBatch(columns | {"extra": np.zeros(agents, "V1")}))
+            buffer.add(SampleBatch(columns))
+        assert_same(on_disk.sample(20), plain.sample(20))

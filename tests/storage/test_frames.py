@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from ray.rllib.policy.sample_batch import SampleBatch
+from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 
 import rllib_mabuffers
 from rllib_mabuffers import MultiAgentEpisodeReplayBuffer, MultiAgentReplayBuffer
@@ -89,3 +89,15 @@ def test_observations_that_are_no_stacks_warn():
     with pytest.warns(UserWarning, match="frame_stack=3 saves nothing"):
         buffer.add(SampleBatch({"obs": stacks(1)}))
     assert_same(buffer.sample(1)[P]["obs"], stacks(1))
+
+
+def test_saved_frames_and_saved_arrays_of_the_same_size_load_side_by_side():
+    obs, states = stacks(9), []
+    for policy, depth in (("a", 4), ("b", None)):
+        buffer = MultiAgentReplayBuffer(frame_stack=depth)
+        buffer.add(MultiAgentBatch({policy: SampleBatch({"obs": obs, "t": range(9)})}, 9))
+        states.append(buffer.get_state())
+    buffer = MultiAgentReplayBuffer(frame_stack=4)
+    buffer.set_state(states[0] | {"policies": states[0]["policies"] + states[1]["policies"]})
+    for rows in buffer.sample(50).policy_batches.values():
+        assert_same(rows["obs"], obs[rows["t"]])

@@ -1,0 +1,157 @@
+"""Keeps threads, signal handlers and forks from seeing a change half made."""
+
+import _signal  # type: ignore[import-not-found]  # `signal` wraps it in slow enum conversions.
+import os
+import signal
+import threading
+import weakref
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, NoReturn
+
+_NAMES = "INT TERM HUP QUIT USR1 USR2 ALRM VTALRM PROF XCPU URG TSTP BREAK"
+_SIGNALS = [int(getattr(signal, f"SIG{n}")) for n in _NAMES.split() if hasattr(signal, f"SIG{n}")]
+"""Those by which people, timers and job schedulers interrupt a program."""
+
+
+class _StandIn:
+    """Takes the place of a signal's handler during a change.
+
+    At other times it calls the handler, so no harm is done if an exception leaves it in place.
+    """
+
+    def __init__(self, number: int, handler: Any) -> None:
+        self.number = number
+        self.handler: Any = handler.handler if isinstance(handler, _StandIn) else handler
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        if _main.changes:
+            _main.arrived[number] = self.handler, frame
+        else:
+            self.handler(number, frame)
+
+
+class _MainThread:
+    """Python runs signal handlers in this thread alone, between any two of its instructions."""
+
+    def __init__(self) -> None:
+        self.ident = threading.main_thread().ident
+        self.changes = 0
+        """How many it is inside of."""
+        self.handlers: list[Any] = []
+        self.stand_ins: list[_StandIn] = []
+        self.arrived: dict[int, tuple[Any, FrameType | None]] = {}
+
+    def deliver(self) -> None:
+        """Run the handlers of the signals that have arrived, even if one of them raises."""
+        if self.arrived:
+            number = next(iter(self.arrived))
+            handler, frame = self.arrived.pop(number)
+            try:
+                handler(number, frame)
+            finally:
+                self.deliver()
+
+
+_main = _MainThread()
+
+
+class Guard:
+    """A buffer's `lock`. Used as a context it takes the lock, and makes signal handlers wait.
+
+    They run when the block ends, so a `KeyboardInterrupt` is raised there, and a handler that
+    saves the buffer finds it whole. Blocking the signals would not do: any other thread could
+    take them, and the handlers would still run in this one.
+    """
+
+    def __init__(self) -> None:
+        self.lock: Any = threading.RLock()
+        self.has_files = False
+        """Set once rows are in memory-mapped files, which a fork shares instead of copying."""
+        _guards.add(self)
+
+    def __enter__(self) -> None:
+        main = _main
+        if threading.get_ident() == main.ident:
+            if not main.changes:
+                handlers = list(map(_signal.getsignal, _SIGNALS))
+                if handlers != main.handlers:
+                    pairs = zip(_SIGNALS, handlers, strict=True)
+                    stand_ins = [_StandIn(*pair) for pair in pairs if callable(pair[1])]
+                    main.stand_ins, main.handlers = stand_ins, handlers
+                for stand_in in main.stand_ins:
+                    _signal.signal(stand_in.number, stand_in)
+            main.changes += 1
+        try:
+            self.lock.acquire()
+        except BaseException:
+            _end_change()
+            raise
+
+    def __exit__(self, *_: object) -> None:
+        self.lock.release()
+        _end_change()
+
+
+def signals_waiting() -> Guard:
+    """A context in which signal handlers wait, and no other thread does."""
+    return Guard()
+
+
+def _end_change() -> None:
+    main = _main
+    if threading.get_ident() == main.ident:
+        main.changes -= 1
+        if not main.changes:
+            try:
+                for stand_in in main.stand_ins:
+                    _signal.signal(stand_in.number, stand_in.handler)
+            finally:
+                if main.arrived:
+                    main.deliver()
+
+
+class _Forked:
+    """The lock of a buffer whose files belong to another process."""
+
+    def acquire(self) -> NoReturn:
+        raise RuntimeError(
+            "this buffer keeps its rows in storage_dir, where the process that it was forked from "
+            "goes on changing them. Give this process a copy instead: pickle it, or save and load"
+        )
+
+    __enter__ = acquire
+
+    def __exit__(self, *_: object) -> None:
+        """Never reached."""
+
+
+_guards: weakref.WeakSet[Guard] = weakref.WeakSet()
+_forking = threading.local()
+
+
+def _before_fork() -> None:
+    """Wait for other threads' changes, which would stay half made in the child."""
+    _forking.held = []
+    for guard in list(_guards):
+        if not isinstance(guard.lock, _Forked):
+            guard.lock.acquire()
+            _forking.held.append(guard)
+
+
+def _after_fork(in_child: bool) -> Callable[[], None]:
+    def release() -> None:
+        for guard in vars(_forking).pop("held", ()):
+            guard.lock.release()
+            if in_child and guard.has_files:
+                guard.lock = _Forked()
+        if in_child and _main.ident != threading.get_ident():
+            _main.ident, _main.changes, _main.arrived = threading.get_ident(), 0, {}
+
+    return release
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=_after_fork(False), after_in_child=_after_fork(True)
+    )

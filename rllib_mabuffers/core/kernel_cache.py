@@ -1,0 +1,35 @@
+"""Numba's cache of compiled kernels, made so that it is never stale and never fatal."""
+
+import contextlib
+import functools
+import hashlib
+from pathlib import Path
+from typing import Any
+
+from numba.core.caching import FunctionCache
+
+
+class KernelCache(FunctionCache):
+    """Numba notices a change only in a kernel's own file, but kernels take in the core's code."""
+
+    def __init__(self, function: Any) -> None:
+        super().__init__(function)
+        self._cache_file._source_stamp = self._cache_file._source_stamp, _core_digest()
+
+    def load_overload(self, *args: Any) -> Any:
+        try:
+            return super().load_overload(*args)
+        except Exception:  # A damaged file can fail in any way. Start afresh.
+            with contextlib.suppress(OSError):
+                self.flush()
+            return None
+
+    def save_overload(self, *args: Any) -> None:
+        with contextlib.suppress(Exception):  # The kernel works, cached or not.
+            super().save_overload(*args)
+
+
+@functools.cache
+def _core_digest() -> str:
+    sources = sorted(Path(__file__).parent.rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()

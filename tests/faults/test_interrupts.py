@@ -1,0 +1,156 @@
+"""Real signals, at random moments, never leave a change half made."""
+
+import contextlib
+import os
+import random
+import signal
+import threading
+import time
+
+import numpy as np
+import pytest
+
+import rllib_mabuffers
+from rllib_mabuffers import Game, load
+
+from ..batches.helpers import multi, steps
+from ..episodes.helpers import team
+from ..storage.test_frames import stacks
+
+INTERRUPTS = 200
+
+
+def add_batch(buffer, n):
+    obs = stacks(3, shape=(2, 2, 1), seed=n)
+    a = steps(range(2), n // 2, n % 2 * 2, end=n % 2, weights=[2, n], infos=np.array([{"n": n}] * 2))
+    a.update(obs=obs[:2], new_obs=obs[1:])
+    buffer.add(multi(a=a, **{f"b{n // 9 % 3}": steps(obs[:1], n // 2, agent=1, end=True)}))
+
+
+def add_steps(buffer, n):
+    buffer.add(steps([n, n], rewards=[n, n], weights=[n, 2]))
+
+
+def add_episode(buffer, n):
+    episode = team([2, 1], {0: "main", 1: f"past {n // 9 % 3}"}, base=n)
+    episode.id_ = str(n)
+    buffer.add(episode)
+
+
+def update_both(buffer, n):
+    if not len(buffer):
+        add_batch(buffer, 1)
+    buffer.update_priorities({policy: ([0], [n]) for policy in ("a", "b0")})
+
+
+def add_game(buffer, n):
+    moves = 1 + n % 3
+    rewards, policies = np.full(moves, n), np.ones((moves, 1))
+    buffer.save_game(Game(np.full(moves + 1, n), [0] * moves, rewards, rewards, policies))
+
+
+def add_sample(buffer, n):
+    buffer.add_sample([n], [n], n, [n], False)
+
+
+def kind(name, change, *args, **options):
+    return lambda: getattr(rllib_mabuffers, name)(*(args or [13]), seed=0, **options), change
+
+
+BATCHES, EPISODES = "MultiAgentPrioritizedReplayBuffer", "PrioritizedEpisodeReplayBuffer"
+KINDS = {
+    "uniform": kind("MultiAgentReplayBuffer", add_steps),
+    "prioritized frames": kind(BATCHES, add_batch, frame_stack=4),
+    "lockstep": kind(BATCHES, add_batch, replay_mode="lockstep"),
+    "whole episodes": kind(BATCHES, add_batch, storage_unit="episodes"),
+    "mix-in": kind("MultiAgentMixInReplayBuffer", add_steps),
+    "updates": kind(BATCHES, update_both),
+    "episodes": kind("EpisodeReplayBuffer", add_episode),
+    "synchronized": kind(EPISODES, add_episode, replay_mode="synchronized"),
+    "games": kind("GameReplay", add_game, 5, 2, 2, 0.9, alpha=1),
+    "paths": kind("PathReplayBuffer", add_sample),
+    "ensemble": kind("EnsembleReplayBuffer", add_sample, num_ensemble=3),
+}
+
+
+@contextlib.contextmanager
+def handling(number, handler):
+    before = signal.signal(number, handler)
+    try:
+        yield
+        assert signal.getsignal(number) is handler
+    finally:
+        signal.signal(number, before)
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_every_snapshot_is_whole_after_an_interrupt_and_from_a_handler(name, tmp_path):
+    """A timer's handler saves, and raises as Ctrl-C does. An undisturbed twin is the truth."""
+    (new, change), rng = KINDS[name], random.Random(0)
+    buffer, twin, path, done = new(), new(), tmp_path / "buffer", 2
+    for each in (buffer, twin):
+        change(each, 1), change(each, 2)
+
+    def save_and_interrupt(*_):
+        buffer.save(path)
+        raise KeyboardInterrupt
+
+    with handling(signal.SIGALRM, save_and_interrupt):
+        for _ in range(INTERRUPTS):
+            first = done
+            with contextlib.suppress(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-5, 1e-3))
+                while True:
+                    change(buffer, done + 1)
+                    done += 1
+            for n in range(first, done):
+                change(twin, n + 1)
+            state = buffer.get_state()
+            if state != twin.get_state():  # The change that was interrupted has been made.
+                change(twin, done := done + 1)
+            assert load(path).get_state() == state == twin.get_state()
+
+
+def test_ctrl_c_arrives_when_another_thread_takes_the_signal():
+    (new, change), rng = KINDS["synchronized"], random.Random(0)
+    buffer, twin = new(), new()
+
+    def press(delay):
+        time.sleep(delay)
+        signal.pthread_kill(threading.get_ident(), signal.SIGINT)
+
+    change(buffer, 0)
+    with handling(signal.SIGINT, signal.default_int_handler):
+        for _ in range(30):
+            thread = threading.Thread(target=press, args=[rng.uniform(0, 1e-3)])
+            with contextlib.suppress(KeyboardInterrupt):
+                thread.start()
+                while True:
+                    change(buffer, buffer.get_added_timesteps() // 2)
+    for n in range(buffer.get_added_timesteps() // 2):
+        change(twin, n)
+    assert buffer.get_state() == twin.get_state()
+
+
+def test_a_handler_that_saves_waits_for_a_save_that_is_under_way(tmp_path):
+    class Terminated(rllib_mabuffers.PathReplayBuffer):
+        def _dump(self):
+            if not sizes:
+                os.kill(os.getpid(), signal.SIGTERM)
+                os.kill(os.getpid(), signal.SIGUSR1)
+            sizes.append(self.num_steps_can_sample())
+            return super()._dump()
+
+    def finish(*_):
+        add_sample(buffer, 1)
+        buffer.save(tmp_path / "buffer")
+        raise SystemExit
+
+    buffer, sizes, others = Terminated(9), [], []
+    with (
+        handling(signal.SIGTERM, finish),
+        handling(signal.SIGUSR1, lambda *_: others.append(1)),
+        pytest.raises(SystemExit),
+    ):
+        buffer.save(tmp_path / "buffer")
+    assert (sizes, others, load(tmp_path / "buffer").num_steps_can_sample()) == ([0, 1], [1], 1)
