@@ -67,26 +67,68 @@ def _two_hot(values: Array, low: float, high: float, bins: Array) -> None:
         bins[i, below + 1] = position - below
 
 
-@kernel
 def value_targets(
     rewards: Array, root_values: Array, to_plays: Array,
     lengths: Array, truncated: Array, td_steps: int, discount: float,
 ) -> Array:  # fmt: skip
-    """The value target of every move of some games, which are laid end to end."""
-    targets = np.empty(len(rewards), np.float32)
+    """The value target of every move of some games, which are laid end to end.
+
+    The cost does not depend on `td_steps` or on the number of players.
+    """
+    players = np.sort(to_plays).searchsorted(to_plays)  # Numbered below the number of moves.
+    return _block_sums(rewards, root_values, players, lengths, truncated, td_steps, discount)
+
+
+@kernel
+def _block_sums(
+    rewards: Array, root_values: Array, players: Array,
+    lengths: Array, truncated: Array, td_steps: int, discount: float,
+) -> Array:  # fmt: skip
+    """Value targets, from two passes over each block of `td_steps` moves.
+
+    A target's rewards are the rest of its own block and the start of the next. With the other
+    players' rewards negated, each part is twice the mover's sum less the sum of all. A sliding
+    sum would be shorter, but a large reward would spoil its precision after leaving the window.
+    """
+    count = len(rewards)
+    powers = np.ones(min(td_steps, count) + 1)
+    for k in range(1, len(powers)):
+        powers[k] = powers[k - 1] * discount
+    targets, rests = np.empty(count, np.float32), np.empty(count)
+    # By player: the sum from the move `next_move` to the block's end, and the sum beyond it.
+    own_rest, next_move, own_beyond = np.zeros(count), np.zeros(count, np.int64), np.zeros(count)
     end = 0
     for game in range(len(lengths)):
         start, end = end, end + lengths[game]
-        horizon = end - 1 if truncated[game] else end
-        for here in range(start, end):
-            stop = here + min(td_steps, horizon - here)
-            total, scale = 0.0, 1.0
-            for move in range(here, stop):
-                total += (scale if to_plays[move] == to_plays[here] else -scale) * rewards[move]
-                scale *= discount
-            if stop < end:
-                total += (scale if to_plays[stop] == to_plays[here] else -scale) * root_values[stop]
-            targets[here] = total
+        horizon = end
+        if truncated[game]:
+            horizon = end - 1
+            targets[horizon] = root_values[horizon]
+        for first in range(start, horizon, td_steps):
+            edge = min(first + td_steps, horizon)
+            rest = 0.0
+            for here in range(edge - 1, first - 1, -1):
+                mover = players[here]
+                gap = next_move[mover] - here
+                later = powers[gap] * own_rest[mover] if gap > 0 else 0.0
+                own_rest[mover], next_move[mover] = rewards[here] + later, here
+                rest = rewards[here] + discount * rest
+                rests[here] = 2.0 * own_rest[mover] - rest
+            stop, beyond = edge, 0.0
+            for here in range(first, edge):
+                mover = players[here]
+                if here > first and stop < horizon:
+                    term = powers[stop - edge] * rewards[stop]
+                    own_beyond[players[stop]] += term
+                    beyond += term
+                    stop += 1
+                total = rests[here] + powers[edge - here] * (2.0 * own_beyond[mover] - beyond)
+                if stop < end:
+                    sign = 1.0 if players[stop] == mover else -1.0
+                    total += sign * powers[stop - here] * root_values[stop]
+                targets[here] = total
+            for move in range(edge, stop):
+                own_beyond[players[move]] = 0.0
     return targets
 
 
