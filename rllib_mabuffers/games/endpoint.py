@@ -2,6 +2,7 @@
 
 import contextlib
 import ipaddress
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -27,6 +28,8 @@ class Endpoint:
     max_streams: int = MAX_STREAMS
 
     def __post_init__(self) -> None:
+        if not (re.fullmatch(r"[\w.-]+", self.host) or _ip_address(self.host)):
+            raise ValueError(f"host must be a name or an address with no port, got {self.host!r}")
         if self.token is not None:
             bearer(self.token)
         elif not (is_loopback(self.host) or self.allow_unauthenticated):
@@ -47,16 +50,21 @@ class Endpoint:
 
 def is_loopback(host: str) -> bool:
     """Whether only this machine can reach `host`. No name is looked up."""
+    address = _ip_address(host)
+    return address.is_loopback if address else host.lower() == "localhost"
+
+
+def _ip_address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
     try:
-        return ipaddress.ip_address(host.strip("[]")).is_loopback
+        return ipaddress.ip_address(host.strip("[]"))
     except ValueError:
-        return host.lower() == "localhost"
+        return None
 
 
-def bearer(token: str) -> str:
+def bearer(token: str, name: str = "token") -> str:
     """The `authorization` header that carries `token`."""
-    if not (token and token.isascii() and token.isprintable() and token == token.strip()):
-        raise ValueError("token must be printable ASCII, not empty, with no space at its ends")
+    if not (isinstance(token, str) and re.fullmatch(r"[!-~]([ -~]*[!-~])?", token)):
+        raise ValueError(f"{name} must be printable ASCII, not empty, with no space at its ends")
     return f"Bearer {token}"
 
 

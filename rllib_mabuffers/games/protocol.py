@@ -13,6 +13,8 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 SERVICE = "tensorflow.muprover.ReplayBuffer"
 SAVE_ID = "save-id"
 """A header by which the server knows a repeat of a SaveHistory call."""
+BUSY = "busy"
+"""A trailer on a RESOURCE_EXHAUSTED answer, which says that the same call may succeed later."""
 
 _descriptors = resources.files(__package__).joinpath("replay_buffer.binpb").read_bytes()
 (_file,) = descriptor_pb2.FileDescriptorSet.FromString(_descriptors).file

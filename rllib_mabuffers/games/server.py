@@ -13,9 +13,9 @@ from google.protobuf.message import DecodeError
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from .endpoint import Endpoint, bearer
-from .protocol import CALLS, SERVICE
+from .protocol import BUSY, CALLS, SERVICE
 from .replay import GameReplay
-from .service import Service
+from .service import Busy, Service
 from .tensors import TooLarge
 
 _log = logging.getLogger(__name__)
@@ -32,6 +32,9 @@ async def listening(replay: GameReplay, endpoint: Endpoint) -> AsyncIterator[str
         "grpc.keepalive_time_ms": 60_000,
         "grpc.keepalive_timeout_ms": 60_000,
         "grpc.http2.max_pings_without_data": 0,
+        # Clients ping too. By default gRPC hangs up on more than one ping in five minutes.
+        "grpc.keepalive_permit_without_calls": 1,
+        "grpc.http2.min_ping_interval_without_data_ms": 250,
     }
     server = grpc.aio.server(options=list(options.items()))
     service = Service(replay, endpoint)
@@ -48,8 +51,9 @@ async def listening(replay: GameReplay, endpoint: Endpoint) -> AsyncIterator[str
         else:
             port = server.add_insecure_port(address)
     except RuntimeError:
+        question = "is the host this machine, and is the port free"
         also = ", and do the TLS key and certificate match" if endpoint.tls else ""
-        raise OSError(f"cannot listen on {address}: is the port free{also}?") from None
+        raise OSError(f"cannot listen on {address}: {question}{also}?") from None
     await server.start()
     try:
         yield endpoint.address(port)
@@ -73,10 +77,19 @@ def _handler(service: Service, name: str, token: str | None) -> Any:
             if arity.startswith("stream"):
                 return await call((request_kind.FromString(raw) async for raw in request), context)
             return await call(request_kind.FromString(request), context)
+        except Busy as error:
+            await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error), ((BUSY, "1"),))
         except TooLarge as error:
             await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error))
         except (ValueError, DecodeError) as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        except grpc.aio.BaseError:
+            raise  # The client has gone.
+        except Exception as error:
+            # gRPC would answer UNKNOWN, which is also how a broken connection can show.
+            _log.exception("%s failed", name)
+            failure = f"the server failed with {type(error).__name__}: {error}"
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, failure)
 
     make = getattr(grpc, f"{arity}_rpc_method_handler")
     return make(handle, response_serializer=response_kind.SerializeToString)
@@ -101,7 +114,7 @@ def serve(replay: GameReplay, endpoint: Endpoint, snapshot: str | None, seconds:
                 if snapshot and loop.time() >= due and not stopping.is_set():
                     try:
                         await asyncio.to_thread(replay.save, snapshot)
-                    except OSError as error:
+                    except (OSError, MemoryError) as error:
                         _log.error("cannot save %s, and will try again: %s", snapshot, error)
                     due = loop.time() + seconds
 

@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import tempfile
 import threading
+import time
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Callable, Iterator
 from pathlib import Path
@@ -21,6 +22,12 @@ from .tensors import TooLarge
 _CHUNK_BYTES = 1 << 20
 _FRAMING_BYTES = 512  # More than a batch's dtypes, shapes and field headers take.
 _REMEMBERED_SAVES = 16384
+_MAX_COPIES = 2
+_STALLED_SECONDS = 10.0
+
+
+class Busy(Exception):
+    """The server has no room for a call now, but may have later."""
 
 
 class Service:
@@ -30,6 +37,7 @@ class Service:
         self._replay = replay
         self._limits = endpoint
         self._streams = 0
+        self._copies = _Copies(replay)
         self._saved: OrderedDict[str, None] = OrderedDict()
         self._saving = threading.Lock()
         self._has_games = asyncio.Event()
@@ -114,24 +122,95 @@ class Service:
             await _send(lambda: next(histories, None), context)
 
     async def Snapshot(self, request: Any, context: Any) -> None:
-        # Through a file, so that the buffer is not locked for as long as the reader takes.
-        with self._stream(), tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as directory:
-            path = Path(directory, "snapshot")
-            await asyncio.to_thread(self._replay.save, path)
-            with path.open("rb") as file:
-                pieces = iter(lambda: file.read(_CHUNK_BYTES), b"")
-                chunks = (messages.Chunk(content=piece) for piece in pieces)
-                await _send(lambda: next(chunks, None), context)
+        with self._stream():
+            async with self._copies.fresh() as copy:
+                for start in range(0, copy.size, _CHUNK_BYTES):
+                    await context.write(await asyncio.to_thread(copy.chunk, start))
 
     @contextlib.contextmanager
     def _stream(self) -> Iterator[None]:
         if self._streams >= self._limits.max_streams:
-            raise TooLarge(f"the limit of {self._limits.max_streams} open streams is reached")
+            raise Busy(f"the limit of {self._limits.max_streams} open streams is reached")
         self._streams += 1
         try:
             yield
         finally:
             self._streams -= 1
+
+
+class _Copy:
+    """A snapshot in a temporary file, so that the buffer is not locked while readers take it."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+        self.directory = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        self._path = Path(self.directory.name, "snapshot")
+        self.size = self.readers = 0
+        self.last_used = time.monotonic()
+
+    def write(self, replay: GameReplay) -> None:
+        replay.save(self._path)
+        self.size, self.last_used = self._path.stat().st_size, time.monotonic()
+
+    def chunk(self, start: int) -> Any:
+        self.last_used = time.monotonic()
+        try:
+            with self._path.open("rb") as file:
+                file.seek(start)
+                return messages.Chunk(content=file.read(_CHUNK_BYTES))
+        except FileNotFoundError:
+            raise Busy("the reader stalled, and its snapshot made way for another") from None
+
+
+class _Copies:
+    """The snapshots that are being read, of which there are at most `_MAX_COPIES`.
+
+    Further readers wait until a copy is finished with or has stalled, and then share a new one.
+    """
+
+    def __init__(self, replay: GameReplay) -> None:
+        self._replay = replay
+        self._held: set[_Copy] = set()
+        self._begun = 0
+        self._turn = asyncio.Lock()
+
+    @contextlib.asynccontextmanager
+    async def fresh(self) -> AsyncIterator[_Copy]:
+        """A copy that was begun after this call, so it has every game that was saved before."""
+        begun = self._begun
+        async with self._turn:
+            copy = next((held for held in self._held if held.number > begun), None)
+            copy = copy or await self._write()
+            copy.readers += 1
+        try:
+            yield copy
+        finally:
+            copy.readers -= 1
+            if not copy.readers:
+                self._remove(copy)
+
+    async def _write(self) -> _Copy:
+        while len(self._held) >= _MAX_COPIES:
+            idlest = min(self._held, key=lambda held: held.last_used)
+            if time.monotonic() - idlest.last_used >= _STALLED_SECONDS:
+                self._remove(idlest)
+            else:
+                await asyncio.sleep(0.05)
+        self._begun += 1
+        copy = _Copy(self._begun)
+        writing = asyncio.get_running_loop().run_in_executor(None, copy.write, self._replay)
+        try:
+            await asyncio.shield(writing)
+        except BaseException:
+            await asyncio.wait([writing])  # A cancelled call does not stop its thread.
+            self._remove(copy)
+            raise
+        self._held.add(copy)
+        return copy
+
+    def _remove(self, copy: _Copy) -> None:
+        self._held.discard(copy)
+        copy.directory.cleanup()
 
 
 async def _send(make: Callable[[], Any], context: Any) -> None:

@@ -19,6 +19,8 @@ _KINDS: dict[int, tuple[np.dtype[Any], str]] = {
     10: (np.dtype("?"), "bool_val"),
     17: (np.dtype("<u2"), "int_val"),
     19: (np.dtype("<f2"), "half_val"),
+    22: (np.dtype("<u4"), "uint32_val"),
+    23: (np.dtype("<u8"), "uint64_val"),
 }
 _CODES = {dtype: code for code, (dtype, _) in _KINDS.items()}
 _LISTS = sorted({name for _, name in _KINDS.values()})

@@ -1,12 +1,7 @@
-import argparse
-import asyncio
-import contextlib
 import pickle
-import shutil
 import struct
 import subprocess
 import sys
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -16,46 +11,15 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from rllib_mabuffers import GameReplay, RemoteGameReplay, load
-from rllib_mabuffers.games import protocol, serve_command, wire
+from rllib_mabuffers.games import protocol, wire
 from rllib_mabuffers.games.endpoint import Endpoint
 from rllib_mabuffers.games.protocol import messages
-from rllib_mabuffers.games.server import listening
 from tests.helpers import assert_same
 
 from .helpers import ARGUMENTS, OPTIONS, assert_same_games, make_game, server_process, wait_until
 
 ONE_TWO = "080112041202080222080000803f00000040"
 Code = grpc.StatusCode
-
-
-@pytest.fixture(scope="module")
-def run():
-    """Runs a coroutine on an event loop in another thread."""
-    loop = asyncio.new_event_loop()
-    thread = threading.Thread(target=loop.run_forever)
-    thread.start()
-    yield lambda coroutine: asyncio.run_coroutine_threadsafe(coroutine, loop).result(120)
-    loop.call_soon_threadsafe(loop.stop)
-    thread.join()
-    loop.close()
-
-
-@pytest.fixture
-def serve(run):
-    """Starts a server, and gives its client with `replay`, `channel` and `rpc` attached."""
-    with contextlib.ExitStack() as stack:
-
-        def start(options=(), **endpoint):
-            replay = GameReplay(**OPTIONS | dict(options))
-            server = listening(replay, Endpoint(**endpoint))
-            address = run(server.__aenter__())
-            stack.callback(lambda: run(server.__aexit__(None, None, None)))
-            client = stack.enter_context(RemoteGameReplay(address))
-            client.channel = stack.enter_context(grpc.insecure_channel(address))
-            client.replay, client.rpc = replay, protocol.stub(client.channel)
-            return client
-
-        yield start
 
 
 def refusal(call):
@@ -216,17 +180,13 @@ def test_stalled_readers_stop_being_served_and_block_nobody(serve):
         time.sleep(0.3)
         return batches() == before
 
-    def has_room():
-        with contextlib.suppress(ValueError):
-            return len(client.games()) == 2
-
     wait_until(settled)
     assert batches() < 40 * 20
     client.save_game(make_game(shape=(4096,)))
     assert refusal(lambda: next(client.rpc.SampleBatch(request)))[0] == Code.RESOURCE_EXHAUSTED
     for stream in streams:
         stream.cancel()
-    wait_until(has_room)
+    assert len(client.games()) == 2
 
 
 def test_a_repeated_save_is_stored_once(serve):
@@ -259,14 +219,8 @@ def test_other_addresses_need_a_token_or_the_opt_out():
     assert Endpoint("::", allow_unauthenticated=True).address(1) == "[::]:1"
 
 
-@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
-def test_tls(serve, tmp_path):
-    command = (
-        "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key "
-        "-out cert -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
-    )
-    subprocess.run(command.split(), cwd=tmp_path, check=True, capture_output=True)
-    key, certificate = ((tmp_path / name).read_bytes() for name in ("key", "cert"))
+def test_tls(serve, certify):
+    key, certificate = certify()
     plain = serve(tls=(key, certificate))
     with RemoteGameReplay(plain.address, tls=certificate) as secure:
         assert secure.num_games() == 0
@@ -287,18 +241,6 @@ def test_snapshots_carry_games_over_a_restart_and_the_client_reconnects(tmp_path
                 saving.result()
                 assert_same_games(client.games(), games)
                 wait_until(lambda: load(path).num_games() == 2)
-
-
-@pytest.mark.parametrize(
-    ("argument", "message"),
-    [("--discount=2", "discount"), ("--tls-key=key", "go together"), ("--snapshot=x", "foreign")],
-)
-def test_the_command_refuses_in_a_line(argument, message, capsys, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "x").write_text("not a snapshot")
-    serve_command.add_arguments(parser := argparse.ArgumentParser())
-    assert serve_command.run(parser.parse_args([*ARGUMENTS, "--port=0", argument])) == 1
-    assert message in capsys.readouterr().err
 
 
 def test_without_grpc_the_command_names_the_extra():
