@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,23 +20,26 @@ _REPLAY_OPTIONS = (
     "alpha", "beta", "eps", "seed", "value_support", "reward_support",
 )  # fmt: skip
 _LIMITS = ("max_message_bytes", "max_batch_size", "max_streams")
+_SNAPSHOT_SECONDS = 300
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Give `parser` the command's options."""
+    # By itself argparse takes -1e3 for a flag, and it has no public setting for that.
+    parser._negative_number_matcher = re.compile(r"-(\.?\d|inf)", re.IGNORECASE)
     add = parser.add_argument_group("replay").add_argument
     add("--window-size", required=True, metavar="N", help="the games that are kept")
     add("--unroll-steps", required=True, metavar="K", help="the moves after each position")
     add("--td-steps", required=True, metavar="N", help="the rewards in a value target")
     add("--discount", required=True, metavar="D")
     add("--alpha", default=0.0, help="the exponent of priorities (default: 0, uniform)")
-    add("--beta", default=1.0, help="the exponent of importance weights (default: 1)")
+    add("--beta", help="the exponent of importance weights (default: 1)")
     add("--eps", default=1e-6, help="is added to each error (default: %(default)s)")
     add("--seed")
     for name in ("value", "reward"):
         add(f"--{name}-support", nargs=3, metavar=("LOW", "HIGH", "SIZE"), help=f"two-hot {name}s")
     add("--snapshot", metavar="PATH", help="load at start; save periodically and on SIGTERM")
-    add("--snapshot-seconds", default=300, metavar="S", help="between saves (default: 300)")
+    add("--snapshot-seconds", metavar="S", help=f"between saves (default: {_SNAPSHOT_SECONDS})")
 
     add = parser.add_argument_group("network").add_argument
     add("--port", required=True, help="0 takes a free one")
@@ -55,26 +59,63 @@ def run(args: argparse.Namespace) -> int:
         with endpoint.needing_grpc():
             from .server import serve
         where = _endpoint(args)
-        seconds = options.number("snapshot_seconds", args.snapshot_seconds)
-        path = options.optional_path("snapshot", args.snapshot)
-        replay = _replay({name: getattr(args, name) for name in _REPLAY_OPTIONS}, path)
+        path, seconds = _saving(args)
+        given = {name: getattr(args, name) for name in _REPLAY_OPTIONS}
+        replay = _replay({name: value for name, value in given.items() if value is not None}, path)
+        if args.beta is not None and not replay._settings["alpha"]:
+            _say("--beta has no effect, since --alpha is 0 and so every weight is 1")
+        if args.allow_unauthenticated and where.token:
+            _say("--allow-unauthenticated has no effect, since a token is set")
         serve(replay, where, path, seconds)
     except (ImportError, OSError, ValueError) as error:
-        print(f"rllib-mabuffers serve: {error}", file=sys.stderr)
+        _say(str(error))
         return 1
     return 0
 
 
+def _say(message: str) -> None:
+    print(f"rllib-mabuffers serve: {message}", file=sys.stderr)
+
+
+def _file(flag: str, typed: str) -> str:
+    """The path that a flag names. A shell leaves the ~ of ``--flag=~/file`` as it is."""
+    path = os.path.expanduser(typed)
+    if not os.path.basename(path).strip() or os.path.isdir(path):
+        raise ValueError(f"{flag} must name a file, got {typed!r}")
+    return path
+
+
+def _content(flag: str, typed: str) -> bytes:
+    try:
+        return Path(_file(flag, typed)).read_bytes()
+    except OSError as error:
+        raise OSError(f"cannot read {flag}: {error}") from None
+
+
+def _saving(args: argparse.Namespace) -> tuple[str | None, float]:
+    """The snapshot's path, and the seconds between saves."""
+    typed = None if args.snapshot is None else _file("--snapshot", args.snapshot)
+    path = options.optional_path("--snapshot", typed)
+    if args.snapshot_seconds is None:
+        return path, _SNAPSHOT_SECONDS
+    if path is None:
+        raise ValueError("--snapshot-seconds needs --snapshot, or nothing is saved")
+    return path, options.number("snapshot_seconds", args.snapshot_seconds)
+
+
 def _endpoint(args: argparse.Namespace) -> endpoint.Endpoint:
     tls = None
-    if args.tls_key or args.tls_cert:
-        if not (args.tls_key and args.tls_cert):
-            raise ValueError("--tls-cert and --tls-key go together")
-        tls = Path(args.tls_key).read_bytes(), Path(args.tls_cert).read_bytes()
+    if (args.tls_key is None) != (args.tls_cert is None):
+        raise ValueError("--tls-cert and --tls-key go together")
+    if args.tls_key is not None:
+        tls = _content("--tls-key", args.tls_key), _content("--tls-cert", args.tls_cert)
+    token = args.token
+    if token is None and (token := os.environ.get(TOKEN_VARIABLE)) is not None:
+        endpoint.bearer(token, f"${TOKEN_VARIABLE}")
     return endpoint.Endpoint(
         args.host,
         options.integer("port", args.port, low=0),
-        os.environ.get(TOKEN_VARIABLE) if args.token is None else args.token,
+        token,
         args.allow_unauthenticated,
         tls,
         *(options.integer(name, getattr(args, name)) for name in _LIMITS),
@@ -88,7 +129,10 @@ def _replay(settings: dict[str, Any], path: str | None) -> "GameReplay":
     replay = GameReplay(**settings)
     if path and os.path.exists(path):
         with snapshot.opened(path, False) as dump:
-            replay._adopt(dump)
+            # A restart carries on with the saved random state, unless it brings a new seed.
+            seed = replay._settings["seed"]
+            is_new = seed not in (None, dump["options"]["seed"])
+            replay._adopt_loaded(dump, {"seed": seed} if is_new else {})
     elif path:
         replay.save(path)  # A path that cannot be written shows now, with nothing to lose.
     return replay
