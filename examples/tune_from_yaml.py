@@ -76,7 +76,11 @@ Loader.add_constructor(_TAG + "float", Loader.construct_number)
 
 def read(path: Path) -> list[Experiment]:
     """The experiments in a file, or a `ValueError` that names what is wrong with them."""
-    document = yaml.load(path.read_bytes(), Loader)
+    try:
+        document = yaml.load(path.read_bytes(), Loader)
+    except yaml.YAMLError as error:
+        advice = "Check the indents near there, and look for tabs and no-break spaces."
+        raise ValueError(f"{error}\n{advice}") from None
     if not (document and isinstance(document, dict)):
         raise ValueError("expected the keys run, stop and config")
     rllib_mabuffers.register()
@@ -91,7 +95,7 @@ def checked(name: str | None, given: Any) -> Experiment:
     for key in given:
         if key not in KEYS:
             raise ValueError(f"unknown key {key!r}.{hint(key, KEYS)} The keys are {KEYS}")
-    typed = str(given.get("run")).strip()
+    typed = str(given.get("run") or "").strip()
     run = next((each for each in NAMES if each.lower() == typed.lower()), None)
     if run is None:
         raise ValueError(f"run must be one of {NAMES}, got {typed!r}.{hint(typed, NAMES)}")
@@ -124,9 +128,12 @@ def checked_config(run: str, config: Any, env: Any) -> dict[str, Any]:
     # RLlib takes any key without a word, and ignores those that it does not know.
     defaults = get_trainable_cls(run).get_default_config()
     known = {*dir(defaults), *defaults.to_dict(), "multiagent"}
-    for key in config:
+    for key, value in config.items():
         if defaults._translate_special_keys(key, warn_deprecated=False) not in known:
             raise ValueError(f"{run} has no config key {key!r}.{hint(key, known)}")
+        for each in choices(value):
+            if isinstance(each, str) and re.match(f"{_NUMBER}|(true|false)$", each.lower()):
+                raise ValueError(f"{key} is the text {each!r}; write it without quotes")
     if not config.get("env") and not config.get("input"):
         raise ValueError("env is missing: give it beside run, or in config")
     for buffer in choices(config.get("replay_buffer_config") or {}):
@@ -163,7 +170,7 @@ def main() -> None:
 
     try:
         experiments = read(args.experiment)
-    except (OSError, ValueError, yaml.YAMLError) as error:
+    except (OSError, ValueError) as error:
         parser.error(f"cannot read {args.experiment}: {error}")
 
     local_ray.start()

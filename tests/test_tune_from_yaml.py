@@ -87,11 +87,14 @@ def test_rllibs_other_names_for_keys_are_known(read):
         ("1e3", "1,000", "line 15: the number 000 is ambiguous"),
         ("batch_size: 64", "batch_size: 1,000", "line 10: the number 1,000 is ambiguous"),
         ("batch_size: 64", "batch_size: 064", "line 10: the number 064 is ambiguous"),
+        ("batch_size: 64", "batch_size: '64'", "train_batch_size is the text '64'"),
+        ("learner: false", "learner: 'False'", "learner is the text 'False'"),
+        ("run: DQN", "run:\xa0DQN", "no-break spaces"),
         (SAMPLE, "", "expected the keys"),
     ],
 )
 def test_a_mistake_is_named(read, old, new, message):
-    with pytest.raises((ValueError, tune_from_yaml.yaml.YAMLError), match=re.escape(message)):
+    with pytest.raises(ValueError, match=re.escape(message)):
         read(changed(old, new))
 
 
