@@ -211,7 +211,7 @@ def _channel_settings(address: str, timeout: float | None) -> list[tuple[str, in
         ("grpc.min_reconnect_backoff_ms", 2 * ping_ms),  # This is the time for a handshake.
         ("grpc.keepalive_time_ms", ping_ms),
         ("grpc.keepalive_timeout_ms", ping_ms),
-        ("grpc.http2.ping_timeout_ms", ping_ms),
+        ("grpc.http2.ping_timeout_ms", ping_ms),  # The line above alone misses some silences.
         ("grpc.keepalive_permit_without_calls", 1),
         ("grpc.http2.max_pings_without_data", 0),
         ("grpc.enable_http_proxy", int(not endpoint.is_loopback(address.rpartition(":")[0]))),
