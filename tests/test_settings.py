@@ -145,7 +145,9 @@ def test_the_result_does_not_depend_on_how_input_is_cut(actions):
         return table(buffer, "obs", "actions")
 
     first, second = (chunk(t, t + 1, actions=[action]) for t, action in enumerate(actions))
-    expected = "refused" if actions[1] == "left" or actions[0] == 2**60 + 1 else [*enumerate(actions)]
+    expected = (
+        "refused" if actions[1] == "left" or actions[0] == 2**60 + 1 else [*enumerate(actions)]
+    )
     whole = chunk(0, 2, actions=list(actions))
     assert outcome(first, second) == outcome([first, second]) == outcome(whole) == expected
 
@@ -160,7 +162,9 @@ ENTITY = gym.spaces.Box(0, 9, (2,))
 
 
 @pytest.mark.parametrize("together", [False, True])
-@pytest.mark.parametrize("counts", [(2, 2, 2, 3, 1), (3, 1, 2, 2, 2), (2, 2, 3, 3, 3), (0, 0, 1, 1, 0)])
+@pytest.mark.parametrize(
+    "counts", [(2, 2, 2, 3, 1), (3, 1, 2, 2, 2), (2, 2, 3, 3, 3), (0, 0, 1, 1, 0)]
+)
 @pytest.mark.parametrize(
     ("form", "space"),
     [
@@ -175,7 +179,9 @@ def test_observations_may_vary_in_size(together, counts, form, space):
     seen = [np.full((count, 2), t, np.float32) for t, count in enumerate(counts)]
     obs = [{"t": t, "entities": form(own)} for t, own in enumerate(seen)]
     space = space and gym.spaces.Dict(t=gym.spaces.Discrete(9), entities=space)
-    chunks = [chunk(t, t + 1, observations=obs[t : t + 2], observation_space=space) for t in range(4)]
+    chunks = [
+        chunk(t, t + 1, observations=obs[t : t + 2], observation_space=space) for t in range(4)
+    ]
     buffer = episodes.prioritized()
     for add in [chunks] if together else chunks:
         buffer.add(add)
@@ -193,7 +199,9 @@ def test_a_space_of_one_shape_allows_no_other():
     buffer.add(chunk(0, 1, observations=obs[:2], observation_space=space))
     for first in (1, 2):
         with pytest.raises(ValueError, match=r"'obs' has rows of"):
-            buffer.add(chunk(0, 1, "b", observations=obs[first : first + 2], observation_space=space))
+            buffer.add(
+                chunk(0, 1, "b", observations=obs[first : first + 2], observation_space=space)
+            )
 
 
 @pytest.mark.parametrize(

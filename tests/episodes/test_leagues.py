@@ -168,7 +168,12 @@ def test_a_module_that_is_kept_is_not_stored_as_another():
 
 @pytest.mark.parametrize(
     "options",
-    [{"modules_to_store": []}, {"modules_to_store": len}, {"store_others_as": False}, {"store_others_as": ["a", "b"]}],
+    [
+        {"modules_to_store": []},
+        {"modules_to_store": len},
+        {"store_others_as": False},
+        {"store_others_as": ["a", "b"]},
+    ],
 )
 def test_senseless_choices_of_modules_are_refused(options):
     with pytest.raises(ValueError, match=next(iter(options))):

@@ -22,7 +22,9 @@ INTERRUPTS = 200
 
 def add_batch(buffer, n):
     obs = stacks(3, shape=(2, 2, 1), seed=n)
-    a = steps(range(2), n // 2, n % 2 * 2, end=n % 2, weights=[2, n], infos=np.array([{"n": n}] * 2))
+    a = steps(
+        range(2), n // 2, n % 2 * 2, end=n % 2, weights=[2, n], infos=np.array([{"n": n}] * 2)
+    )
     a.update(obs=obs[:2], new_obs=obs[1:])
     buffer.add(multi(a=a, **{f"b{n // 9 % 3}": steps(obs[:1], n // 2, agent=1, end=True)}))
 

@@ -76,7 +76,11 @@ def test_a_ring_that_grows_where_it_is_keeps_its_rows_through_refusals_and_widen
     for turn in range(60):
         agents = rng.integers(1, 2 + turn)
         values = np.arange(count := count + agents, count + agents) + (0.5 if turn > 40 else 0)
-        columns = {"obs": values[:, None].repeat(9, 1), "eps_id": [turn] * agents, "t": [0] * agents}
+        columns = {
+            "obs": values[:, None].repeat(9, 1),
+            "eps_id": [turn] * agents,
+            "t": [0] * agents,
+        }
         for buffer in (on_disk, plain):
             if turn:
                 with pytest.raises(ValueError, match="'extra'"):
