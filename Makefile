@@ -1,9 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test lint bench
+.PHONY: setup demo test test-oldest lint bench
 
-# The only step that uses the network.
+# Only the steps that install use the network.
 setup: .venv/.installed
 
 .venv/.installed: setup.cfg constraints.txt
@@ -16,6 +16,14 @@ demo: setup
 
 test: setup
 	$(BIN)/pytest
+
+.venv-oldest/.installed: setup.cfg constraints-oldest.txt
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/pip install --quiet --constraint constraints-oldest.txt --editable '.[dev,examples,grpc,plot]'
+	touch $@
+
+test-oldest: .venv-oldest/.installed
+	.venv-oldest/bin/pytest
 
 lint: setup
 	$(BIN)/ruff check .

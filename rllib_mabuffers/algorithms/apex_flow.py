@@ -11,10 +11,10 @@ import ray
 from ray.rllib.policy.sample_batch import MultiAgentBatch
 
 from ..core.data import Array
+from ..plugin.runners import ready_answers, send_request
 from ..shards.replay import ShardedReplay
 from .apex_runner import Report
 
-_TAG = "apex_feed"
 _PREFETCHED = 2
 
 
@@ -77,16 +77,12 @@ class Feeders:
         for runner in self._group.healthy_env_runner_ids():
             while self._in_flight[runner] < self._depth:
                 self._in_flight[runner] += 1
-                self._group.foreach_env_runner_async(
-                    "feed", _TAG, kwargs=self._arguments(runner), remote_worker_ids=[runner]
-                )
+                send_request(self._group, runner, "feed", self._arguments(runner))
 
     def collect(self, timeout: float) -> list[Report]:
         """The reports that are in, or come in within `timeout` seconds."""
         reports, self._local_reports = self._local_reports, []
-        for runner, report in self._group.fetch_ready_async_reqs(
-            tags=_TAG, timeout_seconds=timeout
-        ):
+        for runner, report in ready_answers(self._group, "feed", timeout):
             self._in_flight[runner] -= 1
             if report.metrics is None:
                 self._ages.pop(runner, None)

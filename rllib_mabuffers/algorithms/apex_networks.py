@@ -10,6 +10,7 @@ from ray.rllib.algorithms.dqn.torch.dqn_torch_learner import DQNTorchLearner
 from ray.rllib.core.learner.torch.torch_learner import TorchLearner
 from ray.rllib.utils.metrics import NUM_ENV_STEPS_SAMPLED_LIFETIME
 
+from ..plugin.learners import rewind_target_updates
 from .dqn_module import DQNModule
 
 _SAMPLED = "apex_env_steps_sampled"
@@ -37,10 +38,8 @@ class ApexLearner(DQNTorchLearner, _SchedulesBySampledSteps):
     """Updates target networks by steps trained, and learning rates by steps sampled."""
 
     def after_gradient_based_update(self, *, timesteps: dict[str, Any]) -> None:
-        now = timesteps.get(NUM_ENV_STEPS_SAMPLED_LIFETIME, 0)
-        for module_id, last in self.last_update_ts_by_mid.items():
-            # Restoring an earlier checkpoint turns the clock back.
-            self.last_update_ts_by_mid[module_id] = min(last, now)
+        # Restoring an earlier checkpoint turns the clock back.
+        rewind_target_updates(self, timesteps.get(NUM_ENV_STEPS_SAMPLED_LIFETIME, 0))
         super().after_gradient_based_update(timesteps=timesteps)
 
 

@@ -15,6 +15,7 @@ from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
 from ray.rllib.utils.schedules.scheduler import Scheduler
 
 from ..core.data import Data, concatenate
+from ..plugin.metrics import successor
 from ..plugin.modules import StoredModules
 from ..plugin.sample_batches import make_batch
 from ..shards.replay import ShardedReplay
@@ -71,8 +72,7 @@ class ApexRunner(EnvRunner):
             config.metrics_num_episodes_for_smoothing *= max(1, count) / reporters
         super().__init__(config=config, **kwargs)
         if explores:
-            timed, self.metrics = self.metrics, _RunnerMetrics(False, config.stats_cls_lookup)
-            self.metrics.stats = timed.stats
+            self.metrics = successor(self.metrics, _RunnerMetrics)
         self._replay: ShardedReplay | None = None
         self._transitions = Transitions(int(config.n_step), config.gamma, config.clip_rewards)
         self._prioritizes = config.prioritizes_on_runners

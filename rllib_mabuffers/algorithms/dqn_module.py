@@ -9,6 +9,7 @@ from ray.rllib.algorithms.dqn.dqn_learner import ATOMS, QF_PREDS, QF_PROBS
 from ray.rllib.algorithms.dqn.torch.default_dqn_torch_rl_module import DefaultDQNTorchRLModule
 from ray.rllib.core.columns import Columns
 
+from ..plugin.dqn import with_joinable_observations
 from .observations import MASK, NetworkInput, has_mask
 
 Batch = dict[str, Any]
@@ -47,6 +48,9 @@ class DQNModule(DefaultDQNTorchRLModule):
             stuck = ~batch[Columns.OBS][MASK].bool().any(-1)[..., None, None]
             outputs[QF_PROBS] = torch.where(stuck, _certain_zero(outputs[ATOMS]), outputs[QF_PROBS])
         return outputs
+
+    def _forward_train(self, batch: Batch) -> Batch:
+        return dict(super()._forward_train(with_joinable_observations(batch)))
 
     def _forward_exploration(self, batch: Batch, t: int = 0) -> Batch:
         # RLlib takes any action whose value is 0 for a masked one.

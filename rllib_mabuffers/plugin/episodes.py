@@ -10,6 +10,8 @@ _GIVEN = (
     "observations", "infos", "actions", "rewards", "extra_model_outputs",
     "is_terminated", "is_truncated", "_custom_data",
 )  # fmt: skip
+# Before Ray 2.52, `space_struct` is a plain attribute and not a property.
+_STRUCT_IS_PROPERTY = hasattr(InfiniteLookbackBuffer, "space_struct")
 
 
 class EpisodeMaker:
@@ -48,5 +50,8 @@ class EpisodeMaker:
 def _buffer(model: Any, data: list[Any], lookback: int) -> Any:
     buffer = InfiniteLookbackBuffer.__new__(InfiniteLookbackBuffer)
     buffer.data, buffer.lookback, buffer.finalized = data, lookback, False
-    buffer._space, buffer._space_struct = model._space, model._space_struct
+    if _STRUCT_IS_PROPERTY:
+        buffer._space, buffer._space_struct = model._space, model._space_struct
+    else:
+        buffer._space, buffer.space_struct = model._space, model.space_struct
     return buffer

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 from ray.rllib.policy.sample_batch import MultiAgentBatch
-from ray.rllib.utils.metrics import TD_ERROR_KEY
+from ray.rllib.utils.metrics import LAST_TARGET_UPDATE_TS, TD_ERROR_KEY
 from ray.rllib.utils.minibatch_utils import ShardEpisodesIterator
 from ray.rllib.utils.numpy import convert_to_numpy
 
@@ -23,9 +23,22 @@ def take_td_errors(learner_results: Iterable[dict[Any, Any]]) -> dict[Hashable, 
     for result in learner_results:
         for module_id, metrics in result.items():
             if isinstance(metrics, dict) and TD_ERROR_KEY in metrics:
-                series = convert_to_numpy(metrics.pop(TD_ERROR_KEY).peek(compile=False))
+                logged = metrics.pop(TD_ERROR_KEY)
+                # In Ray 2.49, an empty entry peeks as NaN.
+                series = convert_to_numpy(logged.peek(compile=False)) if len(logged) else []
                 parts.setdefault(module_id, []).extend(map(np.atleast_1d, series))
     return {module_id: np.concatenate(arrays) for module_id, arrays in parts.items() if arrays}
+
+
+def rewind_target_updates(learner: Any, now: int) -> None:
+    """Make a DQN learner count every target update that it dates after `now` as made at `now`."""
+    for module_id in learner.module.keys():  # noqa: SIM118
+        key = (module_id, LAST_TARGET_UPDATE_TS)
+        if hasattr(learner, "last_update_ts_by_mid"):
+            times = learner.last_update_ts_by_mid
+            times[module_id] = min(times[module_id], now)
+        elif learner.metrics.peek(key, default=0) > now:  # Ray 2.49 keeps the time as a metric.
+            learner.metrics.log_value(key, now, window=1)
 
 
 def trained_modules(learner: Any) -> list[Hashable]:

@@ -1,13 +1,26 @@
-"""RLlib's metrics loggers never drop a key, so they grow with every agent and module."""
+"""Workarounds for RLlib's metrics loggers."""
 
 from collections.abc import Container
 from typing import Any
 
 
 def keep_only(stats: dict[str, Any], names: Container[str]) -> None:
-    """In a logger's replay `stats`, drop the figures of agents and modules not among `names`."""
+    """In a logger's replay `stats`, drop the figures of agents and modules not among `names`.
+
+    A logger never drops a key by itself, so it would grow with every agent and module.
+    """
     for key, by_name in list(stats.items()):
         if isinstance(by_name, dict):
             stats[key] = {name: figure for name, figure in by_name.items() if name in names}
             if not stats[key]:  # RLlib takes an empty dict for a figure.
                 del stats[key]
+
+
+def successor(logger: Any, kind: type) -> Any:
+    """A logger of the subclass `kind` that takes over the figures and settings of `logger`.
+
+    It is not constructed, because the constructor's arguments changed in Ray 2.53.
+    """
+    heir: Any = object.__new__(kind)
+    vars(heir).update(vars(logger))
+    return heir
