@@ -12,15 +12,16 @@ from ray.rllib.algorithms.dqn import DQN
 from ray.rllib.utils import metrics as keys
 from ray.util import placement_group, remove_placement_group
 
-from ..plugin.learners import take_td_errors
+from ..plugin.learners import ask_learner, batch_arguments, columnar_is_same, take_td_errors
 from ..shards.replay import ShardedReplay
 from ..shards.roster import this_node
-from .apex_config import ApexDQNConfig
+from .apex_config import NO_CONNECTORS, ApexDQNConfig
 from .apex_flow import Feeders, Pace, Prefetcher
 from .apex_networks import learner_clock
 from .checkpoints import ReplayInCheckpoints
 from .league import League
 from .reporting import report_replay
+from .settings import ReplayChanges
 
 __all__ = ["ApexDQN", "ApexDQNConfig"]
 
@@ -56,6 +57,8 @@ class ApexDQN(ReplayInCheckpoints, League, DQN):
             super().setup(config)
             if self._module_is_stateful:
                 raise ValueError("Ape-X replays single transitions, so modules cannot be recurrent")
+            if not ask_learner(self.learner_group, columnar_is_same):
+                raise ValueError(NO_CONNECTORS)
         except BaseException:
             self.cleanup()
             raise
@@ -67,6 +70,7 @@ class ApexDQN(ReplayInCheckpoints, League, DQN):
         self._pace = self._new_pace(0)
 
     def step(self) -> dict[str, Any]:
+        self._replay_changes.warn(self.config.replay_buffer_config)
         # A learner in this process keeps to its CPUs, as Ray makes one in an actor do. More
         # threads would spin on the cores that the runners need.
         config, threads = self.config, torch.get_num_threads()
@@ -148,6 +152,7 @@ class ApexDQN(ReplayInCheckpoints, League, DQN):
             self.local_replay_buffer.close()
 
     def _create_local_replay_buffer_if_necessary(self, config: Any) -> ShardedReplay:
+        self._replay_changes = ReplayChanges(config.replay_buffer_config)
         colocated = config._replay_flag("replay_buffer_shards_colocated_with_driver")
         placement = {"scheduling_strategy": this_node()} if colocated else {}
         # Without min_sample_size, a mix-in buffer gives short batches.
@@ -178,7 +183,8 @@ class ApexDQN(ReplayInCheckpoints, League, DQN):
         sampled, trained = (int(self.metrics.peek(key, default=0)) for key in (_SAMPLED, _TRAINED))
         with self.metrics.log_time((keys.TIMERS, keys.LEARNER_UPDATE_TIMER)):
             clock = learner_clock(sampled, trained + batch.count)
-            results = self.learner_group.update(batch=batch, timesteps=clock)
+            data = batch_arguments(self.learner_group, batch)
+            results = self.learner_group.update(timesteps=clock, **data)
         self._prefetcher.report(ids, take_td_errors(results))
         self.metrics.aggregate(results, key=keys.LEARNER_RESULTS)
         self._feeders.weights_changed()

@@ -8,12 +8,16 @@ from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.utils.from_config import NotProvided
 
 from ..core import options
-from ..plugin.learners import columnar_is_same
 from ..plugin.modules import StoredModules
 from ..shards.replay import batch_buffer_class
-from .apex_networks import ApexLearner, ApexModule
-from .apex_runner import runner_class
+from .apex_networks import ApexLearner, ApexModule, learner_class
+from .apex_runner import DEFAULT_RUNNERS, runner_class
+from .settings import CheckedConfig
 
+NO_CONNECTORS = (
+    "Ape-X replays finished transitions, so no learner connector runs. Prepare observations in "
+    "the env, or in an env-to-module connector that writes them back to the episode"
+)
 _OPTIMIZER = {"num_replay_buffer_shards": 4, "max_weight_sync_delay": 400}
 _REPLAY = {
     "type": "MultiAgentPrioritizedReplayBuffer",
@@ -27,7 +31,7 @@ _REPLAY = {
 }
 
 
-class ApexDQNConfig(DQNConfig):
+class ApexDQNConfig(CheckedConfig, DQNConfig):
     """DQN's settings, with those of Ray 2.8's Ape-X. docs/apex.md lists them.
 
     Example:
@@ -93,16 +97,13 @@ class ApexDQNConfig(DQNConfig):
     def validate(self) -> None:
         if not (self.enable_rl_module_and_learner and self.enable_env_runner_and_connector_v2):
             raise ValueError("Ape-X runs on RLlib's default API stack; leave api_stack() alone")
+        self._check_settings()
         self._validate_replay()
         options.integer("n_step", self.n_step)
         options.number("training_intensity", self.training_intensity or 0)
         self._optimizer_option("max_weight_sync_delay")
-        if not columnar_is_same(self):
-            raise ValueError(
-                "Ape-X replays finished transitions, so no learner connector runs. Prepare "
-                "observations in the env, or in an env-to-module connector that writes them "
-                "back to the episode"
-            )
+        if self._learner_connector or not self.add_default_connectors_to_learner_pipeline:
+            raise ValueError(NO_CONNECTORS)
         given = self.replay_buffer_config["type"]
         try:  # RLlib's DQN accepts any name, but of classes only its episode buffers.
             self.replay_buffer_config["type"] = str(given)
@@ -111,6 +112,8 @@ class ApexDQNConfig(DQNConfig):
             self.replay_buffer_config["type"] = given
         if not self._is_frozen:
             self.env_runner_cls: Any = runner_class(self.env_runner_cls, self.is_multi_agent)
+            if self._learner_class is not None:
+                self._learner_class: Any = learner_class(self._learner_class)
 
     def get_default_rl_module_spec(self) -> Any:
         super().get_default_rl_module_spec()  # Refuses other frameworks than torch.
@@ -119,6 +122,35 @@ class ApexDQNConfig(DQNConfig):
     def get_default_learner_class(self) -> Any:
         default = super().get_default_learner_class()
         return ApexLearner if default is DQNTorchLearner else default
+
+    def _check_settings(self) -> None:
+        super()._check_settings()
+        # Ray 2.8's configs have `debug`, which is off.
+        given = [key for key, value in self.optimizer.items() if key != "debug" or value]
+        options.warn_of_unknown("Ape-X's optimizer", given, _OPTIMIZER)
+        own_epsilon = self._is_changed("epsilon") or self.model_config["epsilon"] != self.epsilon
+        if own_epsilon and not self.in_evaluation and not self._explores_in_evaluation():
+            self._warn_of_ignored("epsilon", "Each runner explores at a fixed rate of its own.")
+
+    def _explores_in_evaluation(self) -> bool:
+        return bool((self.evaluation_config or {}).get("explore", self.explore))
+
+    def _ignored_settings(self) -> dict[str, str]:
+        ignored = super()._ignored_settings() | {
+            "burn_in_len": "Ape-X replays single transitions.",
+            "sample_timeout_s": "Ape-X never waits for a runner's sample.",
+        }
+        if self.env_runner_cls in (None, *DEFAULT_RUNNERS):
+            ignored["output"] = "Ape-X's runners do not record episodes."
+        for name in ("adam_epsilon", "clip_rewards", "optimizer"):
+            del ignored[name]
+        return ignored
+
+    def _ignored_replay_settings(self) -> dict[str, str]:
+        ignored = super()._ignored_replay_settings()
+        if not self._replay_flag("no_local_replay_buffer"):
+            ignored["no_local_replay_buffer"] = "The shards hold all transitions."
+        return ignored
 
     def _optimizer_option(self, name: str) -> int:
         return options.integer(name, self.optimizer.get(name, _OPTIMIZER[name]))

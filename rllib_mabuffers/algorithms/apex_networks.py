@@ -11,6 +11,7 @@ from ray.rllib.core.learner.torch.torch_learner import TorchLearner
 from ray.rllib.utils.metrics import NUM_ENV_STEPS_SAMPLED_LIFETIME
 
 from ..plugin.learners import rewind_target_updates
+from ..plugin.task_events import UnrecordedCalls, unrecorded
 from .dqn_module import DQNModule
 
 _SAMPLED = "apex_env_steps_sampled"
@@ -34,13 +35,31 @@ class _SchedulesBySampledSteps(TorchLearner):
         super().after_gradient_based_update(timesteps=timesteps)
 
 
-class ApexLearner(DQNTorchLearner, _SchedulesBySampledSteps):
+class ApexLearner(UnrecordedCalls, DQNTorchLearner, _SchedulesBySampledSteps):
     """Updates target networks by steps trained, and learning rates by steps sampled."""
+
+    @unrecorded
+    def update(self, *args: Any, **kwargs: Any) -> Any:
+        return super().update(*args, **kwargs)
+
+    def configure_optimizers_for_module(self, module_id: Any, config: Any = None) -> None:
+        super().configure_optimizers_for_module(module_id, config)
+        for group in self.get_optimizer(module_id).param_groups:
+            group["eps"] = config.adam_epsilon
 
     def after_gradient_based_update(self, *, timesteps: dict[str, Any]) -> None:
         # Restoring an earlier checkpoint turns the clock back.
         rewind_target_updates(self, timesteps.get(NUM_ENV_STEPS_SAMPLED_LIFETIME, 0))
         super().after_gradient_based_update(timesteps=timesteps)
+
+
+def learner_class(given: Any) -> Any:
+    """The class to use for a config's `learner_class`. A DQN learner of the user's is extended."""
+    if given is DQNTorchLearner:
+        return ApexLearner
+    if issubclass(given, ApexLearner) or not issubclass(given, DQNTorchLearner):
+        return given
+    return type(given.__name__, (given, ApexLearner), {})
 
 
 class ApexModule(DQNModule):

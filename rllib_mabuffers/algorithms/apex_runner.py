@@ -18,6 +18,7 @@ from ..core.data import Data, concatenate
 from ..plugin.metrics import successor
 from ..plugin.modules import StoredModules
 from ..plugin.sample_batches import make_batch
+from ..plugin.task_events import UnrecordedCalls, unrecorded
 from ..shards.replay import ShardedReplay
 from .apex_networks import td_errors
 from .apex_transitions import Transitions
@@ -54,7 +55,7 @@ class _RunnerMetrics(MetricsLogger):
         return super().log_time(key, **kwargs)
 
 
-class ApexRunner(EnvRunner):
+class ApexRunner(UnrecordedCalls, EnvRunner):
     """What Ape-X adds to either of RLlib's runners. Evaluation runners are left as they are."""
 
     metrics: Any
@@ -78,6 +79,7 @@ class ApexRunner(EnvRunner):
         self._prioritizes = config.prioritizes_on_runners
         self._stored = StoredModules.parse(config.replay_buffer_config)
 
+    @unrecorded
     def feed(self, replay: ShardedReplay | None = None, weights: Any = None) -> Report:
         """Sample one fragment, and add its transitions to the replay that was given last."""
         if replay is not None:
@@ -132,8 +134,11 @@ class ApexMultiAgentRunner(ApexRunner, MultiAgentEnvRunner):
     """The default runner for a `MultiAgentEnv`."""
 
 
+DEFAULT_RUNNERS = (ApexSingleAgentRunner, ApexMultiAgentRunner)
+
+
 def runner_class(given: Any, multi_agent: bool) -> Any:
     """The class to use for a config's `env_runner_cls`."""
-    if given in (None, ApexSingleAgentRunner, ApexMultiAgentRunner):
+    if given in (None, *DEFAULT_RUNNERS):
         return ApexMultiAgentRunner if multi_agent else ApexSingleAgentRunner
     return given if issubclass(given, ApexRunner) else type(given.__name__, (ApexRunner, given), {})

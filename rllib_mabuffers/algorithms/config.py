@@ -2,16 +2,15 @@
 
 from typing import Any, Self
 
-from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
-
 from ..batches.prioritized import MultiAgentPrioritizedReplayBuffer
 from ..batches.uniform import MultiAgentReplayBuffer
 from ..core import options
 from ..episodes.prioritized import MultiAgentPrioritizedEpisodeReplayBuffer
 from ..plugin.types import buffer_class
+from .settings import CheckedConfig
 
 
-class ReplayConfig(AlgorithmConfig):
+class ReplayConfig(CheckedConfig):
     """Goes before RLlib's config among the bases."""
 
     replay_buffer_config: dict[str, Any]
@@ -38,6 +37,31 @@ class ReplayConfig(AlgorithmConfig):
         return self
 
     def validate(self) -> None:
+        self._check_settings()
+        n_step = self.n_step
+        is_range = isinstance(n_step, tuple) and self.enable_env_runner_and_connector_v2
+        bounds = [options.integer("n_step", bound) for bound in (n_step if is_range else [n_step])]
+        if is_range and (len(bounds) != 2 or bounds[0] > bounds[1]):
+            raise ValueError(f"n_step must be a number or (lowest, highest), got {n_step!r}")
+        # RLlib's DQN compares `rollout_fragment_length` with it, which fails for a range.
+        vars(self)["n_step"] = bounds[-1]
+        try:
+            self._validate_for_buffer()
+        finally:
+            vars(self)["n_step"] = n_step
+
+    def _ignored_replay_settings(self) -> dict[str, str]:
+        ignored = super()._ignored_replay_settings()
+        ignored["replay_buffer_shards_colocated_with_driver"] = "Only Ape-X has shards."
+        if self.enable_env_runner_and_connector_v2:
+            ignored["batch_size_B"] = "Use train_batch_size_per_learner."
+            ignored["batch_length_T"] = "Use max_seq_len in the model_config of a recurrent module."
+            name = "worker_side_prioritization"
+            if options.flag(name, self.replay_buffer_config.get(name) or False):
+                ignored[name] = "Ape-X has it."
+        return ignored
+
+    def _validate_for_buffer(self) -> None:
         buffer = self.replay_buffer_config
         kind = buffer["type"] = buffer_class(buffer["type"])
         if self.enable_env_runner_and_connector_v2:

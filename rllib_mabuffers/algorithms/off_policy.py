@@ -1,5 +1,6 @@
 """What our DQN and SAC add to RLlib's."""
 
+import functools
 from typing import Any
 
 from ray.rllib.algorithms.dqn.dqn import calculate_rr_weights
@@ -9,14 +10,24 @@ from ray.rllib.utils import metrics as names
 from ray.rllib.utils.from_config import from_config
 
 from ..batches.uniform import MultiAgentReplayBuffer
+from ..core.options import flag
 from ..episodes.prioritized import MultiAgentPrioritizedEpisodeReplayBuffer
 from ..episodes.uniform import MultiAgentEpisodeReplayBuffer
-from ..plugin.learners import columnar_is_same, take_td_errors, trained_policies
+from ..plugin.learners import (
+    ask_learner,
+    batch_arguments,
+    columnar_is_same,
+    take_td_errors,
+    trained_policies,
+)
 from ..plugin.metrics import keep_only
 from ..plugin.types import buffer_class
 from .checkpoints import ReplayInCheckpoints
 from .league import League
 from .reporting import report_replay
+from .settings import ReplayChanges
+
+_BETA = ("beta", "prioritized_replay_beta")
 
 
 class OffPolicy(ReplayInCheckpoints, League):
@@ -24,19 +35,22 @@ class OffPolicy(ReplayInCheckpoints, League):
 
     def _create_local_replay_buffer_if_necessary(self, config: Any) -> Any:
         options = dict(config["replay_buffer_config"])
-        if options.get("no_local_replay_buffer"):
+        self._replay_changes = ReplayChanges(options)
+        if flag("no_local_replay_buffer", options.get("no_local_replay_buffer") or False):
             return None
         kind = buffer_class(options.pop("type"))
         if not issubclass(kind, MultiAgentReplayBuffer):
-            options["metrics_num_episodes_for_smoothing"] = (
-                config.metrics_num_episodes_for_smoothing
-            )
+            window = "metrics_num_episodes_for_smoothing"
+            options.setdefault(window, config[window])
         elif options.get("min_sample_size") is None:
             # RLlib asks for `total_train_batch_size` rows and learns on `train_batch_size`.
             options["min_sample_size"] = max(config.train_batch_size, config.total_train_batch_size)
         return from_config(kind, options)
 
     def step(self) -> dict[str, Any]:
+        followed = _BETA if self.config.enable_env_runner_and_connector_v2 else ()
+        self._replay_changes.warn(self.config.replay_buffer_config, followed)
+        vars(self).pop("_takes_columns", None)  # A callback may have changed the connector.
         results: dict[str, Any] = super().step()
         buffer = self.local_replay_buffer
         if isinstance(buffer, MultiAgentReplayBuffer | MultiAgentEpisodeReplayBuffer):
@@ -93,6 +107,10 @@ class OffPolicy(ReplayInCheckpoints, League):
             )
         return None
 
+    @functools.cached_property
+    def _takes_columns(self) -> bool:
+        return not self._module_is_stateful and ask_learner(self.learner_group, columnar_is_same)
+
     def _timed(self, timer: str) -> Any:
         return self.metrics.log_time((names.TIMERS, timer))
 
@@ -113,11 +131,14 @@ class OffPolicy(ReplayInCheckpoints, League):
         config, buffer = self.config, self.local_replay_buffer
         request = {"n_step": config.n_step, "gamma": config.gamma, "batch_length_T": 0}
         request["modules_to_sample"] = modules
+        # As in RLlib, a callback may anneal beta by changing the config.
+        betas = map(config.replay_buffer_config.get, _BETA)
+        request["beta"] = next((beta for beta in betas if beta is not None), None)
         if self._module_is_stateful:
             request["batch_length_T"] = config.model_config.get("max_seq_len", 0)
             request |= {"lookback": 1, "min_batch_length_T": getattr(config, "burn_in_len", 0)}
         with self._timed(names.REPLAY_BUFFER_SAMPLE_TIMER):
-            if self._module_is_stateful or not columnar_is_same(config):
+            if not self._takes_columns:
                 ids, data = (
                     None,
                     {"episodes": buffer.sample(config.total_train_batch_size, **request)},
@@ -126,7 +147,7 @@ class OffPolicy(ReplayInCheckpoints, League):
                 batch = buffer.sample_batch(config.total_train_batch_size, **request)
                 batch.count = batch.agent_steps()  # As the learner counts episodes.
                 ids = {m: rows.pop("batch_indexes") for m, rows in batch.policy_batches.items()}
-                data = {"batch": batch}
+                data = batch_arguments(self.learner_group, batch)
         with self._timed(names.LEARNER_UPDATE_TIMER):
             results = self.learner_group.update(timesteps=sampled, **data)
             errors = take_td_errors(results)

@@ -3,15 +3,28 @@
 import inspect
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
+from ray.rllib.connectors import learner as connectors
 from ray.rllib.policy.sample_batch import MultiAgentBatch
 from ray.rllib.utils.metrics import LAST_TARGET_UPDATE_TS, TD_ERROR_KEY
-from ray.rllib.utils.minibatch_utils import ShardEpisodesIterator
+from ray.rllib.utils.minibatch_utils import ShardBatchIterator, ShardEpisodesIterator
 from ray.rllib.utils.numpy import convert_to_numpy
 
 from ..core.data import Array
+
+T = TypeVar("T")
+
+_DEFAULT_PIECES = {
+    connectors.AddColumnsFromEpisodesToTrainBatch,
+    connectors.AddNextObservationsFromEpisodesToTrainBatch,
+    connectors.AddObservationsFromEpisodesToBatch,
+    connectors.AddStatesFromEpisodesToBatch,
+    connectors.AddTimeDimToBatchAndZeroPad,
+    connectors.BatchIndividualItems,
+    connectors.NumpyToTensor,
+}
 
 
 def take_td_errors(learner_results: Iterable[dict[Any, Any]]) -> dict[Hashable, Array]:
@@ -75,18 +88,34 @@ class _UndrawnBatch(MultiAgentBatch):
         raise _NeedsTheBatch
 
 
-def columnar_is_same(config: Any) -> bool:
-    """Whether the learner connector is RLlib's default, which a columnar batch may skip.
+def ask_learner(group: Any, question: Callable[[Any], T]) -> T:
+    """The first learner's answer to a question that all of a group would answer alike."""
+    if group.is_local:
+        return question(group._learner)
+    (answer,) = group._get_results(group.foreach_learner(question, remote_actor_ids=[0]))
+    return cast(T, answer)
 
-    Recurrent modules need episodes in any case. A learner class of the user's may change the
-    connector as it is built, so one that overrides `build` counts as having done so.
+
+def columnar_is_same(learner: Any) -> bool:
+    """Whether the connector that `learner` has built is RLlib's default, which columns may skip.
+
+    Recurrent modules need episodes in any case.
     """
-    builders = (type(config).build_learner_connector, config.learner_class.build)
-    return (
-        config._learner_connector is None
-        and config.add_default_connectors_to_learner_pipeline
-        and all(build.__module__.startswith(("ray.", "rllib_mabuffers.")) for build in builders)
-    )
+    pieces = {type(piece) for piece in learner._learner_connector.connectors}
+    return pieces - {connectors.AgentToModuleMapping} == _DEFAULT_PIECES
+
+
+def batch_arguments(group: Any, batch: MultiAgentBatch) -> dict[str, Any]:
+    """The arguments that give `batch` to `group.update`, so that all its steps count as trained.
+
+    When RLlib divides a batch among learners, it counts the rows of only one module in each part.
+    """
+    if group.is_local:
+        return {"batch": batch}
+    parts = list(ShardBatchIterator(batch, len(group)))
+    for index, part in enumerate(parts):
+        part.count = len(range(index, batch.count, len(parts)))
+    return {"batches": parts}
 
 
 def learners_of_caller() -> int:

@@ -8,6 +8,10 @@ from ray.rllib.algorithms.dqn.torch.dqn_torch_learner import DQNTorchLearner
 from ray.rllib.env.multi_agent_env import MultiAgentEnv
 from ray.rllib.utils.metrics import TD_ERROR_KEY
 
+from rllib_mabuffers.plugin.versions import RAY
+
+# How RLlib's learners log their TD errors.
+SERIES = {"reduce": "item_series"} if RAY >= (2, 53) else {"reduce": None, "clear_on_reduce": True}
 MASK = spaces.MultiBinary(4)
 SPACE = spaces.Dict(action_mask=MASK, obs=spaces.Box(0, 1, (2,)), state=spaces.Box(0, 1, (5,)))
 
@@ -88,7 +92,7 @@ class EchoLearner(DQNTorchLearner):
     def compute_loss_for_module(self, *, module_id, batch, **kwargs):
         loss = super().compute_loss_for_module(module_id=module_id, batch=batch, **kwargs)
         self.metrics.delete((module_id, TD_ERROR_KEY))
-        self.metrics.log_value((module_id, TD_ERROR_KEY), batch["rewards"], reduce="item_series")
+        self.metrics.log_value((module_id, TD_ERROR_KEY), batch["rewards"], **SERIES)
         return loss
 
 

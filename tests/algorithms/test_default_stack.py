@@ -6,7 +6,6 @@ import torch
 from ray import tune
 from ray.rllib.algorithms import dqn, sac
 from ray.rllib.algorithms.algorithm import Algorithm
-from ray.rllib.algorithms.tqc.tqc import TQCConfig
 from ray.rllib.connectors.connector_v2 import ConnectorV2
 from ray.rllib.core.learner.training_data import TrainingData
 from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
@@ -20,7 +19,7 @@ from rllib_mabuffers import (
     MultiAgentPrioritizedEpisodeReplayBuffer,
     SACConfig,
 )
-from rllib_mabuffers.plugin.learners import columnar_is_same, take_td_errors
+from rllib_mabuffers.plugin.learners import take_td_errors
 
 from ..episodes.helpers import table
 from .helpers import Counting, EchoLearner, Turns, brief, oldest_rewards, trained, two_policies
@@ -32,12 +31,17 @@ DOTTED = "rllib_mabuffers.MultiAgentPrioritizedEpisodeReplayBuffer"
 LSTM = DefaultModelConfig(use_lstm=True, max_seq_len=5, lstm_cell_size=8, fcnet_hiddens=[8])
 
 
+def tqc_config():
+    reason = "this release of RLlib has no TQC"
+    return pytest.importorskip("ray.rllib.algorithms.tqc.tqc", reason=reason).TQCConfig()
+
+
 @pytest.mark.parametrize(
     ("config", "env", "kind"),
     [
         (dqn.DQNConfig, "CartPole-v1", DOTTED),
         (sac.SACConfig, "Pendulum-v1", PRIORITIZED),
-        (TQCConfig, "Pendulum-v1", PRIORITIZED),
+        (tqc_config, "Pendulum-v1", PRIORITIZED),
         (SACConfig, "Pendulum-v1", DOTTED),
         (DQNConfig, "CartPole-v1", "PrioritizedEpisodeReplayBuffer"),
     ],
@@ -72,8 +76,11 @@ def test_rllibs_own_buffer_can_still_be_asked_for(kind):
 )
 def test_every_error_lands_on_its_own_row(config, learners, mode):
     config = two_policies(brief(config(), Counting, type=DOTTED, eps=0, replay_mode=mode))
-    config.learners(num_learners=learners, learner_class=EchoLearner)
-    with trained(config.training(replay_buffer_config={"alpha": 0})) as (algo, _):
+    config.learners(num_learners=learners).training(learner_class=EchoLearner)
+    with trained(config.training(replay_buffer_config={"alpha": 0})) as (algo, result):
+        # Every row of both modules counts, as it does in RLlib's DQN.
+        counts = result["learners"]["__all_modules__"]
+        assert counts["num_env_steps_trained"] == 11 * 2 * 32 * max(1, learners)
         for policy in ("p0", "p1"):
             buffer = algo.local_replay_buffer
             np.testing.assert_array_equal(
@@ -144,8 +151,8 @@ class DoubledRewards(ConnectorV2):
 
 def test_a_custom_learner_connector_gets_episodes():
     config = two_policies(brief(DQNConfig(), Counting, eps=0, alpha=0))
-    assert columnar_is_same(config.learners(learner_class=EchoLearner))
-    with trained(config.learners(learner_connector=lambda *_: DoubledRewards())) as (algo, _):
+    config.training(learner_class=EchoLearner)
+    with trained(config.training(learner_connector=lambda *_: DoubledRewards())) as (algo, _):
         buffer = algo.local_replay_buffer
         np.testing.assert_array_equal(
             buffer.priorities("p0")[:20], 2 * oldest_rewards(buffer, "p0")
