@@ -11,6 +11,7 @@ import ray
 from ray.rllib.policy.sample_batch import MultiAgentBatch
 
 from ..core.data import Array
+from ..plugin.metrics import detached
 from ..plugin.runners import ready_answers, send_request
 from ..shards.replay import ShardedReplay
 from .apex_runner import Report
@@ -73,7 +74,8 @@ class Feeders:
     def request(self) -> None:
         """Give every healthy runner as many requests as it may have."""
         if not self._group.num_remote_env_runners():
-            self._local_reports.append(self._group.local_env_runner.feed(**self._arguments(0)))
+            report = self._group.local_env_runner.feed(**self._arguments(0))
+            self._local_reports.append(report._replace(metrics=detached(report.metrics)))
         for runner in self._group.healthy_env_runner_ids():
             while self._in_flight[runner] < self._depth:
                 self._in_flight[runner] += 1

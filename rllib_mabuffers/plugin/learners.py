@@ -11,8 +11,10 @@ from ray.rllib.policy.sample_batch import MultiAgentBatch
 from ray.rllib.utils.metrics import LAST_TARGET_UPDATE_TS, TD_ERROR_KEY
 from ray.rllib.utils.minibatch_utils import ShardBatchIterator, ShardEpisodesIterator
 from ray.rllib.utils.numpy import convert_to_numpy
+from ray.rllib.utils.torch_utils import convert_to_torch_tensor
 
 from ..core.data import Array
+from .versions import RAY
 
 T = TypeVar("T")
 
@@ -111,11 +113,21 @@ def batch_arguments(group: Any, batch: MultiAgentBatch) -> dict[str, Any]:
     When RLlib divides a batch among learners, it counts the rows of only one module in each part.
     """
     if group.is_local:
-        return {"batch": batch}
+        return {"batch": _keeping_count(batch)}
     parts = list(ShardBatchIterator(batch, len(group)))
     for index, part in enumerate(parts):
         part.count = len(range(index, batch.count, len(parts)))
-    return {"batches": parts}
+    return {"batches": list(map(_keeping_count, parts))}
+
+
+def _keeping_count(batch: MultiAgentBatch) -> MultiAgentBatch:
+    """Ray 2.49's learner counts only the largest module's rows of a batch that it must convert.
+
+    A learner on a GPU converts tensors too, so there that count stays too low.
+    """
+    if RAY >= (2, 61) or len(batch.policy_batches) < 2:
+        return batch
+    return MultiAgentBatch(convert_to_torch_tensor(batch.policy_batches), batch.count)
 
 
 def learners_of_caller() -> int:

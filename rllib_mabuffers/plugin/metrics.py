@@ -1,7 +1,10 @@
 """Workarounds for RLlib's metrics loggers."""
 
+import copy
 from collections.abc import Container
 from typing import Any
+
+from .versions import RAY
 
 
 def keep_only(stats: dict[str, Any], names: Container[str]) -> None:
@@ -14,6 +17,15 @@ def keep_only(stats: dict[str, Any], names: Container[str]) -> None:
             stats[key] = {name: figure for name, figure in by_name.items() if name in names}
             if not stats[key]:  # RLlib takes an empty dict for a figure.
                 del stats[key]
+
+
+def detached(figures: Any) -> Any:
+    """What a logger has reduced, in a form that stays right when the logger reduces again.
+
+    Before Ray 2.53, reduced figures share their history with the logger, and lifetime sums are
+    aggregated from that history. A runner in the driver's process would seem to take no steps.
+    """
+    return figures if RAY >= (2, 53) else copy.deepcopy(figures)
 
 
 def successor(logger: Any, kind: type) -> Any:

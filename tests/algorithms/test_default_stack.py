@@ -130,8 +130,9 @@ def test_columns_and_episodes_give_the_learner_the_same(config, env):
         for data in ({"episodes": episodes}, {"batch": batch}):
             tensors = learner._make_batch_if_necessary(TrainingData(**copy.deepcopy(data)))
             torch.manual_seed(0)
-            outputs = learner.module.forward_train(tensors.policy_batches)
-            losses = learner.compute_losses(fwd_out=outputs, batch=tensors.policy_batches)
+            with torch.no_grad():
+                outputs = learner.module.forward_train(tensors.policy_batches)
+                losses = learner.compute_losses(fwd_out=outputs, batch=tensors.policy_batches)
             outcomes.append((tensors, take_td_errors([learner.metrics.reduce()]), losses))
     (tensors, errors, losses), (columnar, columnar_errors, columnar_losses) = outcomes
     for policy in ("p0", "p1"):

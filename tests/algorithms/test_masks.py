@@ -80,6 +80,7 @@ def transitions(next_mask):
     }  # fmt: skip
 
 
+@torch.no_grad()
 def errors_of(learner, rows):
     batch = convert_to_torch_tensor({P: rows})
     learner.compute_losses(fwd_out=learner.module.forward_train(batch), batch=batch)
@@ -185,11 +186,12 @@ def test_a_module_of_the_users_is_left_as_it_is():
 
 @pytest.mark.usefixtures("ray_running")
 def test_rllibs_masked_env_trains_and_its_module_loads_by_itself(tmp_path):
-    env = {"action_space": spaces.Discrete(9), "observation_space": spaces.Box(-1, 1, (3,))}
+    # The env's masks are random, and it fails by itself on one of all zeros.
+    env = {"action_space": spaces.Discrete(40), "observation_space": spaces.Box(-1, 1, (3,))}
     config = brief(DQNConfig(), ActionMaskEnv).environment(env_config=env)
     with trained(config.rl_module(model_config=SMALL)) as (algo, result):
         assert np.isfinite(result["learners"][P]["total_loss"])
         algo.get_module().save_to_path(tmp_path)
-    obs = {"action_mask": torch.eye(9), "observations": torch.zeros(9, 3)}
+    obs = {"action_mask": torch.eye(40), "observations": torch.zeros(40, 3)}
     actions = RLModule.from_checkpoint(tmp_path).forward_inference({"obs": obs})["actions"]
-    assert actions.tolist() == list(range(9))
+    assert actions.tolist() == list(range(40))

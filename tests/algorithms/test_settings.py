@@ -42,8 +42,8 @@ def through_json(config):
 def curious(config):
     model = {f"{part}_net_hiddens": [8] for part in ("feature", "inverse", "forward")}
     icm = RLModuleSpec(IntrinsicCuriosityModel, learner_only=True, model_config=model)
-    specs = MultiRLModuleSpec(rl_module_specs={P: RLModuleSpec(model_config=SMALL), ICM: icm})
-    return config.rl_module(rl_module_spec=specs).training(
+    specs = MultiRLModuleSpec(rl_module_specs={P: RLModuleSpec(), ICM: icm})
+    return config.rl_module(rl_module_spec=specs, model_config=SMALL).training(
         learner_class=curiosity.DQNTorchLearnerWithCuriosity,
         learner_config_dict={"intrinsic_reward_coeff": 0.05, "forward_loss_weight": 0.2},
     )
