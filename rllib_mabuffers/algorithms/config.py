@@ -44,11 +44,11 @@ class ReplayConfig(CheckedConfig):
         if is_range and (len(bounds) != 2 or bounds[0] > bounds[1]):
             raise ValueError(f"n_step must be a number or (lowest, highest), got {n_step!r}")
         # RLlib's DQN compares `rollout_fragment_length` with it, which fails for a range.
-        vars(self)["n_step"] = bounds[-1]
+        self.__dict__["n_step"] = bounds[-1]
         try:
             self._validate_for_buffer()
         finally:
-            vars(self)["n_step"] = n_step
+            self.__dict__["n_step"] = n_step
 
     def _ignored_replay_settings(self) -> dict[str, str]:
         ignored = super()._ignored_replay_settings()

@@ -50,7 +50,7 @@ class OffPolicy(ReplayInCheckpoints, League):
     def step(self) -> dict[str, Any]:
         followed = _BETA if self.config.enable_env_runner_and_connector_v2 else ()
         self._replay_changes.warn(self.config.replay_buffer_config, followed)
-        vars(self).pop("_takes_columns", None)  # A callback may have changed the connector.
+        self.__dict__.pop("_takes_columns", None)  # A callback may have changed the connector.
         results: dict[str, Any] = super().step()
         buffer = self.local_replay_buffer
         if isinstance(buffer, MultiAgentReplayBuffer | MultiAgentEpisodeReplayBuffer):

@@ -21,14 +21,18 @@ class CheckedConfig(AlgorithmConfig):
     def update_from_dict(self, config_dict: Any) -> Self:
         """As RLlib's. Values that have been through JSON or YAML get their types back."""
         super().update_from_dict(config_dict)
-        restore_types(self, _new(type(self)))
+        restore_types(self, self._defaults())
         return self
 
+    def _defaults(self) -> Any:
+        kind: type = type(self)
+        return _new(kind)
+
     def _check_settings(self) -> None:
-        restore_types(self, _new(type(self)))
+        restore_types(self, self._defaults())
         if self.in_evaluation:  # It is a copy of a config that has been checked.
             return
-        owner, values, known = type(self).__name__, vars(self), vars(_new(type(self)))
+        owner, values, known = type(self).__name__, vars(self), vars(self._defaults())
         retired = {name: "" for name, default in known.items() if unread.is_retired(default)}
         ignored = retired | self._ignored_settings()
         for name, advice in ignored.items():
