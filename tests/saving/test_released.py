@@ -9,6 +9,7 @@ from ray.rllib.algorithms.algorithm import Algorithm
 
 import rllib_mabuffers
 from rllib_mabuffers.core.snapshot import FORMAT_VERSION
+from rllib_mabuffers.plugin.versions import RAY
 
 from .checkpoints import CONFIGS, summary
 from .specimens import FIXTURES, SHARDED, WITH_FIXTURES, as_plain
@@ -39,6 +40,7 @@ def test_snapshots_states_and_pickles_open(path, request):
 
 
 @each_fixture("v*/checkpoints/*.zip")
+@pytest.mark.skipif(RAY < (2, 61), reason="older RLlib cannot read what Ray 2.61 pickled")
 @pytest.mark.usefixtures("ray_running")
 def test_checkpoints_open_and_train_on(path, tmp_path):
     shutil.unpack_archive(path, tmp_path)
