@@ -1,16 +1,16 @@
-"""The Ray actors: the shards, and the keeper that owns and replaces them.
+"""The Ray actors: the shards, and the keeper that replaces them.
 
 Ray can restart an actor itself, but not after `ray.kill`, and the new process would not know
-how many came before it. This module imports no RLlib, so that the keeper is a small process.
+how many came before it. So the keeper replaces shards, and Ray restarts only the keeper. This
+module imports no RLlib, so that the keeper is a small process.
 """
 
+import json
 from typing import Any, NamedTuple
 
 import ray
 from ray import cloudpickle
-
-# Ray ignores the strategy of an actor that reserves nothing at all, hence the one byte.
-_DEFAULT_OPTIONS = {"num_cpus": 0, "memory": 1, "scheduling_strategy": "SPREAD"}
+from ray.experimental import internal_kv
 
 
 class Seat(NamedTuple):
@@ -41,37 +41,64 @@ class Shard:
         return getattr(self._holding, method)(*args)
 
 
+def start_shard(recipe: bytes, life: int, options: dict[str, Any]) -> Seat:
+    """Start a shard, which lasts no longer than this process. A name gets the life appended."""
+    if options.get("name"):
+        options = options | {"name": f"{options['name']}-{life}"}
+    return Seat(ray.remote(Shard).options(**options).remote(recipe, life), life)
+
+
 class Keeper:
-    """Owns the shards, so that they outlive any user that asks for one to be replaced."""
+    """Gives all users the same successor for a dead shard, and counts the losses.
 
-    def __init__(self, recipe: bytes, count: int, actor_options: dict[str, Any]) -> None:
-        self._recipe, self._count, self._options = recipe, count, actor_options
-        self._seats = [self._start(life) for life in range(count)]
-        self._next_life = count
-        self._losses: dict[int, Loss] = {}
+    It owns the successors, so that they outlive the user that asked for them. They end with the
+    keeper and are then replaced like any dead shard. The first shards belong to the process that
+    made the buffer, and outlive the keeper. So do its records, which are in Ray's key-value store.
+    """
 
-    def seats(self) -> list[Seat]:
-        return self._seats
+    def __init__(self, recipe: bytes, count: int, options: dict[str, Any], key: bytes) -> None:
+        self._recipe, self._count, self._options, self._key = recipe, count, options, key
+        self._successors: dict[int, Seat] = {}
+        records = internal_kv._internal_kv_get(key)
+        next_life, losses = json.loads(records) if records else (count, [])
+        self._next_life: int = next_life
+        self._losses = {life: Loss(*loss) for life, loss in losses}
+
+    def successors(self) -> dict[int, Seat]:
+        """The latest successor of each shard that has one, by the shard's index."""
+        return self._successors
 
     def losses(self) -> list[Loss]:
         """One for each restart."""
         return list(self._losses.values())
 
     def replace(self, life: int, loss: Loss) -> Seat:
-        """The successor of a dead shard. Of several reports on it, the latest news counts."""
+        """The successor of the dead shard that started with `life`.
+
+        Several users may report the same death. The report with the most steps added is the
+        most recent one, so that is the loss that is recorded.
+        """
         index = life % self._count
         self._losses[life] = max(self._losses.get(life, loss), loss)
-        if self._seats[index].life == life:
-            self._seats[index] = self._start(self.new_lives()[index])
-        return self._seats[index]
+        if index not in self._successors or self._successors[index].life == life:
+            new_life = self.new_lives()[index]
+            self._successors[index] = start_shard(self._recipe, new_life, self._options)
+        self._record()
+        return self._successors[index]
 
     def new_lives(self, above: int = 0) -> list[int]:
         """An unused life for each shard. These and all later ones are above `above`."""
         count = self._count
         first = max(self._next_life, (above // count + 1) * count)
         self._next_life = first + count
+        self._record()
         return list(range(first, first + count))
 
-    def _start(self, life: int) -> Seat:
-        actor = ray.remote(Shard).options(**_DEFAULT_OPTIONS | self._options | {"max_restarts": 0})
-        return Seat(actor.remote(self._recipe, life), life)
+    def _record(self) -> None:
+        records = json.dumps([self._next_life, list(self._losses.items())])
+        internal_kv._internal_kv_put(self._key, records.encode())
+
+
+def forget_records(key: bytes) -> None:
+    """Remove what a keeper has recorded under `key`."""
+    internal_kv._internal_kv_del(key)

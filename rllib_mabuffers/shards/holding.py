@@ -1,19 +1,21 @@
 """What runs inside a shard: an ordinary batch buffer, and the requests that it serves."""
 
 import functools
+import zlib
 from collections.abc import Hashable, Mapping
 from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
+import ray
 
-from ..batches.fragment import label, read_fragments
 from ..batches.mixin import MultiAgentMixInReplayBuffer
 from ..batches.uniform import MultiAgentReplayBuffer
 from ..core.column import NO_SLOTS
-from ..core.data import Array, concatenate, select
-from ..core.errors import Warner, located
+from ..core.data import Array, Data, map_leaves
+from ..core.errors import located
 from ..core.stream import Dump
+from ..core.table import Table
 from .actors import Loss
 from .parcel import ID_BITS, Parcel, lives_of
 from .transfer import Arrival, Spool, stowed
@@ -29,11 +31,20 @@ class Tally(NamedTuple):
     fresh: int
     mass: float
     least: float
+    columns: int
+    """A checksum of the table's columns and their dtypes."""
 
 
 class Status(NamedTuple):
     held: Loss
     tables: dict[Hashable, Tally]
+
+
+class Stock(NamedTuple):
+    """A shard's node, and the columns that it has for some policies, without rows."""
+
+    node: str
+    columns: dict[Hashable, Data]
 
 
 class Draw(NamedTuple):
@@ -54,32 +65,43 @@ class Holding:
         self._stale_updates = 0
         self._transfers: dict[str, Any] = {}
 
+    def ping(self) -> None:
+        """This reply is too small for the object store, so only a lost shard fails to give it."""
+
     def status(self) -> Status:
         buffer, tables = self._buffer, {}
         for key, source in buffer.replay_buffers.items():
             if table := source._table:
                 mixes = isinstance(buffer, MultiAgentMixInReplayBuffer)
                 fresh = len(buffer._fresh(source)) if mixes else 0
-                tables[key] = Tally(len(table), table.steps, fresh, *table.selector.mass())
+                mass, least = table.selector.mass()
+                tables[key] = Tally(len(table), table.steps, fresh, mass, least, _checksum(table))
         return Status(self._held(), tables)
 
     def stats(self, debug: bool) -> tuple[Loss, int, dict[str, Any]]:
         return self._held(), self._stale_updates, self._buffer.stats(debug)
 
-    def check(self, batch: Any) -> None:
-        """Refuse a batch whose rows could not share a sample with those held here."""
-        fragments = read_fragments(batch, Warner())
+    def stock(self, policies: list[Hashable]) -> Stock:
+        held = {}
         for source in self._buffer.replay_buffers.values():
-            for policy_id, group in source._table.groups.items():
-                if policy_id in fragments:
-                    new = select(fragments[policy_id].data, slice(0))
-                    try:
-                        concatenate([(group.rows.read(NO_SLOTS), 0), (new, 0)])
-                    except ValueError as error:
-                        raise located(label(policy_id), error) from None
+            groups = source._table.groups
+            held |= {key: groups[key].rows.read(NO_SLOTS) for key in policies if key in groups}
+        return Stock(ray.get_runtime_context().get_node_id(), held)
 
-    def add(self, batch: Any, options: dict[str, Any]) -> Loss:
-        self._buffer.add(batch, **options)
+    def check_room(self, shards: int, kinds: list[Data]) -> None:
+        """Refuse new policies with rows like `kinds`, if `shards` shards here cannot hold them."""
+        if not (self._buffer._options.lockstep and len(self._buffer)):
+            self._check_room(shards, kinds, allocated=False)
+
+    def check_staged_room(self, shards: int, ticket: str) -> None:
+        """As `check_room`, for each table of the contents that `ticket` is about to bring."""
+        for source in self._transfers[ticket].buffer.replay_buffers.values():
+            if kinds := [group.rows.read(NO_SLOTS) for group in source._table.groups.values()]:
+                self._check_room(shards, kinds, allocated=True)
+
+    def add(self, batches: list[Any], options: dict[str, Any]) -> Loss:
+        for batch in batches:
+            self._buffer.add(batch, **options)
         return self._held()
 
     def draw(self, orders: Mapping[Hashable, tuple[int, int]]) -> dict[Hashable, Draw]:
@@ -134,6 +156,15 @@ class Holding:
         if ticket in self._transfers:
             self._transfers.pop(ticket).close()
 
+    def _check_room(self, shards: int, kinds: list[Data], allocated: bool) -> None:
+        buffer, rules = self._buffer, self._buffer._storage_rules
+        if buffer._options.lockstep:  # An env step takes at least one row of some policy.
+            kinds = [min(kinds, key=rules.row_bytes)]
+        try:
+            rules.check_room(shards * buffer.capacity, kinds, allocated)
+        except ValueError as error:
+            raise located(f"a node with {shards} of the shards", error) from None
+
     def _held(self) -> Loss:
         return Loss(self._buffer.num_added, len(self._buffer))
 
@@ -145,6 +176,15 @@ class Holding:
                 local = np.where(ids == -1, -1, ids - (self._life << ID_BITS))
                 own[policy_id] = local[current], errors[current]
         return own
+
+
+def _checksum(table: Table) -> int:
+    layouts = [(key, _dtypes(group.rows.read(NO_SLOTS))) for key, group in table.groups.items()]
+    return zlib.crc32(repr(layouts).encode())
+
+
+def _dtypes(data: Data) -> Any:
+    return map_leaves(lambda leaf: leaf.dtype.str, data)
 
 
 def _count(updates: Updates) -> int:

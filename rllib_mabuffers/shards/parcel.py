@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..core.data import Array, Data, concatenate, select
+from ..core.data import Array, Data, select
 from ..core.spans import expand
 from ..core.table import Items, Part, Table
+from .columns import joined
 
 ID_BITS = 40
 """An id is the shard's life, followed by this many bits of the id within the shard."""
@@ -45,7 +46,7 @@ class Parcel(NamedTuple):
                 parcel.parts[policy_id][1] if policy_id in parcel.parts else parcel.steps * 0
                 for parcel in parcels
             ]
-            rows = concatenate([(data, int(counts.sum())) for data, counts in found])
+            rows = joined([(data, int(counts.sum())) for data, counts in found])
             parts[policy_id] = rows, np.concatenate(lengths)
         ids, steps, values = map(np.concatenate, zip(*(p[:3] for p in parcels), strict=True))
         return cls(ids, steps, values, parts)

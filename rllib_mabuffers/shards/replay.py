@@ -1,10 +1,11 @@
 """`ShardedReplay`."""
 
 import collections
-import contextlib
 import functools
+import inspect
 import threading
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+import warnings
+from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,20 +16,23 @@ from ..batches.fragment import as_multi_agent, label
 from ..batches.uniform import MultiAgentReplayBuffer
 from ..core import atomic, options, snapshot
 from ..core.buffer import Buffer, options_for_loading
-from ..core.data import Array
-from ..core.errors import Warner, located
-from ..core.selector import Selector
+from ..core.errors import Warner
 from ..core.stream import Dump, freeze
+from ..plugin.options import warn_of_unknown
 from ..plugin.types import buffer_class
-from . import routing, saving
+from . import routing, saving, updates
+from .columns import without_tensors
 from .holding import Holding, Status, Tally
-from .parcel import lives_of
+from .intake import Intake
 from .roster import Roster
-from .sampling import Order
+from .sampling import Order, fill
 
 _DEFAULT_TYPE = "MultiAgentPrioritizedReplayBuffer"
 _SAVED_TYPES = (_DEFAULT_TYPE, "MultiAgentReplayBuffer", "MultiAgentMixInReplayBuffer")
 _SUMMED = ("added_count", "sampled_count", "est_size_bytes", "num_entries", "dropped_updates")
+_SHARED = (
+    "capacity", "_settings", "_options", "_own_keywords", "_prioritized", "_replay_ratio", "_roster"
+)  # fmt: skip
 
 _Choice = Callable[[list[Hashable]], Collection[Hashable]]
 """From the tables that have items, to those that a sample is to come from."""
@@ -54,7 +58,7 @@ class ShardedReplay(Buffer):
             and its arguments. `capacity` is that of all shards together.
         num_shards: The number of actors.
         actor_options: For ``ray.remote``. By default shards reserve no CPU, and are spread
-            over the nodes.
+            over the nodes. A `name` gets a number appended for each shard.
     """
 
     def __init__(
@@ -68,12 +72,17 @@ class ShardedReplay(Buffer):
         kind = batch_buffer_class(given.pop("type", _DEFAULT_TYPE))
         count = options.integer("num_shards", num_shards)
         seed = given.pop("seed", None)
+        if options.integer("num_shards", given.get("num_shards", 1)) not in (1, count):
+            ignored = "ShardedReplay ignores 'num_shards' in replay_buffer_config"
+            warnings.warn(f"{ignored}, and has {count} shards.", stacklevel=2)
         model = kind(**given | {"num_shards": count, "seed": 0})  # Checks the options.
         own = {name: value for name, value in model._settings.items() if name != "seed"}
         self.capacity: int = model.capacity * count
         config = own | {"type": kind._public_name(), "capacity": self.capacity}
         self._start({"replay_buffer_config": config, "num_shards": count}, seed)
+        self._lock = threading.RLock()  # Calls wait on the network, so it holds no signal back.
         self._options = model._options
+        self._own_keywords = _keywords_of_add(kind)
         self._prioritized = kind._prioritized
         self._replay_ratio: float = own.get("replay_ratio", 1.0)
         given["num_shards"] = count
@@ -84,18 +93,17 @@ class ShardedReplay(Buffer):
 
     def _start_use(self) -> None:
         self._warn = Warner()
-        self._checked_layouts: set[str] = set()
+        self._intake = Intake(self._roster, self._warn)
         self._undelivered_updates = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy refers to the same shards."""
-        shared = ("capacity", "_settings", "_options", "_prioritized", "_replay_ratio", "_roster")
-        return _another_user, (type(self), {name: getattr(self, name) for name in shared})
+        return _another_user, (type(self), {name: getattr(self, name) for name in _SHARED})
 
     @property
     def shards(self) -> list[Any]:
         """The handles of the shards' actors. A restarted shard has a new one."""
-        return [seat.actor for seat in self._roster.ask_keeper("seats")]
+        return self._roster.actors()
 
     @property
     def num_added(self) -> int:
@@ -108,28 +116,38 @@ class ShardedReplay(Buffer):
         with self._lock:
             return sum(status.held.items for status in self._survey().values())
 
-    def add(self, batch: SampleBatch | MultiAgentBatch | None, **kwargs: Any) -> None:
-        """Store a copy of `batch` in the shard whose turn it is, and wait until it is there."""
+    def add(
+        self, batch: SampleBatch | MultiAgentBatch | None, weight: Any = None, **kwargs: Any
+    ) -> None:
+        """Store a copy of `batch` in the shard whose turn it is, and wait until it is there.
+
+        In a prioritized buffer, `weight` sets the priority of all new items: one number, or a
+        dict of them by policy.
+        """
+        if kwargs:
+            warn_of_unknown("ShardedReplay.add", kwargs, ["weight", *(self._own_keywords or ())])
         if batch is None:
             return
-        batch = as_multi_agent(batch)
+        keywords = {} if self._own_keywords is None else kwargs
+        if weight is not None:
+            keywords["weight"] = without_tensors(weight)
         with self._lock:
-            # One shard alone would accept columns that do not go with those of the others.
-            if (layout := routing.layout(batch)) not in self._checked_layouts:
-                self._roster.call_all("check", batch)
-            for delivery in routing.route(batch, self._options, len(self._roster), self._warn):
-                self._deliver(delivery, kwargs)
-            self._checked_layouts.add(layout)
+            self._intake.admit(as_multi_agent(batch), functools.partial(self._deliver, keywords))
 
     def sample(
-        self, num_items: int, policy_id: Hashable | None = None, **kwargs: Any
+        self,
+        num_items: int,
+        policy_id: Hashable | None = None,
+        beta: options.Schedule | None = None,
+        **kwargs: Any,
     ) -> MultiAgentBatch:
         """Draw `num_items` items, with replacement, for each policy or for `policy_id` alone.
 
-        In a prioritized buffer, `beta=` overrides the exponent of the importance weights.
+        In a prioritized buffer, `beta` overrides the exponent of the importance weights.
         """
+        if kwargs:
+            warn_of_unknown("ShardedReplay.sample", kwargs, ["policy_id", "beta"])
         number = options.integer("num_items", num_items, 0)
-        beta = kwargs.get("beta")
         plan = self._options.beta if beta is None else options.schedule("beta", beta)
         return self._sample(number, plan, lambda known: self._chosen(known, policy_id))
 
@@ -144,18 +162,7 @@ class ShardedReplay(Buffer):
         if not isinstance(prio_dict, Mapping):
             raise ValueError("expected {policy_id: (batch_indexes, td_errors)}")
         with self._lock:
-            work: dict[int, dict[Hashable, Any]] = collections.defaultdict(dict)
-            for policy_id, update in prio_dict.items():
-                ids, errors = _flat_update(policy_id, update)
-                homes = lives_of(ids) % len(self._roster)
-                for index in np.unique(homes).tolist():
-                    work[index][policy_id] = ids[homes == index], errors[homes == index]
-            reachable = {index: (work[index],) for index in self._roster.up() if index in work}
-            if len(reachable) > 1:
-                checked = self._roster.call("check_update", reachable)
-                reachable = {index: reachable[index] for index in checked}
-            for index in work.keys() - self._roster.call("update", reachable).keys():
-                self._undelivered_updates += sum(len(ids) for ids, _ in work[index].values())
+            self._undelivered_updates += updates.update(self._roster, prio_dict)
 
     def stats(self, debug: bool = False) -> dict[str, Any]:
         """Totals, each policy's under ``policy_<id>``, and each shard's under ``shard_<i>``.
@@ -192,14 +199,23 @@ class ShardedReplay(Buffer):
         Each shard writes a temporary file of its own, and serves other users again while that
         is copied here. A crash or a full disk leaves the previous file at `path` whole.
         """
-        with atomic.replacing(path) as file, self._dumped() as dump:
-            snapshot.write(file, dump, allow_pickle)
+        with atomic.replacing(path) as file:
+            self._with_dump(lambda dump: snapshot.write(file, dump, allow_pickle))
 
     def get_state(self) -> dict[str, Any]:
         """A copy of everything held, as plain values and bytes."""
-        with self._dumped() as dump:
-            state: dict[str, Any] = freeze(dump)
+        state: dict[str, Any] = self._with_dump(freeze)
         return state
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        """Replace the contents with those of `state`; of more than fit, the newest.
+
+        If the state is refused, nothing changes. If a shard is lost meanwhile, a
+        `ConnectionError` says whether the others have changed.
+        """
+        with self._lock:
+            self._roster.call_all("ping")  # That the buffer is closed is no fault of the state.
+            super().set_state(state)
 
     def close(self) -> None:
         """End the actors now, for every user. Otherwise they end with the last reference."""
@@ -212,15 +228,15 @@ class ShardedReplay(Buffer):
     def _discard(self, policy_id: Hashable) -> None:
         """Drop the items of a policy that is gone."""
         with self._lock:
+            self._intake.forget(policy_id)
             self._roster.call_all("discard", policy_id)
-            self._checked_layouts.clear()
 
     def _sample(self, number: int, plan: options.Schedule, choose: _Choice) -> MultiAgentBatch:
         with self._lock:
             while True:  # Until no shard is lost on the way.
                 statuses = self._survey()
                 orders = self._orders(statuses, number, choose)
-                if self._fill(orders):
+                if fill(self._roster, orders):
                     break
             added = self._added(statuses) if isinstance(plan, list) else 0
             batches, count = {}, 0
@@ -249,16 +265,9 @@ class ShardedReplay(Buffer):
         counts = [*self._roster.ask_keeper("losses"), *(s.held for s in statuses.values())]
         return sum(count.added for count in counts)
 
-    def _deliver(self, delivery: routing.Delivery, kwargs: dict[str, Any]) -> None:
-        roster = self._roster
-        replies: dict[int, Any] = {}
-        first = self._turn if delivery.home is None else delivery.home
-        while not replies:
-            index = min(roster.up(at_least=1), key=lambda i: (i - first) % len(roster))
-            replies = roster.call("add", {index: (delivery.batch, kwargs)})
-        roster.held[index] = replies[index]
-        if delivery.home is None:
-            self._turn = (index + delivery.ends_turn) % len(roster)
+    def _deliver(self, keywords: dict[str, Any], batch: MultiAgentBatch) -> None:
+        parts = routing.route(batch, self._options, len(self._roster), self._warn)
+        self._turn = routing.deliver(self._roster, parts, keywords, self._turn)
 
     def _orders(
         self, statuses: Mapping[int, Status], number: int, choose: _Choice
@@ -271,28 +280,10 @@ class ShardedReplay(Buffer):
         orders = {key: Order(tallies, *rules) for key, tallies in tables.items() if key in chosen}
         return {key: order for key, order in orders.items() if order.wanted}
 
-    def _fill(self, orders: Mapping[Hashable, Order]) -> bool:
-        """Ask the shards until the orders are complete. Returns False if one fails to serve."""
-        while orders:
-            asked: dict[int, dict[Hashable, Any]] = collections.defaultdict(dict)
-            for key, order in orders.items():
-                for index, request in order.requests().items():
-                    asked[index][key] = request
-            replies = self._roster.call("draw", {index: (a,) for index, a in asked.items()})
-            if any(len(replies.get(index, ())) < len(asked[index]) for index in asked):
-                return False
-            orders = {
-                key: order
-                for key, order in orders.items()
-                if not order.receive([draws[key] for draws in replies.values() if key in draws])
-            }
-        return True
-
-    @contextlib.contextmanager
-    def _dumped(self) -> Iterator[Dump]:
+    def _with_dump(self, use: Callable[[Dump], Any]) -> Any:
         with self._lock, saving.transfer(self._roster) as ticket:
             shards = saving.dump_shards(self._roster, ticket)
-            yield self._whole_dump() | {"shards": shards}
+            return use(self._whole_dump() | {"shards": shards})
 
     def _dump(self) -> Dump:
         return {"turn": self._turn}
@@ -308,11 +299,9 @@ class ShardedReplay(Buffer):
         lives = saving.stage_shards(roster, self._ticket, dump["shards"])
 
         def adopt() -> None:
-            work = {index: (self._ticket, life) for index, life in enumerate(lives)}
-            for index, held in roster.call("adopt", work).items():
-                roster.held[index] = held
+            self._start_use()  # First, since the shards adopt even if the wait is interrupted.
+            saving.adopt_shards(roster, self._ticket, lives)
             self._turn = turn % len(roster)
-            self._start_use()
 
         return adopt
 
@@ -342,22 +331,8 @@ def _another_user(kind: type[ShardedReplay], shared: dict[str, Any]) -> ShardedR
     return replay
 
 
-def _flat_update(policy_id: Hashable, update: Any) -> tuple[Array, Array]:
-    """Ids and errors of one length. Their values are for the shards to check."""
-    try:
-        ids, errors = update
-    except (TypeError, ValueError):
-        raise ValueError(f"{label(policy_id)}: expected (batch_indexes, td_errors)") from None
-    flat = []
-
-    def count_none(flat_ids: Array) -> slice:
-        flat.append(flat_ids)
-        return slice(0)
-
-    try:
-        Selector().check_update(ids, errors, count_none)
-        if len(flat[0]) and lives_of(flat[0]).min() < 0:
-            raise ValueError(f"batch_indexes must be ids, got {flat[0].min()}")
-    except ValueError as error:
-        raise located(label(policy_id), error) from None
-    return flat[0], np.array(errors, np.float64).ravel()
+def _keywords_of_add(kind: Any) -> list[str] | None:
+    """The arguments that a subclass's own `add` names. None if `add` is this package's."""
+    if kind.add.__module__.partition(".")[0] == __name__.partition(".")[0]:
+        return None
+    return list(inspect.signature(kind.add).parameters)[2:]

@@ -1,5 +1,6 @@
 """Decides which shard gets which rows of a new batch."""
 
+import collections
 import zlib
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
@@ -10,8 +11,9 @@ from ray.rllib.policy.sample_batch import MultiAgentBatch
 from ..batches.dressing import plain_batch
 from ..batches.fragment import BEGINS, Fragment, flat_column, read_fragments
 from ..batches.settings import Settings
-from ..core.data import Array, map_leaves, select
+from ..core.data import Array, select
 from ..core.errors import Warner
+from .roster import Roster
 
 
 class Delivery(NamedTuple):
@@ -20,21 +22,6 @@ class Delivery(NamedTuple):
     batch: MultiAgentBatch
     home: int | None = None
     ends_turn: bool = True
-
-
-def layout(batch: MultiAgentBatch) -> str:
-    """The same for batches that have the same policies, columns and shapes of rows."""
-
-    def shape(leaf: Any) -> Any:
-        return np.shape(leaf[0]) if isinstance(leaf, list) and leaf else np.shape(leaf)[1:]
-
-    def shapes(rows: Any) -> Any:
-        return {name: map_leaves(shape, v) for name, v in dict.items(rows) if name != "infos"}
-
-    try:
-        return repr({policy_id: shapes(rows) for policy_id, rows in batch.policy_batches.items()})
-    except ValueError:  # Ragged lists.
-        return repr({policy_id: list(rows) for policy_id, rows in batch.policy_batches.items()})
 
 
 def route(batch: MultiAgentBatch, settings: Settings, shards: int, warn: Warner) -> list[Delivery]:
@@ -49,6 +36,28 @@ def route(batch: MultiAgentBatch, settings: Settings, shards: int, warn: Warner)
             places = {key: np.arange(f.rows) // settings.capacity for key, f in fragments.items()}
             return [Delivery(piece) for piece in _split(batch, fragments, places).values()]
     return [Delivery(batch)]
+
+
+def deliver(roster: Roster, deliveries: list[Delivery], options: dict[str, Any], turn: int) -> int:
+    """Add the parts of one batch, all sent at once. Returns the shard whose turn is next.
+
+    The parts that a lost shard did not confirm go to the next shard that serves.
+    """
+    while deliveries:
+        serving = roster.up(at_least=1)
+        shares: dict[int, list[Delivery]] = collections.defaultdict(list)
+        for delivery in deliveries:
+            first = turn if delivery.home is None else delivery.home
+            index = next((index for index in serving if index >= first), serving[0])
+            shares[index].append(delivery)
+            if delivery.home is None:
+                turn = (index + delivery.ends_turn) % len(roster)
+        work = {index: ([part.batch for part in parts], options) for index, parts in shares.items()}
+        for index, held in roster.call("add", work).items():
+            roster.held[index] = held
+            del shares[index]
+        deliveries = [part for parts in shares.values() for part in parts]
+    return turn
 
 
 def _by_episode(

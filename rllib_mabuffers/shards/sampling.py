@@ -4,8 +4,10 @@ A shard is picked with probability mass / total mass, and then picks an item wit
 p ** alpha / mass. Weights are taken against the least p ** alpha of all shards.
 """
 
+import collections
 import math
 from collections.abc import Hashable, Mapping
+from typing import Any
 
 import numpy as np
 from ray.rllib.policy.sample_batch import SampleBatch
@@ -16,6 +18,7 @@ from ..batches.settings import Settings
 from ..core.data import Array
 from .holding import Draw, Tally
 from .parcel import Parcel
+from .roster import Roster
 
 
 class Order:
@@ -56,7 +59,14 @@ class Order:
         if self._new:
             new = self._rng.multivariate_hypergeometric([t.fresh for t in tallies], self._new)
         asked = {shards[i]: (int(new[i]), int(old[i])) for i in np.flatnonzero(new + old)}
-        return asked or {shards[0]: (0, 0)}
+        # A shard whose columns no other has sends them even without rows. So a sample's columns
+        # and dtypes do not depend on which shards it came from.
+        covered = {self._tallies[shard].columns for shard in asked}
+        for shard, tally in self._tallies.items():
+            if tally.columns not in covered:
+                covered.add(tally.columns)
+                asked[shard] = 0, 0
+        return asked
 
     def receive(self, draws: list[Draw]) -> bool:
         """Take the replies to `requests`. Returns whether the order is complete."""
@@ -99,3 +109,21 @@ class Order:
         if self._limit is not None:
             index = index[: 1 + joined.steps[index].cumsum().searchsorted(self._limit)]
         return joined.take(index)
+
+
+def fill(roster: Roster, orders: Mapping[Hashable, Order]) -> bool:
+    """Ask the shards until the orders are complete. Returns False if one fails to serve."""
+    while orders:
+        asked: dict[int, dict[Hashable, Any]] = collections.defaultdict(dict)
+        for key, order in orders.items():
+            for index, request in order.requests().items():
+                asked[index][key] = request
+        replies = roster.call("draw", {index: (a,) for index, a in asked.items()})
+        if any(len(replies.get(index, ())) < len(asked[index]) for index in asked):
+            return False
+        orders = {
+            key: order
+            for key, order in orders.items()
+            if not order.receive([draws[key] for draws in replies.values() if key in draws])
+        }
+    return True

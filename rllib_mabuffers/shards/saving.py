@@ -16,29 +16,35 @@ from .roster import Roster
 from .transfer import CHUNK_BYTES, stowed, unstowed
 
 _LEAST_TURNS = 32  # How finely the ages of the saved shards' items are interleaved.
+_NOT_SAVED = "while it was being saved, so nothing was saved"
+_NOT_LOADED = "while the state was being loaded. The other shards are as they were"
+_PARTLY_LOADED = (
+    "as the state was put in place. The other shards have their parts of it; load it again"
+)
 
 
 @contextlib.contextmanager
 def transfer(roster: Roster) -> Iterator[str]:
     """A ticket, under which every shard keeps a transfer until the block ends."""
-    roster.call_all("status")  # Finds the dead, so that their successors are waited for.
+    roster.call_all("ping")  # Finds the dead, so that their successors are waited for.
     roster.up(at_least=len(roster))
     ticket = uuid.uuid4().hex
     try:
         yield ticket
     finally:
-        roster.call_all("end_transfer", ticket)
+        # Nothing waits for the replies, so that an interrupt is not held up by a busy shard.
+        roster.send("end_transfer", dict.fromkeys(range(len(roster)), (ticket,)))
 
 
 def dump_shards(roster: Roster, ticket: str) -> list[Dump]:
     """Each shard's life and dump. The streams can be read while the ticket lasts."""
-    outlines = roster.call_all("depart", ticket)
-    if len(outlines) < len(roster):
-        raise RuntimeError("a replay shard was lost while it was saved")
-    return [
-        unstowed(outline, functools.partial(roster.insist, index, "transfer", ticket, "read"))
-        for index, outline in outlines.items()
-    ]
+
+    def read(index: int, start: int, count: int) -> bytes:
+        content: bytes = _step(roster, ticket, index, "read", start, count, outcome=_NOT_SAVED)
+        return content
+
+    outlines = roster.insist("depart", dict.fromkeys(range(len(roster)), (ticket,)), _NOT_SAVED)
+    return [unstowed(node, functools.partial(read, index)) for index, node in outlines.items()]
 
 
 def stage_shards(roster: Roster, ticket: str, nodes: list[Dump]) -> list[int]:
@@ -46,23 +52,44 @@ def stage_shards(roster: Roster, ticket: str, nodes: list[Dump]) -> list[int]:
     count, lives = len(roster), [int(node["life"]) for node in nodes]
     if not lives or any(life < 0 or life % len(lives) != i for i, life in enumerate(lives)):
         raise ValueError("its shards are missing or out of order")
-    for index in range(count):
-        roster.insist(index, "arrive", ticket)
+    roster.insist("arrive", dict.fromkeys(range(count), (ticket,)), _NOT_LOADED)
     size = 0
 
     def send(index: int, chunk: Array) -> None:
         nonlocal size
         size += chunk.nbytes
-        roster.insist(index, "transfer", ticket, "write", chunk)
+        _step(roster, ticket, index, "write", chunk)
 
     for place, node in enumerate(nodes):
         outline = stowed(node["buffer"], functools.partial(send, place % count))
-        roster.insist(place % count, "transfer", ticket, "unpack", outline, len(nodes) != count)
+        _step(roster, ticket, place % count, "unpack", outline, len(nodes) != count)
     new_lives: list[int] = roster.ask_keeper("new_lives", max(lives))
-    if len(nodes) == count:
-        return lives
-    _deal(roster, ticket, max(_LEAST_TURNS, size // CHUNK_BYTES))
-    return new_lives
+    if len(nodes) != count:
+        _deal(roster, ticket, max(_LEAST_TURNS, size // CHUNK_BYTES))
+    _check_room(roster, ticket)
+    return lives if len(nodes) == count else new_lives
+
+
+def adopt_shards(roster: Roster, ticket: str, lives: list[int]) -> None:
+    """Put the staged contents in place. An interrupt lets all shards do so, or none."""
+    work = {index: (ticket, life) for index, life in enumerate(lives)}
+    for index, held in roster.insist("adopt", work, _PARTLY_LOADED).items():
+        roster.held[index] = held
+
+
+def _step(
+    roster: Roster, ticket: str, index: int, *request: Any, outcome: str = _NOT_LOADED
+) -> Any:
+    """One shard's reply to a method of its transfer."""
+    return roster.insist("transfer", {index: (ticket, *request)}, outcome)[index]
+
+
+def _check_room(roster: Roster, ticket: str) -> None:
+    """Refuse the staged contents if the shards on some node could not all be filled with such."""
+    stocks = roster.insist("stock", dict.fromkeys(range(len(roster)), ([],)), _NOT_LOADED)
+    neighbours = collections.Counter(stock.node for stock in stocks.values())
+    work = {index: (neighbours[stock.node], ticket) for index, stock in stocks.items()}
+    roster.insist("check_staged_room", work, _NOT_LOADED)
 
 
 def _deal(roster: Roster, ticket: str, turns: int) -> None:
@@ -72,7 +99,7 @@ def _deal(roster: Roster, ticket: str, turns: int) -> None:
     for turn in range(turns):
         piles: dict[Hashable, list[Any]] = collections.defaultdict(list)
         for index in range(count):
-            for key, *pile in roster.insist(index, "transfer", ticket, "deal", turn, turns):
+            for key, *pile in _step(roster, ticket, index, "deal", turn, turns):
                 piles[key].append(pile)
         hands: dict[int, dict[Hashable, tuple[Parcel, float]]] = collections.defaultdict(dict)
         for key, pile in piles.items():
@@ -83,4 +110,4 @@ def _deal(roster: Roster, ticket: str, turns: int) -> None:
                 hands[(dealt[key] + first) % count][key] = hand, max(largest)
             dealt[key] += len(deck.ids)
         for index, hand_by_key in hands.items():
-            roster.insist(index, "transfer", ticket, "take", hand_by_key)
+            _step(roster, ticket, index, "take", hand_by_key)

@@ -111,13 +111,17 @@ class Arrival(Spool):
         self._file.truncate()
 
     def deal(self, turn: int, turns: int) -> list[tuple[Hashable, Parcel, float]]:
-        """The guests' items of one of `turns` ages, with the largest priority ever set."""
+        """Part `turn` of each guest's table, which is cut into `turns` parts, oldest first.
+
+        Each comes with the largest priority ever set. A part with no items is sent too, so that
+        every turn shows the columns and dtypes of all guests.
+        """
         found = []
         for guest, priorities in self._guests:
             for key, source in guest.replay_buffers.items():
                 table, count = source._table, len(source)
                 places = np.arange(count * turn // turns, count * (turn + 1) // turns)
-                if len(places):
+                if count:
                     ids, values = table.selector.head + places, priorities[key][places]
                     largest = getattr(table.selector, "largest", 1.0)
                     found.append((key, Parcel.read(table, 0, ids, values), largest))

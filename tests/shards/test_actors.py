@@ -1,15 +1,23 @@
 """Other processes as users, and shards that stall or die."""
 
 import logging
+import os
+import signal
 import threading
 import time
 
 import numpy as np
 import pytest
 import ray
+from ray.core.generated.gcs_pb2 import TaskEvents
+from ray.util import placement_group, remove_placement_group
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from rllib_mabuffers import ShardedReplay
+from rllib_mabuffers.shards.placement import shard_options
+from rllib_mabuffers.shards.roster import Roster
 from tests.batches.helpers import P
-from tests.shards.helpers import kill, ranked, sharded, until, weight_of
+from tests.shards.helpers import EXACT, kill, ranked, sharded, until, weight_of
 
 
 @pytest.mark.usefixtures("ray_running")
@@ -77,8 +85,82 @@ def test_producers_add_directly_wait_for_slow_shards_and_outlive_dead_ones(caplo
     assert stats["shard_1"][f"policy_{P}"]["priority_max"] == 22
     assert (stats["shard_restarts"], stats["lost_items"], stats["stale_updates"]) == (1, 4, 3)
 
+    # The keeper takes the successor with it, but neither the first shard nor the counts.
+    successor, first, second = replay._roster.seats[1], stats["shard_0"], stats["shard_1"]
+    os.kill(
+        ray.get(replay._roster.keeper.__ray_call__.remote(lambda _: os.getpid())), signal.SIGKILL
+    )
+    until(lambda: replay.stats()["shard_restarts"] == 2)
+    assert replay.stats()["lost_items"] == 4 + second[f"policy_{P}"]["num_entries"]
+    assert replay._roster.seats[1].life > successor.life
+    ray.get(producer.add.remote([ranked(30, 31), ranked(31, 32)]))
+    assert len(replay) == first[f"policy_{P}"]["num_entries"] + 2
+
     replay.close()
     kill(replay._roster.keeper)
     with pytest.raises(RuntimeError, match="closed"):
         replay.stats()
+    with pytest.raises(RuntimeError, match="closed"):
+        replay.set_state({})
     ray.kill(producer)
+
+
+@pytest.mark.usefixtures("ray_running")
+def test_named_shards_in_a_placement_group_until_it_is_removed(monkeypatch):
+    group = placement_group([{"CPU": 1}])
+    strategy = PlacementGroupSchedulingStrategy(group)
+    options = {"name": "r", "get_if_exists": True, "scheduling_strategy": strategy}
+    with pytest.warns(UserWarning, match="'get_if_exists'"):
+        replay = ShardedReplay(EXACT, 2, actor_options=options)
+    replay.add(ranked(2, 5))
+    assert len(replay) == 3
+    assert [ray.get_actor(name) for name in ("r-0", "r-1")] == replay.shards
+    with pytest.raises(ValueError, match="r-0"):
+        ShardedReplay(EXACT, 2, actor_options={"name": "r"})
+
+    state, send = replay.get_state(), Roster.send
+
+    def kill_before_adopting(roster, method, arguments):
+        if method == "adopt":
+            kill(roster.seats[0].actor)
+        return send(roster, method, arguments)
+
+    monkeypatch.setattr(Roster, "send", kill_before_adopting)
+    with pytest.raises(ConnectionError, match=r"shard 0 was lost.*load it again"):
+        replay.set_state(state)
+    assert ray.get_actor(f"r-{replay._roster.seats[0].life}") == replay.shards[0]
+
+    # With nowhere to start, shards are not replaced over and over.
+    remove_placement_group(group)
+    with pytest.raises(ray.exceptions.RayError, match="placement group"):
+        until(lambda: len(replay) < 0)
+    replay.close()
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"max_restarts": 3},
+        {"max_task_retries": -1},
+        {"max_concurrency": 4},
+        {"lifetime": "detached"},
+    ],
+    ids=str,
+)
+def test_actor_options_that_cannot_apply_are_named(option):
+    with pytest.warns(UserWarning, match=f"actor option '{next(iter(option))}'"):
+        assert shard_options(option) == shard_options({"max_restarts": 0})
+
+
+@pytest.mark.usefixtures("warm")
+def test_calls_leave_no_task_events():
+    def task_ids():
+        events = ray._private.state.state._connect_and_get_accessor().get_task_events()
+        return {TaskEvents.FromString(event).task_id.hex() for event in events}
+
+    roster = ray.get(ray.put(sharded()))._roster
+    calls = [*roster.send("status", {0: (), 1: ()}), roster.keeper.losses.remote()]
+    ray.get(calls)
+    later = roster.keeper.losses.options(enable_task_events=True).remote()
+    until(lambda: later.task_id().hex() in task_ids())
+    assert not task_ids() & {call.task_id().hex() for call in calls}
