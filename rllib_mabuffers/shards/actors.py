@@ -10,7 +10,10 @@ from typing import Any, NamedTuple
 
 import ray
 from ray import cloudpickle
+from ray.exceptions import ActorPlacementGroupRemoved
 from ray.experimental import internal_kv
+
+from .placement import group_is_removed
 
 
 class Seat(NamedTuple):
@@ -43,6 +46,8 @@ class Shard:
 
 def start_shard(recipe: bytes, life: int, options: dict[str, Any]) -> Seat:
     """Start a shard, which lasts no longer than this process. A name gets the life appended."""
+    if group_is_removed(options):  # Ray would let the actor wait for ever.
+        raise ActorPlacementGroupRemoved
     if options.get("name"):
         options = options | {"name": f"{options['name']}-{life}"}
     return Seat(ray.remote(Shard).options(**options).remote(recipe, life), life)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import ray
+from ray.util.placement_group import PlacementGroup, placement_group_table
 from ray.util.scheduling_strategies import (
     NodeAffinitySchedulingStrategy,
     PlacementGroupSchedulingStrategy,
@@ -54,3 +55,12 @@ def shard_options(actor_options: Mapping[str, Any]) -> dict[str, Any]:
         # In a placement group it would refuse that byte, unless the bundles list memory.
         given.setdefault("memory", 1)
     return _EVERY_ACTOR | given
+
+
+def group_is_removed(options: Mapping[str, Any]) -> bool:
+    """Whether `options` name a placement group that no longer exists."""
+    strategy = options.get("scheduling_strategy")
+    group = getattr(strategy, "placement_group", options.get("placement_group"))
+    if not isinstance(group, PlacementGroup):
+        return False
+    return (placement_group_table(group) or {}).get("state") == "REMOVED"

@@ -63,6 +63,8 @@ class Roster:
         while True:
             try:
                 return ray.get(getattr(self.keeper, method).remote(*args))
+            except RayTaskError as error:
+                raise error.cause from None
             except RayError as error:
                 if (fate := fate_of(error)) is None:
                     raise

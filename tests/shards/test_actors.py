@@ -9,6 +9,7 @@ import time
 import numpy as np
 import pytest
 import ray
+from ray import cloudpickle
 from ray.core.generated.gcs_pb2 import TaskEvents
 from ray.util import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
@@ -106,7 +107,7 @@ def test_producers_add_directly_wait_for_slow_shards_and_outlive_dead_ones(caplo
 
 
 @pytest.mark.usefixtures("ray_running")
-def test_named_shards_in_a_placement_group_until_it_is_removed(monkeypatch):
+def test_named_shards_in_a_placement_group(monkeypatch):
     group = placement_group([{"CPU": 1}])
     strategy = PlacementGroupSchedulingStrategy(group)
     options = {"name": "r", "get_if_exists": True, "scheduling_strategy": strategy}
@@ -129,12 +130,29 @@ def test_named_shards_in_a_placement_group_until_it_is_removed(monkeypatch):
     with pytest.raises(ConnectionError, match=r"shard 0 was lost.*load it again"):
         replay.set_state(state)
     assert ray.get_actor(f"r-{replay._roster.seats[0].life}") == replay.shards[0]
+    replay.close()
+    remove_placement_group(group)
 
-    # With nowhere to start, shards are not replaced over and over.
+
+@pytest.mark.usefixtures("ray_running")
+def test_a_shard_with_nowhere_to_start_is_an_error():
+    class Empty:
+        """A shard that needs no RLlib, and so starts quickly."""
+
+        def __init__(self, life):
+            pass
+
+        def ping(self):
+            pass
+
+    group = placement_group([{"CPU": 1}])
+    options = {"scheduling_strategy": PlacementGroupSchedulingStrategy(group)}
+    roster = Roster.started(cloudpickle.dumps(Empty), 1, options)
+    assert roster.call_all("ping") == {0: None}
     remove_placement_group(group)
     with pytest.raises(ray.exceptions.RayError, match="placement group"):
-        until(lambda: len(replay) < 0)
-    replay.close()
+        until(lambda: roster.call_all("ping") is None)
+    roster.close()
 
 
 @pytest.mark.parametrize(
