@@ -82,7 +82,7 @@ class Holding:
         return self._held(), self._stale_updates, self._buffer.stats(debug)
 
     def stock(self, policies: list[Hashable]) -> Stock:
-        held = {}
+        held: dict[Hashable, Data] = {}
         for source in self._buffer.replay_buffers.values():
             groups = source._table.groups
             held |= {key: groups[key].rows.read(NO_SLOTS) for key in policies if key in groups}
