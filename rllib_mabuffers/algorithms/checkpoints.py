@@ -11,8 +11,9 @@ from typing import Any
 from pyarrow import fs
 from ray.rllib.algorithms.algorithm import Algorithm
 
+from ..core.snapshot import IN_CHECKPOINT
+
 _COMPONENT = "replay_buffer"
-_FILE = "replay_buffer.zip"
 
 
 class ReplayInCheckpoints(Algorithm):
@@ -42,9 +43,9 @@ class ReplayInCheckpoints(Algorithm):
         return state
 
     def set_state(self, state: dict[str, Any]) -> None:
+        super().set_state(state)  # First, since it may remove modules, and their rows with them.
         if _COMPONENT in state and self._stores_replay:
             self.local_replay_buffer.set_state(state[_COMPONENT])
-        super().set_state(state)
 
     def save_to_path(
         self, path: Any = None, *, state: Any = None, filesystem: Any = None, **kwargs: Any
@@ -81,7 +82,7 @@ class ReplayInCheckpoints(Algorithm):
             warnings.warn(f"The checkpoint {path} holds no replay buffer.", stacklevel=2)
 
 
-def locate(checkpoint: Any, filesystem: Any, name: str = _FILE) -> tuple[Any, str]:
+def locate(checkpoint: Any, filesystem: Any, name: str = IN_CHECKPOINT) -> tuple[Any, str]:
     """The file system and the path of a checkpoint's snapshot, or of another of its parts."""
     directory = os.fspath(checkpoint)
     if not filesystem:
@@ -96,4 +97,4 @@ def _local(filesystem: Any, path: str) -> Iterator[str]:
         yield path
     else:
         with tempfile.TemporaryDirectory() as directory:
-            yield os.path.join(directory, _FILE)
+            yield os.path.join(directory, IN_CHECKPOINT)

@@ -4,6 +4,8 @@ import copy
 from collections.abc import Container
 from typing import Any
 
+from ray.rllib.utils.metrics import ENV_RUNNER_RESULTS, LEARNER_RESULTS
+
 from .versions import RAY
 
 
@@ -36,3 +38,12 @@ def successor(logger: Any, kind: type) -> Any:
     heir: Any = object.__new__(kind)
     vars(heir).update(vars(logger))
     return heir
+
+
+def forget_module(stats: dict[str, Any], module_id: Any) -> None:
+    """Drop a removed module's figures from an algorithm's `stats`."""
+    runners = stats.get(ENV_RUNNER_RESULTS, {})
+    by_module = [figures for key, figures in runners.items() if "module_" in key]
+    for figures in [stats.get(LEARNER_RESULTS), *by_module]:
+        if isinstance(figures, dict) and len(figures) > 1:
+            figures.pop(module_id, None)

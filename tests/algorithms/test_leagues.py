@@ -2,6 +2,7 @@
 
 import functools
 import random
+import shutil
 
 import numpy as np
 import pytest
@@ -13,6 +14,8 @@ from ray.rllib.examples.envs.classes.multi_agent import MultiAgentPendulum
 from rllib_mabuffers import ApexDQNConfig, DQNConfig, SACConfig
 
 from ..helpers import assert_same
+from ..saving.checkpoints import CONFIGS
+from ..saving.specimens import FIXTURES
 from .helpers import Counting, Turns, brief, old_stack, trained, two_policies
 
 pytestmark = pytest.mark.usefixtures("ray_running")
@@ -249,7 +252,8 @@ def test_self_play_learns_from_both_sides(config):
 
 
 def test_apex_forgets_a_removed_module_and_takes_its_id_for_another():
-    with trained(apex()) as (algo, _):
+    config = apex().callbacks(on_algorithm_init=lambda *, algorithm, **_: add(algorithm, "early"))
+    with trained(config) as (algo, _):
         algo.remove_module("p1", new_agent_to_module_mapping_fn=seated("p0", "p0"))
         result = algo.train()
         assert result["replay_buffer"]["policies"].keys() == {"p0"}
@@ -319,3 +323,45 @@ def test_results_leave_out_modules_whose_rows_are_gone():
         *_, result = (algo.train()["replay_buffer"] for _ in range(2))
     assert result["policies"].keys() == result["num_module_steps_added"].keys() == {"p0", "new"}
     assert (result["fill"], result["policies"]["new"]["num_entries"]) == (1, 20)
+
+
+def test_a_module_that_was_replaced_under_its_id_is_restored_as_the_replacement(tmp_path):
+    with trained(dqn()) as (algo, _):
+        spec = RLModuleSpec.from_module(algo.get_module("p1"))
+        spec.model_config = spec.model_config | {"fcnet_hiddens": [3]}
+        algo.remove_module("p1")
+        algo.add_module("p1", spec, config_overrides=DQNConfig.overrides(gamma=0.5))
+        algo.save_to_path(tmp_path)
+        weights = online_weights(algo)
+    with trained(dqn()) as (algo, _):
+        algo.restore_from_path(tmp_path)
+        assert_same(online_weights(algo), weights)
+        assert algo.config.get_config_for_module("p1").gamma == 0.5
+
+
+def test_going_back_restores_removed_modules_and_names_the_newer_ones(tmp_path):
+    with trained(dqn()) as (algo, _):
+        algo.save_to_path(tmp_path / "first")
+        add(algo, "a", new_agent_to_module_mapping_fn=seated("a", "p1"))
+        algo.save_to_path(tmp_path / "second")
+        weights = online_weights(algo)
+        algo.remove_module("p1", new_agent_to_module_mapping_fn=seated("a", "p0"))
+        algo.restore_from_path(tmp_path / "second")
+        assert_same(online_weights(algo), weights)
+        algo.train()
+        assert changed_by(algo, algo.train) == {"a", "p1"}
+        with pytest.warns(UserWarning, match=r"\['a'\] stay.*mapping"):
+            algo.restore_from_path(tmp_path / "first")
+
+
+def test_a_checkpoint_of_format_1_names_the_modules_that_are_missing(tmp_path):
+    shutil.unpack_archive(FIXTURES / "v1" / "checkpoints" / "dqn.zip", tmp_path)
+    config = CONFIGS["dqn"]().multi_agent(policies={"p0"}, policy_mapping_fn=seated("p0", "p0"))
+    with trained(config) as (algo, _), pytest.warns(UserWarning, match=r"\['p1'\].*from_check"):
+        algo.restore_from_path(tmp_path)
+
+
+def test_a_trained_module_whose_rows_are_not_stored_is_named():
+    with pytest.warns(UserWarning, match=r"\['p0'\] are to be trained"):  # noqa: SIM117
+        with trained(dqn(store_others_as="mian").multi_agent(policies_to_train=["p0"])):
+            pass
