@@ -69,9 +69,12 @@ def test_no_unknown_keyword_is_swallowed(specimen, request, tmp_path):
     if specimen is SHARDED:
         request.getfixturevalue("ray_running")
     buffer = specimen.used()
+    needed = {name: specimen.options[name] for name in specimen.options.keys() & {"num_ensemble"}}
     for owner in [buffer, *getattr(buffer, "replay_buffers", {}).values()]:
         for name in open_ended(owner):
-            assert_named(getattr(owner, name), *ARGUMENTS[name])
+            assert_named(
+                getattr(owner, name), *ARGUMENTS[name], **needed if name == "for_env" else {}
+            )
     assert_named(type(buffer), **specimen.options)
     if specimen is not SHARDED:
         buffer.save(tmp_path / "buffer")
@@ -214,7 +217,9 @@ def test_a_space_of_one_shape_allows_no_other():
 )
 def test_torch_tensors_are_taken(tensor):
     batches, others = prioritized(), episodes.prioritized()
-    batches.add(SampleBatch({"t": [0, 1], "obs": tensor([2.0, 3.0])}), weight=tensor([4.0]))
+    batch = SampleBatch({"t": [0, 1]})
+    batch["obs"] = tensor([2.0, 3.0])
+    batches.add(batch, weight=tensor([4.0]))
     others.add(chunk(0, 2))
     for buffer in (batches, others):
         buffer.update_priorities({P: (torch.tensor([0]), tensor([0.5]))})
@@ -241,6 +246,15 @@ def test_an_info_that_cannot_be_copied_is_left_out():
         [buffer.add(chunk(t, t + 1, infos=[infos] * 2)) for t in range(2)]
     assert (len(caught), "sim" in infos) == (1, True)
     assert buffer.sample(1, include_infos=True)[0].get_infos() == [{"more": {"n": 1}}] * 2
+
+
+@pytest.mark.usefixtures("ray_running")
+def test_an_info_that_cannot_be_sent_to_a_shard_is_left_out():
+    replay = rllib_mabuffers.ShardedReplay({}, 1)
+    with pytest.warns(UserWarning, match=r"\['sim'\]"):
+        replay.add(steps([1], infos=[{"sim": threading.Lock(), "n": 1}]))
+    assert replay.sample(1)[P]["infos"].tolist() == [{"n": 1}]
+    replay.close()
 
 
 def test_a_samples_weights_are_not_taken_for_priorities():

@@ -103,7 +103,9 @@ class League(Algorithm):
         given, self._writing_record = dict(state or {}), True
         record = given.pop(_COMPONENT, None)
         try:
-            written = super().save_to_path(path, state=given or None, filesystem=filesystem, **kwargs)
+            written = super().save_to_path(
+                path, state=given or None, filesystem=filesystem, **kwargs
+            )
         finally:
             self._writing_record = False
         if self.config.is_multi_agent:

@@ -64,11 +64,12 @@ class Guard:
     take them, and the handlers would still run in this one.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, holds_forks_back: bool = True) -> None:
         self.lock: Any = threading.RLock()
         self.has_files = False
         """Set once rows are in memory-mapped files, which a fork shares instead of copying."""
-        _guards.add(self)
+        if holds_forks_back:
+            _guards.add(self)
 
     def __enter__(self) -> None:
         main = _main
@@ -95,7 +96,7 @@ class Guard:
 
 def signals_waiting() -> Guard:
     """A context in which signal handlers wait, and no other thread does."""
-    return Guard()
+    return Guard(holds_forks_back=False)
 
 
 def _end_change() -> None:

@@ -17,6 +17,7 @@ from .column import (
     new_column,
 )
 from .data import PRIVATE, REQUIRED, Array, Data, blank, leaves, objects, select
+from .errors import Warner
 from .storage import Storage
 from .stream import Dump
 
@@ -190,14 +191,7 @@ class Rows:
         except cells.Uncopyable:
             if name != "infos":
                 raise
-        dropped: list[Any] = []
-        encoded = column.encoded(objects([cells.without_uncopyable(row, dropped) for row in given]))
-        self._storage.warn(
-            "infos",
-            f"{self.label}: the infos under {list(dict.fromkeys(dropped))} cannot be copied, and "
-            "are left out.",
-        )
-        return encoded
+        return column.encoded(copyable_infos(given, self.label, self._storage.warn))
 
     def _maker(self, name: str, size: int) -> Maker:
         return lambda like: self._storage.column(name, size, like)
@@ -242,6 +236,15 @@ class Rows:
         for run in ring.chunks(ring.slots(self.head, self.tail, size), width):
             column.put(run, column.admit(blank(name, like, run.stop - run.start), [], make)[1])
         return column
+
+
+def copyable_infos(infos: Iterable[Any], label: str, warn: Warner) -> Array:
+    """`infos` less the entries that cannot be copied, which a warning names."""
+    dropped: list[Any] = []
+    kept = objects([cells.without_uncopyable(info, dropped) for info in infos])
+    if keys := list(dict.fromkeys(dropped)):
+        warn("infos", f"{label}: the infos under {keys} cannot be copied, and are left out.")
+    return kept
 
 
 def _put(column: Column, size: int, position: int, admitted: Any, count: int) -> None:

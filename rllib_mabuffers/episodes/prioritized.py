@@ -1,7 +1,7 @@
 """`MultiAgentPrioritizedEpisodeReplayBuffer`."""
 
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from ray.rllib.utils.replay_buffers import multi_agent_prioritized_episode_buffer as rllib
@@ -15,6 +15,15 @@ from .chunks import label
 from .request import Request
 from .sampling import Drawn, id_grid
 from .uniform import MultiAgentEpisodeReplayBuffer
+
+
+class _Latest(NamedTuple):
+    """A module's latest sample, in the order of its errors."""
+
+    ids: Array
+    """For sequences, a grid that is only as wide as the longest."""
+    lengths: Array
+    padded_length: int
 
 
 class MultiAgentPrioritizedEpisodeReplayBuffer(
@@ -36,8 +45,7 @@ class MultiAgentPrioritizedEpisodeReplayBuffer(
     def __init__(self, capacity: int | float | str = 10000, **kwargs: Any) -> None:
         super().__init__(capacity, **kwargs)
         self._reports = Reports()
-        self._latest: dict[Hashable, tuple[Array, Array]] = {}
-        """For each module's latest sample, the ids and the lengths in the order of the errors."""
+        self._latest: dict[Hashable, _Latest] = {}
 
     def update_priorities(self, priorities: Any, module_id: Hashable | None = None) -> None:
         """Set priorities from TD errors.
@@ -76,12 +84,14 @@ class MultiAgentPrioritizedEpisodeReplayBuffer(
             if module in self._store.table.retired:  # So id 0 is evicted, like all of its own.
                 return np.zeros(len(np.atleast_1d(errors)), np.int64), errors
             raise ValueError("there is no sample to update; call sample first")
-        ids, lengths = self._latest[module]
+        ids, lengths, padded_length = self._latest[module]
         if ids.ndim == 2 and np.ndim(errors) == 1:
             if len(errors) == len(ids):  # One a sequence.
                 return ids.max(axis=1), errors
             if len(errors) == lengths.sum():  # One a step, from a module that is not recurrent.
                 return ids[np.arange(ids.shape[1]) < lengths[:, None]], errors
+        if ids.ndim == 2 and errors.size == len(ids) * padded_length:
+            errors = errors.reshape(len(ids), padded_length)[:, : ids.shape[1]]
         return ids, errors
 
     def _draw(self, request: Request, num_learners: int) -> dict[Hashable, Drawn]:
@@ -98,22 +108,25 @@ class MultiAgentPrioritizedEpisodeReplayBuffer(
                 own = (entries >= first) & (entries < first + len(ids))
                 ids, lengths = ids[entries[own] - first], piece_lengths[own]
             first += len(drawn.ids)
-            self._latest[module] = (
-                id_grid(ids, lengths, request) if request.length else ids,
-                lengths,
-            )
+            if request.length:
+                ids = id_grid(ids, lengths, request.burn_in, lengths.max(initial=0))
+            self._latest[module] = _Latest(ids, lengths, request.length)
         return sample
 
     def _dump(self) -> Dump:
         latest = [
-            {"key": module, "ids": Stream.of(ids), "lengths": Stream.of(lengths)}
-            for module, (ids, lengths) in self._latest.items()
+            {"key": module, "ids": Stream.of(ids), "lengths": Stream.of(lengths), "padded": padded}
+            for module, (ids, lengths, padded) in self._latest.items()
         ]
         return super()._dump() | {"latest": latest, "reports": self._reports.dump()}
 
     def _restore(self, dump: Dump) -> Callable[[], None]:
         adopt_store = super()._restore(dump)
-        latest = {n["key"]: (n["ids"].read(), n["lengths"].read()) for n in dump.get("latest", ())}
+        latest = {}
+        for node in dump.get("latest", ()):
+            ids = node["ids"].read()
+            padded = node.get("padded", ids.shape[-1])  # Format 1 has the whole grid.
+            latest[node["key"]] = _Latest(ids, node["lengths"].read(), int(padded))
         issued = dump["episodes"]["table"]["selector"]["tail"]
         reports = Reports.restored(dump.get("reports", []), issued)
 

@@ -200,13 +200,13 @@ def _padded(drawn: Drawn, request: Request, own: Data) -> tuple[Data, Data]:
         "truncateds": own["truncateds"][:, None] & last,
         "weights": drawn.weights[:, None] * real,
         "n_step": real.astype(np.int64),
-        "batch_indexes": id_grid(drawn.ids, drawn.lengths, request),
+        "batch_indexes": id_grid(drawn.ids, drawn.lengths, request.burn_in, request.length),
         "loss_mask": real,
         "seq_lens": drawn.lengths.astype(np.int32),
     }
 
 
-def id_grid(ids: Array, lengths: Array, request: Request) -> Array:
+def id_grid(ids: Array, lengths: Array, burn_in: int, width: int) -> Array:
     """Each sequence's id at its steps, with -1 on burn-in and padding."""
-    offsets = np.arange(request.length)
-    return np.where((offsets >= request.burn_in) & (offsets < lengths[:, None]), ids[:, None], -1)
+    offsets = np.arange(width)
+    return np.where((offsets >= burn_in) & (offsets < lengths[:, None]), ids[:, None], -1)

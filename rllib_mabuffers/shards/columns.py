@@ -8,7 +8,8 @@ from ray.rllib.policy.sample_batch import SampleBatch
 
 from ..batches.fragment import label
 from ..core.data import Array, Data, as_values, concatenate, map_leaves, select
-from ..core.rows import Rows
+from ..core.errors import Warner
+from ..core.rows import Rows, copyable_infos
 from ..core.storage import Storage
 from ..plugin.sample_batches import columns_of
 
@@ -61,10 +62,13 @@ def without_tensors(values: Any) -> Any:
     return map_leaves(lambda leaf: as_values(leaf) if hasattr(leaf, "detach") else leaf, values)
 
 
-def portable(rows: SampleBatch) -> SampleBatch:
-    """`rows` with no tensors among its columns."""
+def portable(policy_id: Hashable, rows: SampleBatch, warn: Warner) -> SampleBatch:
+    """`rows` with no tensors among its columns, and nothing in its infos that cannot be sent."""
     others = {k: v for k, v in dict.items(rows) if type(v) is not np.ndarray and k != "infos"}
-    return _with_columns(rows, without_tensors(others)) if others else rows
+    changed, infos = without_tensors(others), dict.get(rows, "infos", ())
+    if isinstance(infos, list | np.ndarray) and any(isinstance(i, dict) and i for i in infos):
+        changed["infos"] = copyable_infos(infos, label(policy_id), warn)
+    return _with_columns(rows, changed) if changed else rows
 
 
 def _with_columns(rows: SampleBatch, changed: Data) -> SampleBatch:

@@ -23,7 +23,10 @@ class Intake:
 
     def admit(self, batch: MultiAgentBatch, store: Callable[[MultiAgentBatch], None]) -> None:
         """Refuse `batch` as one buffer would, or `store` it in the dtypes of the rows held."""
-        batches = {key: columns.portable(rows) for key, rows in batch.policy_batches.items()}
+        batches = {
+            key: columns.portable(key, rows, self._warn)
+            for key, rows in batch.policy_batches.items()
+        }
         layouts = {key: columns.layout(rows) for key, rows in batches.items()}
         new = {k: rows for k, rows in batches.items() if layouts[k] not in self._conversions[k]}
         found = self._check(MultiAgentBatch(new, batch.count)) if new else {}

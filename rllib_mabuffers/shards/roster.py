@@ -9,9 +9,9 @@ from typing import Any
 import ray
 from ray.exceptions import ActorDiedError, RayError, RayTaskError
 
+from ..core.guard import signals_waiting
 from .actors import Keeper, Loss, Seat, forget_records, start_shard
 from .failures import Fate, fate_of
-from .interrupts import uninterrupted
 from .placement import keeper_options, shard_options
 from .placement import this_node as this_node
 
@@ -103,7 +103,8 @@ class Roster:
                 for index, args in arguments.items()
             }
 
-        return uninterrupted(send_each)
+        with signals_waiting():
+            return send_each()
 
     def call(self, method: str, arguments: Arguments) -> dict[int, Any]:
         """The replies of the shards named in `arguments`, less those that are lost."""
@@ -129,7 +130,8 @@ class Roster:
             forget_records(self._key)
 
         if ray.is_initialized():  # Otherwise they have ended, and `ray.kill` would start Ray anew.
-            uninterrupted(end_all)
+            with signals_waiting():
+                end_all()
 
     def _collect(self, calls: Mapping[Any, int]) -> dict[int, Any]:
         replies, failures = {}, []

@@ -12,7 +12,7 @@ import ray
 from ray.rllib.policy.sample_batch import SampleBatch
 
 from rllib_mabuffers.core import snapshot
-from rllib_mabuffers.shards.interrupts import uninterrupted
+from rllib_mabuffers.core.guard import signals_waiting
 from rllib_mabuffers.shards.parcel import ID_BITS
 from tests.batches.helpers import P, held, prioritized
 from tests.shards.helpers import sharded
@@ -99,6 +99,11 @@ def test_a_held_interrupt_arrives_after_the_step():
         done.append(True)
 
     with pytest.raises(KeyboardInterrupt):
-        uninterrupted(step)
+        signals_held(step)
     assert done
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def signals_held(step):
+    with signals_waiting():
+        step()
