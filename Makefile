@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PARALLEL := --numprocesses 2 --dist loadfile
 
 .PHONY: setup demo test test-oldest lint bench
 
@@ -15,7 +16,7 @@ demo: setup
 	$(BIN)/python -m examples.demo
 
 test: setup
-	$(BIN)/pytest
+	$(BIN)/pytest $(PARALLEL)
 
 .venv-oldest/.installed: setup.cfg constraints-oldest.txt
 	$(PYTHON) -m venv .venv-oldest
@@ -23,7 +24,7 @@ test: setup
 	touch $@
 
 test-oldest: .venv-oldest/.installed
-	.venv-oldest/bin/pytest
+	.venv-oldest/bin/pytest $(PARALLEL)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -6,7 +6,7 @@ import hashlib
 from pathlib import Path
 from typing import Any
 
-from numba.core.caching import FunctionCache
+from numba.core.caching import FunctionCache, IndexDataCacheFile
 
 
 class KernelCache(FunctionCache):
@@ -14,7 +14,8 @@ class KernelCache(FunctionCache):
 
     def __init__(self, function: Any) -> None:
         super().__init__(function)
-        self._cache_file._source_stamp = self._cache_file._source_stamp, _core_digest()
+        stamp = self._cache_file._source_stamp, _core_digest()
+        self._cache_file = _Files(self.cache_path, self._impl.filename_base, stamp)
 
     def load_overload(self, *args: Any) -> Any:
         try:
@@ -27,6 +28,18 @@ class KernelCache(FunctionCache):
     def save_overload(self, *args: Any) -> None:
         with contextlib.suppress(Exception):  # The kernel works, cached or not.
             super().save_overload(*args)
+
+
+class _Files(IndexDataCacheFile):
+    """Names each compiled version by what it is for.
+
+    Numba numbers them, so processes that compile at once can file one's code under another's key.
+    """
+
+    def save(self, key: Any, data: Any) -> None:
+        name = self._data_name(int(hashlib.sha256(repr(key).encode()).hexdigest()[:15], 16))
+        self._save_data(name, data)
+        self._save_index(self._load_index() | {key: name})
 
 
 @functools.cache

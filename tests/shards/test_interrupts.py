@@ -98,12 +98,7 @@ def test_a_held_interrupt_arrives_after_the_step():
         signal.raise_signal(signal.SIGINT)
         done.append(True)
 
-    with pytest.raises(KeyboardInterrupt):
-        signals_held(step)
+    with pytest.raises(KeyboardInterrupt), signals_waiting():
+        step()
     assert done
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
-
-
-def signals_held(step):
-    with signals_waiting():
-        step()
