@@ -291,6 +291,7 @@ def test_a_state_brings_back_the_league():
     with trained(dqn()) as (algo, _):
         algo.set_state(state)
         assert_same(online_weights(algo), weights)
+        algo.env_runner._needs_initial_reset = True  # So that the new seats are taken at once.
         algo.train()
         assert algo.local_replay_buffer.get_num_timesteps("new") > 0
 

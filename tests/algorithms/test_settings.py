@@ -11,7 +11,6 @@ from ray.rllib.examples.learners.classes import intrinsic_curiosity_learners as 
 from ray.rllib.examples.rl_modules.classes.intrinsic_curiosity_model_rlm import (
     IntrinsicCuriosityModel,
 )
-from ray.tune.utils.serialization import TuneFunctionDecoder, TuneFunctionEncoder
 
 from rllib_mabuffers import SAC, ApexDQNConfig, DQNConfig, SACConfig
 from rllib_mabuffers.plugin import settings as unread
@@ -33,10 +32,15 @@ def old_sac():
 
 
 def through_json(config):
-    """As Tune saves and restores a trial's config."""
-    return json.loads(
-        json.dumps(config.to_dict(), cls=TuneFunctionEncoder), cls=TuneFunctionDecoder
-    )
+    """As Tune saves and restores a trial's config. What JSON cannot hold comes back unchanged."""
+    kept = {}
+
+    def keep(value):
+        kept[id(value)] = value
+        return {"kept": id(value)}
+
+    text = json.dumps(config.to_dict(), default=keep)
+    return json.loads(text, object_hook=lambda found: kept.get(found.get("kept"), found))
 
 
 def curious(config):
