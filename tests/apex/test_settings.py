@@ -13,7 +13,7 @@ from tests.apex.test_parts import runner
 
 @pytest.mark.usefixtures("ray_running")
 def test_evaluation_may_explore_at_the_configs_epsilon():
-    config = small().training(epsilon=0.25)
+    config = small().training(epsilon=[[0, 0.25], [10**9, 0.25]])  # A schedule gives tensors.
     config.evaluation(
         evaluation_interval=1, evaluation_duration=2, evaluation_config={"explore": True}
     )
