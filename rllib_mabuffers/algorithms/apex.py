@@ -13,6 +13,7 @@ from ray.rllib.utils import metrics as keys
 from ray.util import placement_group, remove_placement_group
 
 from ..plugin.learners import ask_learner, batch_arguments, columnar_is_same, take_td_errors
+from ..plugin.metrics import aggregate_runners
 from ..shards.replay import ShardedReplay
 from ..shards.roster import this_node
 from .apex_config import NO_CONNECTORS, ApexDQNConfig
@@ -104,7 +105,7 @@ class ApexDQN(ReplayInCheckpoints, League, DQN):
             if not reports and not self.env_runner_group.num_in_flight_async_reqs():
                 time.sleep(_POLL_S)
         if reports:
-            self.metrics.aggregate([r.metrics for r in reports], key=keys.ENV_RUNNER_RESULTS)
+            aggregate_runners(self.metrics, [r.metrics for r in reports if r.metrics])
             self._fed_at = time.monotonic()
         elif pace.may_sample and self.config.num_env_runners:
             self._watch_runners()

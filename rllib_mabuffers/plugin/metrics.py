@@ -4,7 +4,18 @@ import copy
 from collections.abc import Container
 from typing import Any
 
+import numpy as np
+import tree
+from ray.rllib.utils import metrics as keys
+
 from .versions import RAY
+
+_COUNTED_FOR_LIFE = {
+    keys.NUM_AGENT_STEPS_SAMPLED: keys.NUM_AGENT_STEPS_SAMPLED_LIFETIME,
+    keys.NUM_ENV_STEPS_SAMPLED: keys.NUM_ENV_STEPS_SAMPLED_LIFETIME,
+    keys.NUM_EPISODES: keys.NUM_EPISODES_LIFETIME,
+    keys.NUM_MODULE_STEPS_SAMPLED: keys.NUM_MODULE_STEPS_SAMPLED_LIFETIME,
+}
 
 
 def keep_only(stats: dict[str, Any], names: Container[str]) -> None:
@@ -17,6 +28,24 @@ def keep_only(stats: dict[str, Any], names: Container[str]) -> None:
             stats[key] = {name: figure for name, figure in by_name.items() if name in names}
             if not stats[key]:  # RLlib takes an empty dict for a figure.
                 del stats[key]
+
+
+def aggregate_runners(logger: Any, reports: list[dict[str, Any]]) -> None:
+    """Add the figures of runners that report at different times to an algorithm's `logger`.
+
+    Before Ray 2.53, a runner's first report replaces the lifetime counts of those that reported
+    before it. So there the new steps and episodes are added up here.
+    """
+    totals: dict[tuple[Any, ...], int] = {}
+    for report in reports if RAY < (2, 53) else ():
+        for name in _COUNTED_FOR_LIFE.keys() & report.keys():
+            for path, count in tree.flatten_with_path(report[name]):
+                key = (keys.ENV_RUNNER_RESULTS, _COUNTED_FOR_LIFE[name], *path)
+                before = totals.get(key, logger.peek(key, default=0))
+                totals[key] = int(np.nansum([before, count.peek() if len(count) else 0]))
+    logger.aggregate(reports, key=keys.ENV_RUNNER_RESULTS)
+    for key, total in totals.items():
+        logger.set_value(key, total, reduce="sum")
 
 
 def detached(figures: Any) -> Any:
