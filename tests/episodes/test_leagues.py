@@ -4,6 +4,7 @@ import json
 import pickle
 import tracemalloc
 
+import cloudpickle
 import numpy as np
 import pytest
 
@@ -104,7 +105,7 @@ def test_metrics_and_states_follow_the_agents_held(report_every):
         buffer.sample(4)
         if agent % report_every == 0 or agent in (100, 400):
             metrics = buffer.get_metrics()
-            sizes.append((len(pickle.dumps(metrics)), len(pickle.dumps(buffer.get_state()))))
+            sizes.append((len(cloudpickle.dumps(metrics)), len(pickle.dumps(buffer.get_state()))))
     assert set(metrics["num_agent_steps_added"]) == {f"agent {n}" for n in range(397, 401)}
     assert (np.array(sizes[-1]) < 1.2 * np.max(sizes[:100][:-1], axis=0)).all()
     found = table(buffer, "obs", "agent_id", module="m", include_ids=True)
