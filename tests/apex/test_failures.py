@@ -19,8 +19,8 @@ def cluster():
     ray.shutdown()
     nodes = Cluster(True, head_node_args={"num_cpus": 1, "include_dashboard": False, **MEMORY})
     try:
-        nodes.add_node(num_cpus=1, **MEMORY)
         ray.init(address=nodes.address, logging_level=logging.ERROR)
+        nodes.add_node(num_cpus=1, **MEMORY)  # Only now, or Ray 2.49 may put the driver on it.
         yield nodes
     finally:
         ray.shutdown()
