@@ -1,6 +1,7 @@
 """`ApexDQN`: distributed prioritized experience replay (Horgan et al., 2018)."""
 
 import collections
+import functools
 import logging
 import time
 from collections.abc import Iterable, Mapping
@@ -12,8 +13,15 @@ from ray.rllib.algorithms.dqn import DQN
 from ray.rllib.utils import metrics as keys
 from ray.util import placement_group, remove_placement_group
 
-from ..plugin.learners import ask_learner, batch_arguments, columnar_is_same, take_td_errors
+from ..plugin.learners import (
+    ask_learner,
+    batch_arguments,
+    columnar_is_same,
+    module_spaces,
+    take_td_errors,
+)
 from ..plugin.metrics import aggregate_runners
+from ..plugin.modules import StoredModules
 from ..shards.replay import ShardedReplay
 from ..shards.roster import this_node
 from .apex_config import NO_CONNECTORS, ApexDQNConfig
@@ -63,12 +71,20 @@ class ApexDQN(ReplayInCheckpoints, League, DQN):
         except BaseException:
             self.cleanup()
             raise
-        config, replay = self.config, self.local_replay_buffer
-        self._feeders = Feeders(self.env_runner_group, replay, config, self._learner_weights)
-        self._prefetcher = Prefetcher(replay, config.total_train_batch_size)
-        self._prefetcher.draw_for(self._trained_modules())
         self._probed_at = self._fed_at = time.monotonic()
         self._pace = self._new_pace(0)
+
+    # These are made on first use, which may be by a callback at the end of RLlib's `setup`.
+    @functools.cached_property
+    def _feeders(self) -> Feeders:
+        replay = self.local_replay_buffer
+        return Feeders(self.env_runner_group, replay, self.config, self._learner_weights)
+
+    @functools.cached_property
+    def _prefetcher(self) -> Prefetcher:
+        prefetcher = Prefetcher(self.local_replay_buffer, self.config.total_train_batch_size)
+        prefetcher.draw_for(self._trained_modules())
+        return prefetcher
 
     def step(self) -> dict[str, Any]:
         self._replay_changes.warn(self.config.replay_buffer_config)
@@ -79,6 +95,7 @@ class ApexDQN(ReplayInCheckpoints, League, DQN):
         torch.set_num_threads(max(1, int(own), int(config.num_cpus_for_main_process)))
         self._fed_at = time.monotonic()
         self._prefetcher.draw_for(self._trained_modules())
+        self._check_stored_spaces()
         try:
             results: dict[str, Any] = super().step()
         finally:
@@ -146,7 +163,7 @@ class ApexDQN(ReplayInCheckpoints, League, DQN):
         self._resume()
 
     def cleanup(self) -> None:
-        if hasattr(self, "_prefetcher"):
+        if "_prefetcher" in vars(self):
             self._prefetcher.close()
         super().cleanup()
         if self.local_replay_buffer is not None:
@@ -194,6 +211,13 @@ class ApexDQN(ReplayInCheckpoints, League, DQN):
         super()._modules_changed()
         self._prefetcher.draw_for(self._trained_modules())
         self._feeders.weights_changed()
+
+    def _check_stored_spaces(self) -> None:
+        stored = StoredModules.parse(self.config.replay_buffer_config)
+        if stored.store_others_as is not None:
+            spaces = ask_learner(self.learner_group, module_spaces)
+            for module_id, own in spaces.items():
+                stored.check_spaces(module_id, own, spaces.get(stored.home_of(module_id), own))
 
     def _watch_runners(self) -> None:
         if time.monotonic() < self._fed_at + _STARVED_S:

@@ -10,12 +10,15 @@ from pyarrow import fs
 from ray import cloudpickle
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.core import COMPONENT_LEARNER, COMPONENT_LEARNER_GROUP, COMPONENT_RL_MODULE
-from ray.rllib.utils.metrics import LEARNER_RESULTS, WEIGHTS_SEQ_NO
+from ray.rllib.core.rl_module.rl_module import RLModuleSpec
+from ray.rllib.utils.metrics import WEIGHTS_SEQ_NO
 
-from ..plugin.learners import trained_modules
+from ..plugin.learners import ask_learner, trained_modules
+from ..plugin.metrics import forget_module
+from ..plugin.modules import StoredModules
 from .checkpoints import locate
 
-_COMPONENT = "league"
+_COMPONENT, _FILE = "league", "league.pkl"
 _MODULES = f"{COMPONENT_LEARNER_GROUP}/{COMPONENT_LEARNER}/{COMPONENT_RL_MODULE}"
 _NEW_MAPPING, _NEW_TRAINED = "new_agent_to_module_mapping_fn", "new_should_module_be_updated"
 
@@ -27,6 +30,9 @@ class _Changes:
     added: dict[Hashable, dict[str, Any]] = field(default_factory=dict)
     """Each module's arguments, as in `removed`."""
     removed: dict[Hashable, dict[str, Any]] = field(default_factory=dict)
+    """Only modules of the first config. One that is in `added` too has been replaced."""
+    originals: dict[Hashable, dict[str, Any]] = field(default_factory=dict)
+    """The arguments that would add each of `removed` again."""
     mapping: Any = None
     evaluation_mapping: Any = None
 
@@ -46,6 +52,9 @@ class League(Algorithm):
     a runner with that config too. RLlib alone would lose the league in both cases.
     """
 
+    _writing_record = False
+    """In a checkpoint the record is a file of its own, since it is read before all else."""
+
     @functools.cached_property
     def _changes(self) -> _Changes:
         return _Changes()
@@ -58,11 +67,16 @@ class League(Algorithm):
         return spec
 
     def remove_module(self, module_id: Any, **kwargs: Any) -> Any:
+        module = self.get_module(module_id)
+        overrides = self.config.algorithm_config_overrides_per_module.get(module_id)
         spec = super().remove_module(module_id, **kwargs)
         arguments = self._changes.note_mapping(kwargs, "remove_from_eval_env_runners")
         if self._changes.added.pop(module_id, None) is None:
             self._changes.removed[module_id] = arguments
-        self.metrics.stats.get(LEARNER_RESULTS, {}).pop(module_id, None)
+            if module is not None:
+                original = {"module_spec": RLModuleSpec.from_module(module)}
+                self._changes.originals[module_id] = original | {"config_overrides": overrides}
+        forget_module(self.metrics.stats, module_id)
         self._modules_changed()
         return spec
 
@@ -78,38 +92,64 @@ class League(Algorithm):
         state: dict[str, Any] = super().get_state(
             components, not_components=not_components, **kwargs
         )
-        changed = any(vars(self._changes).values())
-        if changed and self._check_component(_COMPONENT, components, not_components):
-            state[_COMPONENT] = cloudpickle.dumps(vars(self._changes))
+        wanted = self._check_component(_COMPONENT, components, not_components)
+        if wanted and self.config.is_multi_agent and not self._writing_record:
+            state[_COMPONENT] = self._record()
         return state
 
+    def save_to_path(
+        self, path: Any = None, *, state: Any = None, filesystem: Any = None, **kwargs: Any
+    ) -> str:
+        given, self._writing_record = dict(state or {}), True
+        record = given.pop(_COMPONENT, None)
+        try:
+            written = super().save_to_path(
+                path, state=given or None, filesystem=filesystem, **kwargs
+            )
+        finally:
+            self._writing_record = False
+        if self.config.is_multi_agent:
+            files, target = locate(path or written, filesystem, _FILE)
+            with files.open_output_stream(target) as file:
+                file.write(record or self._record())
+        return str(written)
+
     def set_state(self, state: dict[str, Any]) -> None:
+        learner = state.get(COMPONENT_LEARNER_GROUP, {}).get(COMPONENT_LEARNER, {})
         if _COMPONENT in state:
-            self._redo(_Changes(**cloudpickle.loads(state[_COMPONENT])))
-        super().set_state(state)
-        if learner := state.get(COMPONENT_LEARNER_GROUP, {}).get(COMPONENT_LEARNER):
+            modules, changes = cloudpickle.loads(state[_COMPONENT])
+            self._redo(_Changes(**changes), modules)
+        else:
             self._warn_of_missing(learner.get(COMPONENT_RL_MODULE, ()))
+        super().set_state(state)
+        if learner:
             self._modules_changed()
 
     def restore_from_path(self, path: Any, *args: Any, **kwargs: Any) -> None:
-        added = dict(self._changes.added)
+        if kwargs.get("component") is None and self.config.is_multi_agent:
+            # RLlib restores the learners before it calls `set_state`, which would be too late.
+            modules, changes = _saved_league(path, kwargs.get("filesystem"))
+            if changes is None:
+                self._warn_of_missing(modules)
+            else:
+                self._redo(changes, modules)
         super().restore_from_path(path, *args, **kwargs)
-        if self._changes.added.keys() - added.keys():
-            # RLlib restores the learners before it calls `set_state`, which added these modules.
-            super().restore_from_path(path, *args, **kwargs)
-        if kwargs.get("component") is None:
-            filesystem, modules = locate(path, kwargs.get("filesystem"), _MODULES)
-            found = filesystem.get_file_info(fs.FileSelector(modules, allow_not_found=True))
-            self._warn_of_missing(f.base_name for f in found if f.type == fs.FileType.Directory)
         self._modules_changed()
+
+    def _record(self) -> bytes:
+        return bytes(cloudpickle.dumps((list(self.config.policies), vars(self._changes))))
 
     def _trained_modules(self) -> list[Hashable]:
         """The learners know best: restoring, for one, tells them and not the config."""
-        group = self.learner_group
-        if group.is_local:
-            return trained_modules(group._learner)
-        answers: list[list[Hashable]] = group._get_results(group.foreach_learner(trained_modules))
-        return answers[0]
+        trained: list[Hashable] = ask_learner(self.learner_group, trained_modules)
+        stored = StoredModules.parse(self.config.replay_buffer_config)
+        if starved := [module for module in trained if stored.home_of(module) != module]:
+            warnings.warn(
+                f"The modules {starved} are to be trained, but get no rows: "
+                "check policies_to_train, modules_to_store and store_others_as.",
+                stacklevel=1,  # From one place, so that Python shows it once.
+            )
+        return trained
 
     def _learner_weights(self) -> dict[str, Any]:
         part = f"{COMPONENT_LEARNER}/{COMPONENT_RL_MODULE}"
@@ -131,25 +171,35 @@ class League(Algorithm):
         for group in filter(None, (self.env_runner_group, self.eval_env_runner_group)):
             group.foreach_env_runner(take)
 
-    def _redo(self, saved: _Changes) -> None:
-        """Make the changes that a saved algorithm had made, where this one has not."""
+    def _redo(self, saved: _Changes, modules: list[Hashable]) -> None:
+        """Make the changes that a saved algorithm with these `modules` had made."""
         changes = self._changes
         for module_id, arguments in saved.removed.items():
-            if module_id in self.config.policies and module_id not in saved.added:
+            if module_id in self.config.policies and module_id not in changes.removed:
+                changes.added.pop(module_id, None)
                 self.remove_module(module_id, **arguments)
-        for module_id, arguments in saved.added.items():
-            if module_id not in self.config.policies:
+        for module_id in (changes.removed.keys() & changes.added.keys()) - saved.removed.keys():
+            self.remove_module(module_id)  # It has been replaced since.
+        for module_id in modules:
+            arguments = saved.added.get(module_id) or changes.originals.get(module_id, {})
+            if arguments and module_id not in self.config.policies:
                 self.add_module(module_id, **arguments)
-        changes.added, changes.removed = (
-            saved.added | changes.added,
-            saved.removed | changes.removed,
-        )
-        if saved.mapping is not None:
+        for name in ("added", "removed", "originals"):
+            setattr(changes, name, getattr(changes, name) | getattr(saved, name))
+        if not self._warn_of_missing(modules) and saved.mapping is not None:
             changes.mapping, changes.evaluation_mapping = saved.mapping, saved.evaluation_mapping
             self.config._is_frozen = False
             self.config.multi_agent(policy_mapping_fn=saved.mapping).freeze()
             for group in filter(None, (self.env_runner_group, self.eval_env_runner_group)):
                 self._send_mapping(group)
+        newer = [module_id for module_id in changes.added if module_id not in modules]
+        if newer or (changes.mapping is not None and saved.mapping is None):
+            warnings.warn(
+                f"Restoring does not undo later changes: the modules {newer} stay, and so does the "
+                "mapping if the saved algorithm had not changed its own. To go back to the saved "
+                "league, use Algorithm.from_checkpoint.",
+                stacklevel=3,
+            )
 
     def _send_mapping(self, group: Any) -> None:
         training = group is self.env_runner_group
@@ -161,10 +211,22 @@ class League(Algorithm):
         if mapping is not None:
             group.foreach_env_runner(take)
 
-    def _warn_of_missing(self, saved: Iterable[Hashable]) -> None:
+    def _warn_of_missing(self, saved: Iterable[Hashable]) -> bool:
         if missing := sorted({str(m) for m in saved} - {str(m) for m in self.config.policies}):
             warnings.warn(
                 f"The modules {missing} were not restored, because this algorithm does not have "
                 "them. Use Algorithm.from_checkpoint, which builds the saved algorithm whole.",
                 stacklevel=3,
             )
+        return bool(missing)
+
+
+def _saved_league(path: Any, filesystem: Any) -> tuple[list[Hashable], _Changes | None]:
+    """A checkpoint's modules and changes. One of format 1 has only its modules' directories."""
+    files, record = locate(path, filesystem, _FILE)
+    if files.get_file_info(record).is_file:
+        with files.open_input_stream(record) as file:
+            modules, changes = cloudpickle.loads(file.read())
+        return modules, _Changes(**changes)
+    directory = fs.FileSelector(locate(path, filesystem, _MODULES)[1], allow_not_found=True)
+    return [f.base_name for f in files.get_file_info(directory) if not f.is_file], None

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from . import ring
+from . import cell_streams, cells, ring
 from .column import (
     NO_SLOTS,
     ArrayColumn,
@@ -16,7 +16,8 @@ from .column import (
     ObjectColumn,
     new_column,
 )
-from .data import PRIVATE, REQUIRED, Array, Data, blank, leaves, select
+from .data import PRIVATE, REQUIRED, Array, Data, blank, leaves, objects, select
+from .errors import Warner
 from .storage import Storage
 from .stream import Dump
 
@@ -65,10 +66,11 @@ class Rows:
                 staged, values = dict(columns), dict(data)
             try:
                 if type(column) is ObjectColumn:
-                    values[name] = column.encoded(given)
+                    values[name] = self._encoded(name, column, given)
                 else:
                     live, make = ring.slots(self.head, self.tail, size), self._maker(name, size)
                     staged[name], values[name] = column.admit(given, live, make)
+                staged[name].reserve(min(size, self.tail + count))
             except ValueError as error:
                 raise self._refusal(name, error) from None
         if changed and self.columns and (shown := sorted(n for n in changed if n[:1] != PRIVATE)):
@@ -81,6 +83,9 @@ class Rows:
 
     def commit(self, staged: StagedRows) -> None:
         """Store staged rows at the tail."""
+        if staged.size != self.size:
+            for column in staged.columns.values():
+                column.settle()
         self.columns, values, count, self.size = staged
         if count:
             first = self.tail % self.size
@@ -163,7 +168,7 @@ class Rows:
             return self._storage.restored_frames(node, self.size, position)
         if node["kind"] == "objects":
             column = ObjectColumn(tuple(node["shape"]))
-            batches: Iterable[Any] = ObjectColumn.read_cells(node)
+            batches: Iterable[Any] = cell_streams.from_dump(node)
         else:
             values = node["values"]
             column = new_column(np.empty((0, *values.shape[1:]), values.dtype), make)
@@ -178,6 +183,15 @@ class Rows:
         if position != self.tail:
             raise ValueError("has the wrong number of rows")
         return column
+
+    def _encoded(self, name: str, column: ObjectColumn, given: Any) -> list[bytes]:
+        """An env may put anything in its infos, and that should not end a run."""
+        try:
+            return column.encoded(given)
+        except cells.Uncopyable:
+            if name != "infos":
+                raise
+        return column.encoded(copyable_infos(given, self.label, self._storage.warn))
 
     def _maker(self, name: str, size: int) -> Maker:
         return lambda like: self._storage.column(name, size, like)
@@ -222,6 +236,15 @@ class Rows:
         for run in ring.chunks(ring.slots(self.head, self.tail, size), width):
             column.put(run, column.admit(blank(name, like, run.stop - run.start), [], make)[1])
         return column
+
+
+def copyable_infos(infos: Iterable[Any], label: str, warn: Warner) -> Array:
+    """`infos` less the entries that cannot be copied, which a warning names."""
+    dropped: list[Any] = []
+    kept = objects([cells.without_uncopyable(info, dropped) for info in infos])
+    if keys := list(dict.fromkeys(dropped)):
+        warn("infos", f"{label}: the infos under {keys} cannot be copied, and are left out.")
+    return kept
 
 
 def _put(column: Column, size: int, position: int, admitted: Any, count: int) -> None:

@@ -61,6 +61,11 @@ def trained_modules(learner: Any) -> list[Hashable]:
     return _may_train(learner.should_module_be_updated, learner.module.keys())
 
 
+def module_spaces(learner: Any) -> dict[Hashable, tuple[Any, Any]]:
+    """The observation and action space of each of a learner's modules."""
+    return {key: (own.observation_space, own.action_space) for key, own in learner.module.items()}
+
+
 def trained_policies(worker: Any) -> list[Hashable]:
     """The same on the old API stack, where the local worker learns."""
     return _may_train(worker.is_policy_to_train or (lambda *_: True), worker.policy_map.keys())

@@ -65,3 +65,12 @@ def successor(logger: Any, kind: type) -> Any:
     heir: Any = object.__new__(kind)
     vars(heir).update(vars(logger))
     return heir
+
+
+def forget_module(stats: dict[str, Any], module_id: Any) -> None:
+    """Drop a removed module's figures from an algorithm's `stats`."""
+    runners = stats.get(keys.ENV_RUNNER_RESULTS, {})
+    by_module = [figures for key, figures in runners.items() if "module_" in key]
+    for figures in [stats.get(keys.LEARNER_RESULTS), *by_module]:
+        if isinstance(figures, dict) and len(figures) > 1:
+            figures.pop(module_id, None)

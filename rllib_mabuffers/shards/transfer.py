@@ -24,6 +24,7 @@ class _Extent(NamedTuple):
     start: int
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
+    may_hold_pickles: bool
 
 
 def stowed(dump: Dump, write: Callable[[Array], Any]) -> Dump:
@@ -36,7 +37,7 @@ def stowed(dump: Dump, write: Callable[[Array], Any]) -> Dump:
         for chunk in stream.chunks():
             write(np.frombuffer(raw_bytes(chunk), np.uint8))
             size += chunk.nbytes
-        return _Extent(start, stream.dtype, stream.shape)
+        return _Extent(start, stream.dtype, stream.shape, stream.may_hold_pickles)
 
     outline: Dump = _replaced(dump, Stream, stow)
     return outline
@@ -46,7 +47,7 @@ def unstowed(outline: Dump, read: Callable[[int, int], bytes]) -> Dump:
     """The dump that `stowed` was given. `read` takes a start and a count of bytes."""
 
     def stream(extent: _Extent) -> Stream:
-        start, dtype, (length, *row) = extent
+        start, dtype, (length, *row), may_hold_pickles = extent
         width = math.prod(row) * dtype.itemsize
         step = max(1, CHUNK_BYTES // max(1, width))
 
@@ -56,7 +57,7 @@ def unstowed(outline: Dump, read: Callable[[int, int], bytes]) -> Dump:
                 content = bytearray(read(start + first * width, rows * width))
                 yield np.frombuffer(content, dtype).reshape(rows, *row)
 
-        return Stream(dtype, extent.shape, chunks)
+        return Stream(dtype, extent.shape, chunks, None, may_hold_pickles)
 
     dump: Dump = _replaced(outline, _Extent, stream)
     return dump
@@ -111,13 +112,17 @@ class Arrival(Spool):
         self._file.truncate()
 
     def deal(self, turn: int, turns: int) -> list[tuple[Hashable, Parcel, float]]:
-        """The guests' items of one of `turns` ages, with the largest priority ever set."""
+        """Part `turn` of each guest's table, which is cut into `turns` parts, oldest first.
+
+        Each comes with the largest priority ever set. A part with no items is sent too, so that
+        every turn shows the columns and dtypes of all guests.
+        """
         found = []
         for guest, priorities in self._guests:
             for key, source in guest.replay_buffers.items():
                 table, count = source._table, len(source)
                 places = np.arange(count * turn // turns, count * (turn + 1) // turns)
-                if len(places):
+                if count:
                     ids, values = table.selector.head + places, priorities[key][places]
                     largest = getattr(table.selector, "largest", 1.0)
                     found.append((key, Parcel.read(table, 0, ids, values), largest))
