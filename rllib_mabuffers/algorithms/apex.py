@@ -20,6 +20,7 @@ from ..plugin.learners import (
     module_spaces,
     take_td_errors,
 )
+from ..plugin.metrics import aggregate_runners
 from ..plugin.modules import StoredModules
 from ..shards.replay import ShardedReplay
 from ..shards.roster import this_node
@@ -121,7 +122,7 @@ class ApexDQN(ReplayInCheckpoints, League, DQN):
             if not reports and not self.env_runner_group.num_in_flight_async_reqs():
                 time.sleep(_POLL_S)
         if reports:
-            self.metrics.aggregate([r.metrics for r in reports], key=keys.ENV_RUNNER_RESULTS)
+            aggregate_runners(self.metrics, [r.metrics for r in reports if r.metrics])
             self._fed_at = time.monotonic()
         elif pace.may_sample and self.config.num_env_runners:
             self._watch_runners()
