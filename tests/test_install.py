@@ -45,8 +45,8 @@ def test_a_kernels_cache_is_neither_stale_nor_fatal(tmp_path):
 
     def run(prelude=""):
         program = prelude + (
-            "from rllib_mabuffers.core import selector\n"
-            "print(selector._mass(2.0, 1.0), len(selector._mass.stats.cache_hits))\n"
+            "from rllib_mabuffers.core import masses\n"
+            "print(masses._mass(2.0, 1.0), len(masses._mass.stats.cache_hits))\n"
             "import numpy as np; from rllib_mabuffers.core import runs\n"
             "counts = np.zeros((1, 6), int)\n"
             "runs._evict(np.zeros((1, 4), int), counts, np.zeros(1, int), 0)\n"

@@ -19,7 +19,7 @@ from .batches.helpers import CLASSES, P, prioritized, steps
 from .episodes import helpers as episodes
 from .episodes.helpers import chunk, table
 from .helpers import assert_same
-from .saving.specimens import SHARDED, WITH_FIXTURES
+from .saving.specimens import SPECIMENS, WITH_FIXTURES
 
 
 @pytest.fixture(autouse=True)
@@ -63,11 +63,7 @@ def assert_named(call, *args, **kwargs):
     assert "no_such_keyword" in " ".join(map(str, caught)), call
 
 
-@pytest.mark.filterwarnings("ignore:frame_stack=4 saves nothing", "ignore:.*not every batch")
-@pytest.mark.parametrize("specimen", WITH_FIXTURES, ids=lambda s: s.name)
-def test_no_unknown_keyword_is_swallowed(specimen, request, tmp_path):
-    if specimen is SHARDED:
-        request.getfixturevalue("ray_running")
+def assert_no_keyword_is_swallowed(specimen, tmp_path):
     buffer = specimen.used()
     needed = {name: specimen.options[name] for name in specimen.options.keys() & {"num_ensemble"}}
     for owner in [buffer, *getattr(buffer, "replay_buffers", {}).values()]:
@@ -76,9 +72,14 @@ def test_no_unknown_keyword_is_swallowed(specimen, request, tmp_path):
                 getattr(owner, name), *ARGUMENTS[name], **needed if name == "for_env" else {}
             )
     assert_named(type(buffer), **specimen.options)
-    if specimen is not SHARDED:
-        buffer.save(tmp_path / "buffer")
-        assert_named(load, tmp_path / "buffer")
+    specimen.used().save(tmp_path / "buffer")
+    assert_named(load, tmp_path / "buffer")
+
+
+@pytest.mark.filterwarnings("ignore:frame_stack=4 saves nothing", "ignore:.*not every batch")
+@pytest.mark.parametrize("specimen", SPECIMENS, ids=lambda s: s.name)
+def test_no_unknown_keyword_is_swallowed(specimen, tmp_path):
+    assert_no_keyword_is_swallowed(specimen, tmp_path)
 
 
 def test_no_other_public_callable_takes_any_keyword_unseen():
@@ -246,15 +247,6 @@ def test_an_info_that_cannot_be_copied_is_left_out():
         [buffer.add(chunk(t, t + 1, infos=[infos] * 2)) for t in range(2)]
     assert (len(caught), "sim" in infos) == (1, True)
     assert buffer.sample(1, include_infos=True)[0].get_infos() == [{"more": {"n": 1}}] * 2
-
-
-@pytest.mark.usefixtures("ray_running")
-def test_an_info_that_cannot_be_sent_to_a_shard_is_left_out():
-    replay = rllib_mabuffers.ShardedReplay({}, 1)
-    with pytest.warns(UserWarning, match=r"\['sim'\]"):
-        replay.add(steps([1], infos=[{"sim": threading.Lock(), "n": 1}]))
-    assert replay.sample(1)[P]["infos"].tolist() == [{"n": 1}]
-    replay.close()
 
 
 def test_a_samples_weights_are_not_taken_for_priorities():

@@ -13,20 +13,18 @@ _NUMBERS = "biuf"
 
 def holding(stored: np.dtype[Any], values: Array) -> np.dtype[Any]:
     """`stored` if `values` fit in it, else the wider dtype that holds both."""
-    given = values.dtype
-    if given.kind != stored.kind and not (given.kind in _NUMBERS and stored.kind in _NUMBERS):
-        raise ValueError(f"has dtype {given}, expected {stored} as stored")
-    return stored if fits(values, stored) else np.promote_types(stored, given)
+    _check_kind(stored, values.dtype)
+    return stored if fits(values, stored) else np.promote_types(stored, values.dtype)
 
 
 def common(arrays: Sequence[Array]) -> np.dtype[Any]:
-    """The dtype that a column ends up with after `arrays`, except that no float is narrowed."""
+    """The widest dtype among `arrays`, unless a column would refuse one after the others."""
     dtype = arrays[0].dtype
     if dtype.kind == "O":
         return dtype
     for array in arrays:
-        both_floats = dtype.kind == array.dtype.kind == "f"
-        dtype = np.promote_types(dtype, array.dtype) if both_floats else holding(dtype, array)
+        _check_kind(dtype, array.dtype)
+        dtype = np.promote_types(dtype, array.dtype)
     if not all(array.dtype == dtype or fits(array, dtype) for array in arrays):
         raise ValueError("has values that no one dtype holds, such as fractions and huge integers")
     return dtype
@@ -39,3 +37,8 @@ def fits(values: Array, dtype: np.dtype[Any]) -> bool:
         if values.dtype.kind == dtype.kind and dtype.kind in "fc":
             return np.array_equal(np.isinf(cast), np.isinf(values))
         return np.array_equal(cast, values) and np.array_equal(cast.astype(values.dtype), values)
+
+
+def _check_kind(stored: np.dtype[Any], given: np.dtype[Any]) -> None:
+    if given.kind != stored.kind and not (given.kind in _NUMBERS and stored.kind in _NUMBERS):
+        raise ValueError(f"has dtype {given}, expected {stored} as stored")

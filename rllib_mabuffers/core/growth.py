@@ -23,8 +23,6 @@ class Pages(mmap.mmap):
             if self.path is not None:
                 with open(self.path, "r+b") as file:
                     os.posix_fallocate(file.fileno(), 0, size)
-            else:  # Linux resizes only a mapping that has the same advice throughout.
-                self.madvise(mmap.MADV_HUGEPAGE)
             self.resize(size)
 
 

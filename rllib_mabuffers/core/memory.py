@@ -19,7 +19,7 @@ _CGROUP_LIMITS = {"": ("", "memory.max"), "memory": ("memory", "memory.limit_in_
 """By controller, for versions 2 and 1: the directory under /sys/fs/cgroup, and the file."""
 
 
-def allocate(shape: tuple[int, ...], dtype: Any) -> Array:
+def allocate(shape: tuple[int, ...], dtype: Any, may_grow: bool = False) -> Array:
     """Zeros that start on a cache line and take memory only once written."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     try:
@@ -30,9 +30,10 @@ def allocate(shape: tuple[int, ...], dtype: Any) -> Array:
     except (OSError, MemoryError, OverflowError) as error:
         raise ValueError(f"cannot allocate {gigabytes(size)}; lower the capacity") from error
     # Huge pages speed up random reads. The first stretch does without, so that a nearly
-    # empty buffer with many columns stays small.
+    # empty buffer with many columns stays small. But Linux resizes only a mapping that has the
+    # same advice throughout, and a ring that grows is never nearly empty.
     with contextlib.suppress(OSError, ValueError):
-        pages.madvise(mmap.MADV_HUGEPAGE, _HUGE_PAGE)
+        pages.madvise(mmap.MADV_HUGEPAGE, 0 if may_grow else _HUGE_PAGE)
     return np.ndarray(shape, dtype, pages)
 
 

@@ -6,7 +6,8 @@ import numpy as np
 
 from .data import Array
 from .kernel import kernel
-from .selector import Selector, combined_error
+from .masses import combined_error
+from .selector import Selector
 from .stream import Dump, Stream
 
 PATIENCE = 16

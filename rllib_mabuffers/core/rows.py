@@ -37,11 +37,11 @@ class Rows:
     Columns are made, widened and filled in as the data demands.
     """
 
-    def __init__(self, storage: Storage, label: str) -> None:
+    def __init__(self, storage: Storage, label: str, may_grow: bool = True) -> None:
         self.head = self.tail = self.size = 0
         self.label = label
         self.columns: dict[str, Column] = {}
-        self._storage = storage
+        self._storage, self._may_grow = storage, may_grow
 
     def __len__(self) -> int:
         return self.tail - self.head
@@ -194,7 +194,7 @@ class Rows:
         return column.encoded(copyable_infos(given, self.label, self._storage.warn))
 
     def _maker(self, name: str, size: int) -> Maker:
-        return lambda like: self._storage.column(name, size, like)
+        return lambda like: self._storage.column(name, size, like, self._may_grow)
 
     def _refusal(self, name: str, error: Exception) -> ValueError:
         return ValueError(f"{self.label}: column {name!r} {error}")

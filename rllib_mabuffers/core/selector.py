@@ -7,17 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from . import ring, tree
+from . import masses, ring, tree
 from .data import Array, as_array
-from .kernel import kernel, prefetch
+from .kernel import kernel
 from .memory import allocate
 from .stream import Dump, Stream
 
 _INT64, _FLOAT64 = np.dtype(np.int64), np.dtype(np.float64)
 _NO_PRIORITIES = np.empty(0)
-_LEAST_PRIORITY = 1e-12  # Keeps an item drawable where eps is 0.
-_LEAST_MASS, _MOST_MASS = 1e-140, 1e140  # Sums and ratios of masses stay finite.
-_BLOCK = 4096  # Items whose part of the tree is refreshed at a time.
 
 
 class Ranking(NamedTuple):
@@ -62,17 +59,17 @@ class Selector:
 
     def draw(self, rng: np.random.Generator, count: int, beta: float) -> tuple[Array, Array]:
         """`count` independent draws: the ids, and their importance weights."""
-        ids, weights, self.sample_age = _draw_evenly(rng.random(count), self.head, self.tail)
+        ids, weights, self.sample_age = masses.draw_evenly(rng.random(count), self.head, self.tail)
         return ids, weights
 
     def draw_among(
         self, ids: Array, rng: np.random.Generator, count: int, beta: float
     ) -> tuple[Array, Array]:
         """As `draw`, from the held items `ids` alone. O(len(ids))."""
-        masses = self._masses(ids)
-        chosen = rng.choice(len(ids), count, p=masses / masses.sum())
-        self.sample_age = _mean_age(ids[chosen], self.tail)
-        return ids[chosen], (self.mass()[1] / masses[chosen]) ** beta
+        own = self._masses(ids)
+        chosen = rng.choice(len(ids), count, p=own / own.sum())
+        self.sample_age = masses.mean_age(ids[chosen], self.tail)
+        return ids[chosen], (self.mass()[1] / own[chosen]) ** beta
 
     def update(self, ids: Array, errors: Array, eps: float | None = None) -> None:
         """Set priorities from what `check_update` returned. `eps` overrides the ranking's."""
@@ -157,7 +154,7 @@ class PrioritySelector(Selector):
         super().__init__()
         self.largest = 1.0
         self._alpha, self._eps = ranking
-        self._highest = _MOST_MASS ** (1 / max(self._alpha, 0.5))
+        self._highest = masses.MOST_MASS ** (1 / max(self._alpha, 0.5))
         self._priorities = np.zeros(0)
         self._nodes, self._levels = tree.new_tree(0)
 
@@ -178,7 +175,7 @@ class PrioritySelector(Selector):
     def advance(
         self, head: int, tail: int, priorities: Array | None = None, floor: float | None = None
     ) -> None:
-        _advance(
+        masses.advance(
             self._nodes, self._levels, self._priorities,
             _NO_PRIORITIES if priorities is None else priorities, self.head, self.tail, head, tail,
             self._alpha, self._eps if floor is None else floor, self.largest,
@@ -186,7 +183,7 @@ class PrioritySelector(Selector):
         self.head, self.tail = head, tail
 
     def draw(self, rng: np.random.Generator, count: int, beta: float) -> tuple[Array, Array]:
-        ids, ratios, self.sample_age = _draw(
+        ids, ratios, self.sample_age = masses.draw(
             self._nodes,
             self._levels,
             rng.random(count),
@@ -201,7 +198,7 @@ class PrioritySelector(Selector):
         if not len(self):  # There may be no room at all, as after `resized(0)`.
             self.dropped_updates += len(ids)
             return
-        dropped, largest = _update(
+        dropped, largest = masses.update(
             self._nodes, self._levels, self._priorities, ids, errors,
             self.head, self._alpha, self._eps if eps is None else eps,
         )  # fmt: skip
@@ -210,9 +207,9 @@ class PrioritySelector(Selector):
             self.largest = largest
 
     def watch(self, largest: float) -> None:
-        if largest > self._highest and self._alpha * np.log(largest) > np.log(_MOST_MASS):
+        if largest > self._highest and self._alpha * np.log(largest) > np.log(masses.MOST_MASS):
             warnings.warn(
-                f"A priority is past the limit, p ** alpha = {_MOST_MASS:g}. All that are past it "
+                f"A priority is past the limit, p ** alpha = {masses.MOST_MASS:g}. All that are past it "
                 "are drawn equally often. Has training diverged?",
                 stacklevel=1,  # From one place and with one text, so that Python shows it once.
             )
@@ -284,12 +281,6 @@ def mean_priorities(number: int, parts: Iterable[tuple[Array | None, Array | Non
 
 
 @kernel
-def combined_error(most: float, mean: float) -> float:
-    """One error for an item that has several: 0.9 times their maximum and 0.1 times their mean."""
-    return most - 0.1 * (most - mean)
-
-
-@kernel
 def _first_unfit(priorities: Array) -> int:
     for i in range(len(priorities)):
         if not 0.0 <= priorities[i] < np.inf:
@@ -306,107 +297,3 @@ def _first_bad(ids: Array, errors: Array, tail: int) -> tuple[int, float]:
             return i, largest
         largest = max(largest, abs(errors[i]))
     return -1, largest
-
-
-@kernel
-def _mass(priority: float, alpha: float) -> float:
-    return float(min(max(priority**alpha, _LEAST_MASS), _MOST_MASS))
-
-
-@kernel
-def _mean_age(ids: Array, tail: int) -> float:
-    return float(tail - 1 - ids.sum() / len(ids)) if len(ids) else 0.0
-
-
-@kernel
-def _draw_evenly(uniforms: Array, head: int, tail: int) -> tuple[Array, Array, float]:
-    ids = np.empty(len(uniforms), np.int64)
-    for i in range(len(ids)):
-        ids[i] = min(head + int(uniforms[i] * (tail - head)), tail - 1)
-    return ids, np.ones(len(ids)), _mean_age(ids, tail)
-
-
-@kernel
-def _draw(
-    nodes: Array, levels: Array, uniforms: Array, head: int, tail: int, size: int
-) -> tuple[Array, Array, float]:
-    ids = tree.descend(nodes, levels, uniforms)
-    least, oldest = tree.smallest(nodes, levels), head % size
-    ratios = np.empty(len(ids))
-    for i in range(len(ids)):
-        slot = ids[i]
-        ratios[i] = least / nodes[slot]
-        ids[i] = head + slot - oldest + (size if slot < oldest else 0)
-    return ids, ratios, _mean_age(ids, tail)
-
-
-@kernel
-def _advance(
-    nodes: Array, levels: Array, priorities: Array, given: Array,
-    old_head: int, old_tail: int, head: int, tail: int,
-    alpha: float, floor: float, default: float,
-) -> None:  # fmt: skip
-    size = len(priorities)
-    # Slots that new items take over need no clearing, but some new items may never be held.
-    taken_over = tail - size if head <= old_tail else old_head
-    cleared = range(max(old_head, taken_over), min(head, old_tail))
-    admitted = range(max(old_tail, head), tail)
-    changed = np.empty(min(len(cleared) + len(admitted), _BLOCK), np.int64)
-    count = 0
-    for item in cleared:
-        changed[count] = item % size
-        nodes[changed[count]] = 0.0
-        count += 1
-        if count == _BLOCK:
-            tree.refresh(nodes, levels, changed)
-            count = 0
-    last, mass = -1.0, 0.0
-    slot = admitted.start % size - 1
-    for item in admitted:
-        priority = given[item - old_tail] if len(given) else np.nan
-        priority = default if np.isnan(priority) else max(priority, floor, _LEAST_PRIORITY)
-        if priority != last:
-            last, mass = priority, _mass(priority, alpha)
-        changed[count] = slot = slot + 1 if slot + 1 < size else 0
-        priorities[slot], nodes[slot] = priority, mass
-        count += 1
-        if count == _BLOCK:
-            tree.refresh(nodes, levels, changed)
-            count = 0
-    tree.refresh(nodes, levels, changed[:count])
-
-
-@kernel
-def _update(
-    nodes: Array, levels: Array, priorities: Array, ids: Array, errors: Array,
-    head: int, alpha: float, eps: float,
-) -> tuple[int, float]:  # fmt: skip
-    size = len(priorities)
-    slots, oldest = np.empty(len(ids), np.int64), head % size
-    for i in range(len(ids)):
-        slot = oldest + max(ids[i] - head, 0)
-        slots[i] = slot - size if slot >= size else slot
-        prefetch(priorities, slots[i])
-        tree.prefetch_above(nodes, levels, slots[i])
-    # Gather each item's errors. Meanwhile its priority holds -1 - (its row in `tally`).
-    tally = np.zeros((len(ids), 3))
-    items = dropped = 0
-    for i in range(len(ids)):
-        if ids[i] < head:
-            dropped += 1
-            continue
-        slot, error = slots[i], abs(errors[i])
-        if priorities[slot] >= 0.0:
-            priorities[slot], slots[items] = -1.0 - items, slot
-            items += 1
-        row = int(-1.0 - priorities[slot])
-        tally[row, 0] = max(tally[row, 0], error)
-        tally[row, 2] += 1.0
-        tally[row, 1] += (error - tally[row, 1]) / tally[row, 2]
-    largest = 0.0
-    for row in range(items):
-        priority = max(combined_error(tally[row, 0], tally[row, 1]) + eps, _LEAST_PRIORITY)
-        priorities[slots[row]], nodes[slots[row]] = priority, _mass(priority, alpha)
-        largest = max(largest, priority)
-    tree.refresh(nodes, levels, slots[:items])
-    return dropped, largest

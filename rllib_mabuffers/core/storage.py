@@ -52,11 +52,11 @@ class Storage:
         self._saved_pools: dict[int, FramePool] = {}
         self._restored: list[FrameColumn] = []
 
-    def column(self, name: str, size: int, like: Array) -> Column:
+    def column(self, name: str, size: int, like: Array, may_grow: bool) -> Column:
         """An empty column of `size` slots for typed values."""
         if self._depth and self._stacks(name, like):
             return FrameColumn(self._pool(frame_words(like, self._depth)), self._depth, size, like)
-        return ArrayColumn(self._allocator(_width(like)), size, like)
+        return ArrayColumn(self._allocator(_width(like), may_grow), size, like)
 
     def row_bytes(self, data: Data) -> int:
         """The least that one row like those of `data` takes."""
@@ -165,12 +165,12 @@ class Storage:
                 elif name == "obs":
                     yield _width(leaf) // (self._depth or 1)
 
-    def _allocator(self, width: int) -> Callable[..., Array]:
+    def _allocator(self, width: int, may_grow: bool = False) -> Callable[..., Array]:
         if self._directory and width >= _LARGE_ROW:
             if self._guard is not None:
                 self._guard.has_files = True
             return functools.partial(disk.allocate, self._ready(self._directory))
-        return memory.allocate
+        return functools.partial(memory.allocate, may_grow=may_grow)
 
     def _ready(self, directory: str) -> str:
         if not self._cleared:

@@ -290,7 +290,7 @@ class Table:
     def _new_group(self, key: Hashable) -> Group:
         """A group with no rows yet. If it was retired, its positions go on from where they were."""
         selector = self.retired[key] if key in self.retired else new_selector(self._row_ranking)
-        rows = Rows(self._storage, self._label(key))
+        rows = Rows(self._storage, self._label(key), may_grow=not self._row_per_step)
         rows.head = rows.tail = selector.tail
         return Group(rows, Spans(self.selector.tail, rows.tail), selector, self.clock)
 

@@ -213,16 +213,15 @@ def test_an_agent_that_seldom_acts_is_missing_from_synchronized_batches(learners
 
 
 @pytest.mark.parametrize(
-    ("config", "trains", "expected"),
+    ("trains", "expected"),
     [
-        (apex, ["p0"], {"p0"}),
-        (dqn, ["p0"], {"p0"}),
-        (dqn, lambda module, _batch: module == "p0", {"p0"}),
-        (dqn, lambda module, batch: batch is not None and len(batch[module]) > 0, {"p0", "p1"}),
+        (["p0"], {"p0"}),
+        (lambda module, _batch: module == "p0", {"p0"}),
+        (lambda module, batch: batch is not None and len(batch[module]) > 0, {"p0", "p1"}),
     ],
 )
-def test_only_rows_that_are_trained_on_are_drawn(config, trains, expected):
-    with trained(config().multi_agent(policies_to_train=trains), 2) as (algo, _):
+def test_only_rows_that_are_trained_on_are_drawn(trains, expected):
+    with trained(dqn().multi_agent(policies_to_train=trains), 2) as (algo, _):
         assert {module for module, count in drawn(algo).items() if count} == expected
 
 
@@ -251,7 +250,7 @@ def test_self_play_learns_from_both_sides(config):
         assert {0, 1} == set(rows["obs"].ravel() % 2)
 
 
-def test_apex_forgets_a_removed_module_and_takes_its_id_for_another():
+def test_apex_forgets_a_removed_module_and_draws_nothing_for_a_frozen_one():
     config = apex().callbacks(on_algorithm_init=lambda *, algorithm, **_: add(algorithm, "early"))
     with trained(config) as (algo, _):
         algo.remove_module("p1", new_agent_to_module_mapping_fn=seated("p0", "p0"))
@@ -261,6 +260,10 @@ def test_apex_forgets_a_removed_module_and_takes_its_id_for_another():
         add(algo, "p1", new_agent_to_module_mapping_fn=seated("p0", "p1"))
         algo.train()
         assert changed_by(algo, algo.train) == {"p0", "p1"}
+        add(algo, "last", new_should_module_be_updated=["p0"])
+        before = drawn(algo)
+        algo.train()
+        assert [drawn(algo)[m] > before[m] for m in ("p0", "p1")] == [True, False]
 
 
 def test_an_added_module_explores_at_its_apex_runners_rate_and_outlasts_a_restart():
@@ -337,7 +340,7 @@ def test_a_module_that_was_replaced_under_its_id_is_restored_as_the_replacement(
     with trained(dqn()) as (algo, _):
         algo.restore_from_path(tmp_path)
         assert_same(online_weights(algo), weights)
-        assert algo.config.get_config_for_module("p1").gamma == 0.5
+        assert algo.config.algorithm_config_overrides_per_module["p1"]["gamma"] == 0.5
 
 
 def test_going_back_restores_removed_modules_and_names_the_newer_ones(tmp_path):
@@ -349,7 +352,7 @@ def test_going_back_restores_removed_modules_and_names_the_newer_ones(tmp_path):
         algo.remove_module("p1", new_agent_to_module_mapping_fn=seated("a", "p0"))
         algo.restore_from_path(tmp_path / "second")
         assert_same(online_weights(algo), weights)
-        algo.train()
+        algo.train(), algo.train()  # Until no row of p0 is left.
         assert changed_by(algo, algo.train) == {"a", "p1"}
         with pytest.warns(UserWarning, match=r"\['a'\] stay.*mapping"):
             algo.restore_from_path(tmp_path / "first")

@@ -12,7 +12,7 @@ from rllib_mabuffers.core.snapshot import FORMAT_VERSION
 from rllib_mabuffers.plugin.versions import RAY
 
 from .checkpoints import CONFIGS, summary
-from .specimens import FIXTURES, SHARDED, WITH_FIXTURES, as_plain
+from .specimens import FIXTURES, SPECIMENS, WITH_FIXTURES, as_plain
 
 
 def each_fixture(*patterns):
@@ -24,11 +24,8 @@ def expected(path):
     return json.loads(path.with_suffix(".json").read_text())
 
 
-@each_fixture("v*/*.zip", "v*/*.state", "v*/*.pickle")
-def test_snapshots_states_and_pickles_open(path, request):
+def assert_opens(path):
     (specimen,) = (each for each in WITH_FIXTURES if each.name == path.stem)
-    if specimen is SHARDED:
-        request.getfixturevalue("ray_running")
     if path.suffix == ".zip":
         buffer = rllib_mabuffers.load(path)
     elif path.suffix == ".pickle":
@@ -37,6 +34,12 @@ def test_snapshots_states_and_pickles_open(path, request):
         buffer = specimen.new()
         buffer.set_state(pickle.loads(path.read_bytes()))
     assert as_plain(specimen.further(buffer)) == expected(path)
+
+
+@each_fixture(*(f"v*/{specimen.name}.[zsp]*" for specimen in SPECIMENS))
+def test_snapshots_states_and_pickles_open(path):
+    """Those of a `ShardedReplay` are opened among the shards' tests, which share their actors."""
+    assert_opens(path)
 
 
 @each_fixture("v*/checkpoints/*.zip")

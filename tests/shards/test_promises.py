@@ -1,0 +1,30 @@
+"""What the other buffers are tested for elsewhere, on the actors that these tests share."""
+
+import threading
+
+import pytest
+
+from rllib_mabuffers import ShardedReplay
+
+from ..batches.helpers import P, steps
+from ..saving.specimens import SHARDED
+from ..saving.test_released import assert_opens, each_fixture
+from ..test_settings import assert_no_keyword_is_swallowed
+
+pytestmark = pytest.mark.usefixtures("warm")
+
+
+@each_fixture("v*/sharded.zip", "v*/sharded.state")
+def test_released_snapshots_and_states_open(path):
+    assert_opens(path)
+
+
+def test_no_unknown_keyword_is_swallowed(tmp_path):
+    assert_no_keyword_is_swallowed(SHARDED, tmp_path)
+
+
+def test_an_info_that_cannot_be_sent_is_left_out():
+    replay = ShardedReplay({}, 2)
+    with pytest.warns(UserWarning, match=r"\['sim'\]"):
+        replay.add(steps([1], infos=[{"sim": threading.Lock(), "n": 1}]))
+    assert replay.sample(1)[P]["infos"].tolist() == [{"n": 1}]
