@@ -12,6 +12,8 @@ from numba.core.caching import FunctionCache, IndexDataCacheFile
 class KernelCache(FunctionCache):
     """Numba notices a change only in a kernel's own file, but kernels take in the core's code."""
 
+    _cache_file: Any
+
     def __init__(self, function: Any) -> None:
         super().__init__(function)
         stamp = self._cache_file._source_stamp, _core_digest()

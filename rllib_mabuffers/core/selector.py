@@ -209,8 +209,8 @@ class PrioritySelector(Selector):
     def watch(self, largest: float) -> None:
         if largest > self._highest and self._alpha * np.log(largest) > np.log(masses.MOST_MASS):
             warnings.warn(
-                f"A priority is past the limit, p ** alpha = {masses.MOST_MASS:g}. All that are past it "
-                "are drawn equally often. Has training diverged?",
+                f"A priority is past the limit, p ** alpha = {masses.MOST_MASS:g}. All that are "
+                "past it are drawn equally often. Has training diverged?",
                 stacklevel=1,  # From one place and with one text, so that Python shows it once.
             )
 
