@@ -233,3 +233,15 @@ def test_a_mount_without_modes_or_directory_sync_can_be_saved_to(tmp_path, monke
         buffer.add(steps([count]))
         buffer.save(tmp_path / "buffer")
         assert len(load(tmp_path / "buffer")) == count
+
+
+def test_a_lockstep_add_of_very_many_episodes_stays_within_the_cap():
+    """Policy a plays in every other episode, so b's order of arrival is merged into a's."""
+    ids = np.arange(200_000)
+    a, b = (SampleBatch({"eps_id": own, "t": own * 0}) for own in (ids[1::2], ids))
+    buffer = prioritized(10**6, replay_mode="lockstep")
+    buffer.add(multi(a=a[:2], b=b[:4]))
+    with capped(1000):
+        buffer.add(multi(a=a, b=b))
+    batch = buffer.sample(99)["b"]
+    assert (batch["eps_id"] == batch["batch_indexes"] - 4).all()

@@ -100,3 +100,8 @@ def test_only_a_new_seed_replaces_the_saved_random_state(command, tmp_path, flag
     saved.save(tmp_path / "games")
     expected = (reseeded if seed else saved).sample(32)
     assert_same(command(f"--snapshot games {flag}").replay.sample(32), expected)
+
+
+def test_a_window_size_with_grouped_digits_is_refused(command):
+    ran = command("--window-size 1.000")
+    assert (ran.status, "window_size" in ran.errors, "ambiguous" in ran.errors) == (1, True, True)
