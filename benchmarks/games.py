@@ -7,7 +7,7 @@ import itertools
 import numpy as np
 
 from rllib_mabuffers import Game, GameReplay, RemoteGameReplay
-from rllib_mabuffers.games import protocol, wire
+from rllib_mabuffers.games.grpc import protocol, wire
 from tests.games import reference
 from tests.games.helpers import make_game, server_process
 

@@ -13,7 +13,7 @@ import numpy as np
 from ray.rllib.policy.sample_batch import DEFAULT_POLICY_ID, SampleBatch
 
 from rllib_mabuffers import MultiAgentPrioritizedReplayBuffer
-from rllib_mabuffers.core.memory import memory_limit
+from rllib_mabuffers.core.common.memory import memory_limit
 
 from .measure import in_turn, print_machine, print_table
 

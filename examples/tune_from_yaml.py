@@ -19,7 +19,7 @@ from ray.rllib.algorithms.registry import ALGORITHMS
 from ray.tune.registry import get_trainable_cls
 
 import rllib_mabuffers
-from rllib_mabuffers.plugin.types import buffer_class
+from rllib_mabuffers.compat.buffer_types import buffer_class
 
 KEYS = ("run", "stop", "config", "env", "num_samples")
 NAMES = (*ALGORITHMS, "APEX", "mabuffers/DQN", "mabuffers/SAC")

@@ -28,8 +28,8 @@ if TYPE_CHECKING:
     )
     from .episodes.uniform import EpisodeReplayBuffer as EpisodeReplayBuffer
     from .episodes.uniform import MultiAgentEpisodeReplayBuffer as MultiAgentEpisodeReplayBuffer
-    from .games.client import RemoteGameReplay as RemoteGameReplay
     from .games.game import Game as Game
+    from .games.grpc.client import RemoteGameReplay as RemoteGameReplay
     from .games.replay import GameReplay as GameReplay
     from .loading import load as load
     from .paths.ensemble import EnsembleReplayBuffer as EnsembleReplayBuffer
@@ -52,7 +52,7 @@ _HOMES = {
     "MultiAgentReplayBuffer": "batches.uniform",
     "PathReplayBuffer": "paths.plain",
     "PrioritizedEpisodeReplayBuffer": "episodes.prioritized",
-    "RemoteGameReplay": "games.client",
+    "RemoteGameReplay": "games.grpc.client",
     "SAC": "algorithms.sac",
     "SACConfig": "algorithms.sac",
     "ShardedReplay": "shards.replay",

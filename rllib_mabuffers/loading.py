@@ -3,10 +3,10 @@
 import importlib
 from typing import Any
 
-from .core import snapshot
+from .core.snapshot import snapshots
 
 
-def load(path: snapshot.Path, *, allow_pickle: bool = False, **options: Any) -> Any:
+def load(path: snapshots.Path, *, allow_pickle: bool = False, **options: Any) -> Any:
     """The buffer that `buffer.save(path)` wrote.
 
     It builds only this package's classes, and runs no code from the file unless `allow_pickle`
@@ -14,7 +14,7 @@ def load(path: snapshot.Path, *, allow_pickle: bool = False, **options: Any) -> 
     is truncated, damaged, foreign or from a newer release gets a `ValueError` that says which.
     """
     package = importlib.import_module(__name__.rpartition(".")[0])
-    with snapshot.opened(path, allow_pickle) as dump:
+    with snapshots.opened(path, allow_pickle) as dump:
         kind = getattr(package, dump["class"]) if dump["class"] in package.__all__ else None
         if kind is None or not hasattr(kind, "_from_dump"):
             raise ValueError(f"{dump['class']!r} is not one of this package's buffers")

@@ -45,9 +45,9 @@ def test_a_kernels_cache_is_neither_stale_nor_fatal(tmp_path):
 
     def run(prelude=""):
         program = prelude + (
-            "from rllib_mabuffers.core import masses\n"
+            "from rllib_mabuffers.core.selection import masses\n"
             "print(masses._mass(2.0, 1.0), len(masses._mass.stats.cache_hits))\n"
-            "import numpy as np; from rllib_mabuffers.core import runs\n"
+            "import numpy as np; from rllib_mabuffers.core.runs import links as runs\n"
             "counts = np.zeros((1, 6), int)\n"
             "runs._evict(np.zeros((1, 4), int), counts, np.zeros(1, int), 0)\n"
             "print(counts.argmax())"
@@ -63,6 +63,8 @@ def test_a_kernels_cache_is_neither_stale_nor_fatal(tmp_path):
             cache.write_bytes(b"")
         assert run() == ["2.0", "0", "2"]
     assert run() == ["2.0", "1", "2"]
-    owners = package / "core" / "owners.py"  # The kernel takes a constant from this other file.
+    owners = (
+        package / "core" / "runs" / "owners.py"
+    )  # The kernel takes a constant from this other file.
     owners.write_text(owners.read_text() + "ROWS_EVICTED = 4\n")
     assert run() == ["2.0", "0", "4"]

@@ -13,7 +13,7 @@ from ray.rllib.utils.spaces.repeated import Repeated
 
 import rllib_mabuffers
 from rllib_mabuffers import MultiAgentEpisodeReplayBuffer, MultiAgentReplayBuffer, load
-from rllib_mabuffers.core import options
+from rllib_mabuffers.core.common import options
 
 from .batches.helpers import CLASSES, P, prioritized, steps
 from .episodes import helpers as episodes

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from rllib_mabuffers.plugin.types import buffer_class
+from rllib_mabuffers.compat.buffer_types import buffer_class
 
 SAMPLE = Path(tune_from_yaml.__file__).with_name("buffer_search.yaml").read_text()
 OURS = "rllib_mabuffers.MultiAgentPrioritizedReplayBuffer"

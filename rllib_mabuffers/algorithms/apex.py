@@ -13,17 +13,17 @@ from ray.rllib.algorithms.dqn import DQN
 from ray.rllib.utils import metrics as keys
 from ray.util import placement_group, remove_placement_group
 
-from ..plugin.learners import (
+from ..compat.learners import (
     ask_learner,
     batch_arguments,
     columnar_is_same,
     module_spaces,
     take_td_errors,
 )
-from ..plugin.metrics import aggregate_runners
-from ..plugin.modules import StoredModules
+from ..compat.metrics import aggregate_runners
+from ..compat.modules import StoredModules
+from ..shards.placement import this_node
 from ..shards.replay import ShardedReplay
-from ..shards.roster import this_node
 from .apex_config import NO_CONNECTORS, ApexDQNConfig
 from .apex_flow import Feeders, Pace, Prefetcher
 from .apex_networks import learner_clock

@@ -7,8 +7,8 @@ from ray.rllib.algorithms.dqn.torch.dqn_torch_learner import DQNTorchLearner
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.utils.from_config import NotProvided
 
-from ..core import options
-from ..plugin.modules import StoredModules
+from ..compat.modules import StoredModules
+from ..core.common import options
 from ..shards.replay import batch_buffer_class
 from .apex_networks import ApexLearner, ApexModule, learner_class
 from .apex_runner import DEFAULT_RUNNERS, runner_class

@@ -10,9 +10,9 @@ import numpy as np
 import ray
 from ray.rllib.policy.sample_batch import MultiAgentBatch
 
-from ..core.data import Array
-from ..plugin.metrics import detached
-from ..plugin.runners import ready_answers, send_request
+from ..compat.metrics import detached
+from ..compat.runners import ready_answers, send_request
+from ..core.common.nests import Array
 from ..shards.replay import ShardedReplay
 from .apex_runner import Report
 

@@ -10,8 +10,8 @@ from ray.rllib.algorithms.dqn.torch.dqn_torch_learner import DQNTorchLearner
 from ray.rllib.core.learner.torch.torch_learner import TorchLearner
 from ray.rllib.utils.metrics import NUM_ENV_STEPS_SAMPLED_LIFETIME
 
-from ..plugin.learners import rewind_target_updates
-from ..plugin.task_events import UnrecordedCalls, unrecorded
+from ..compat.learners import rewind_target_updates
+from ..compat.task_events import UnrecordedCalls, unrecorded
 from .dqn_module import DQNModule
 
 _SAMPLED = "apex_env_steps_sampled"

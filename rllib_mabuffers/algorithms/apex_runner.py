@@ -14,11 +14,11 @@ from ray.rllib.utils import metrics as keys
 from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
 from ray.rllib.utils.schedules.scheduler import Scheduler
 
-from ..core.data import Data, concatenate
-from ..plugin.metrics import successor
-from ..plugin.modules import StoredModules
-from ..plugin.sample_batches import make_batch
-from ..plugin.task_events import UnrecordedCalls, unrecorded
+from ..compat.metrics import successor
+from ..compat.modules import StoredModules
+from ..compat.sample_batches import make_batch
+from ..compat.task_events import UnrecordedCalls, unrecorded
+from ..core.common.nests import Data, concatenate
 from ..shards.replay import ShardedReplay
 from .apex_networks import td_errors
 from .apex_transitions import Transitions

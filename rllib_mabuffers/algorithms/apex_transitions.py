@@ -7,7 +7,7 @@ import numpy as np
 from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.utils.spaces.space_utils import batch as stacked
 
-from ..core.data import Array, Data, concatenate, map_leaves, select
+from ..core.common.nests import Array, Data, concatenate, map_leaves, select
 
 
 class _Steps(NamedTuple):

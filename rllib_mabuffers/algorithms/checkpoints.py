@@ -11,7 +11,7 @@ from typing import Any
 from pyarrow import fs
 from ray.rllib.algorithms.algorithm import Algorithm
 
-from ..core.snapshot import IN_CHECKPOINT
+from ..core.snapshot.snapshots import IN_CHECKPOINT
 
 _COMPONENT = "replay_buffer"
 

@@ -4,9 +4,9 @@ from typing import Any, Self
 
 from ..batches.prioritized import MultiAgentPrioritizedReplayBuffer
 from ..batches.uniform import MultiAgentReplayBuffer
-from ..core import options
+from ..compat.buffer_types import buffer_class
+from ..core.common import options
 from ..episodes.prioritized import MultiAgentPrioritizedEpisodeReplayBuffer
-from ..plugin.types import buffer_class
 from .settings import CheckedConfig
 
 

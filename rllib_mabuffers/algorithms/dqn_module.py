@@ -9,7 +9,7 @@ from ray.rllib.algorithms.dqn.dqn_learner import ATOMS, QF_PREDS, QF_PROBS
 from ray.rllib.algorithms.dqn.torch.default_dqn_torch_rl_module import DefaultDQNTorchRLModule
 from ray.rllib.core.columns import Columns
 
-from ..plugin.dqn import with_joinable_observations
+from ..compat.dqn import with_joinable_observations
 from .observations import MASK, NetworkInput, has_mask
 
 Batch = dict[str, Any]

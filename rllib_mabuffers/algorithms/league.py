@@ -13,9 +13,9 @@ from ray.rllib.core import COMPONENT_LEARNER, COMPONENT_LEARNER_GROUP, COMPONENT
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.utils.metrics import WEIGHTS_SEQ_NO
 
-from ..plugin.learners import ask_learner, trained_modules
-from ..plugin.metrics import forget_module
-from ..plugin.modules import StoredModules
+from ..compat.learners import ask_learner, trained_modules
+from ..compat.metrics import forget_module
+from ..compat.modules import StoredModules
 from .checkpoints import locate
 
 _COMPONENT, _FILE = "league", "league.pkl"

@@ -10,18 +10,18 @@ from ray.rllib.utils import metrics as names
 from ray.rllib.utils.from_config import from_config
 
 from ..batches.uniform import MultiAgentReplayBuffer
-from ..core.options import flag
-from ..episodes.prioritized import MultiAgentPrioritizedEpisodeReplayBuffer
-from ..episodes.uniform import MultiAgentEpisodeReplayBuffer
-from ..plugin.learners import (
+from ..compat.buffer_types import buffer_class
+from ..compat.learners import (
     ask_learner,
     batch_arguments,
     columnar_is_same,
     take_td_errors,
     trained_policies,
 )
-from ..plugin.metrics import keep_only
-from ..plugin.types import buffer_class
+from ..compat.metrics import keep_only
+from ..core.common.options import flag
+from ..episodes.prioritized import MultiAgentPrioritizedEpisodeReplayBuffer
+from ..episodes.uniform import MultiAgentEpisodeReplayBuffer
 from .checkpoints import ReplayInCheckpoints
 from .league import League
 from .reporting import report_replay

@@ -4,7 +4,7 @@ from typing import Any
 
 from ray.rllib.algorithms import sac as rllib
 
-from ..plugin.sac import LeagueSACLearner
+from ..compat.sac import LeagueSACLearner
 from .config import ReplayConfig
 from .off_policy import OffPolicy
 

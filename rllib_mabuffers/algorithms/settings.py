@@ -8,8 +8,8 @@ from typing import Any, Self
 import numpy as np
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 
-from ..core import options
-from ..plugin import settings as unread
+from ..compat import unread_settings
+from ..core.common import options
 from .values import restore_types
 
 _SET_BY_RLLIB = ("class", "simple_optimizer", "worker_index")
@@ -33,7 +33,9 @@ class CheckedConfig(AlgorithmConfig):
         if self.in_evaluation:  # It is a copy of a config that has been checked.
             return
         owner, values, known = type(self).__name__, vars(self), vars(self._defaults())
-        retired = {name: "" for name, default in known.items() if unread.is_retired(default)}
+        retired = {
+            name: "" for name, default in known.items() if unread_settings.is_retired(default)
+        }
         ignored = retired | self._ignored_settings()
         for name, advice in ignored.items():
             if name not in _SET_BY_RLLIB and self._is_changed(name):
@@ -47,13 +49,13 @@ class CheckedConfig(AlgorithmConfig):
     def _ignored_settings(self) -> dict[str, str]:
         """The settings that nothing reads, each with what to use instead."""
         new = self.enable_rl_module_and_learner
-        return unread.ON_EITHER_STACK | (
-            unread.ON_THE_DEFAULT_STACK if new else unread.ON_THE_OLD_STACK
+        return unread_settings.ON_EITHER_STACK | (
+            unread_settings.ON_THE_DEFAULT_STACK if new else unread_settings.ON_THE_OLD_STACK
         )
 
     def _ignored_replay_settings(self) -> dict[str, str]:
         """The same for the keys of `replay_buffer_config`."""
-        return dict(unread.IN_ANY_REPLAY_CONFIG)
+        return dict(unread_settings.IN_ANY_REPLAY_CONFIG)
 
     def _is_changed(self, name: str) -> bool:
         """Whether a setting differs from this package's default, which a subclass may change."""

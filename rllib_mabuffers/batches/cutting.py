@@ -4,13 +4,13 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from ..core.data import Array, assign, map_leaves, select, spread
-from ..core.errors import Warner
-from ..core.kernel import kernel
-from ..core.selector import mean_priorities
-from ..core.spans import Lengths, expand
+from ..core.common.errors import Warner
+from ..core.common.kernel import kernel
+from ..core.common.nests import Array, assign, map_leaves, select, spread
+from ..core.items.spans import Lengths, expand
+from ..core.selection.selector import mean_priorities
 from ..core.table import Items, Part
-from .fragment import BEGINS, REAL, STATE_IN, Fragment, check_states, flat_column, row_weights
+from .policy_rows import BEGINS, REAL, STATE_IN, Fragment, check_states, flat_column, row_weights
 from .settings import Settings
 
 

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 
-from ..core import options
-from ..core.data import Array, select
-from ..core.errors import Warner, located
-from ..core.selector import mean_priorities
+from ..core.common import options
+from ..core.common.errors import Warner, located
+from ..core.common.nests import Array, select
+from ..core.selection.selector import mean_priorities
 from ..core.table import Items, Part
 from .cutting import split
-from .dressing import plain_batch
-from .fragment import (
+from .output import plain_batch
+from .policy_rows import (
     BEGINS,
     OFFSET,
     Fragment,

@@ -11,9 +11,9 @@ from ray.rllib.utils.replay_buffers import multi_agent_mixin_replay_buffer as rl
 from ray.rllib.utils.replay_buffers.multi_agent_replay_buffer import ReplayMode
 from ray.rllib.utils.replay_buffers.replay_buffer import StorageUnit
 
-from ..core import options
-from ..core.stream import Dump
-from ..plugin.options import arguments
+from ..compat.replay_options import arguments
+from ..core.common import options
+from ..core.common.dumps import Dump
 from .mixing import mix
 from .policy_buffer import Picks, PolicyBuffer
 from .prioritized import MultiAgentPrioritizedReplayBuffer

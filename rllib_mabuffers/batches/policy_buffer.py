@@ -7,18 +7,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 
-from ..core import options
-from ..core.data import Array
-from ..core.draws import draw_enough
-from ..core.errors import located
-from ..core.guard import Guard
-from ..core.reports import Reports
-from ..core.selector import check_priorities
-from ..core.storage import Storage
-from ..core.stream import Dump, freeze
+from ..core.columns.factory import Storage
+from ..core.common import options
+from ..core.common.dumps import Dump, freeze
+from ..core.common.errors import located
+from ..core.common.guard import Guard
+from ..core.common.nests import Array
+from ..core.selection.pending_errors import Reports
+from ..core.selection.quota import draw_enough
+from ..core.selection.selector import check_priorities
 from ..core.table import Table
-from .dressing import dressed, plain_batch
-from .fragment import label
+from .output import dressed, plain_batch
+from .policy_rows import label
 from .settings import Settings
 from .whole_episodes import Unfinished
 

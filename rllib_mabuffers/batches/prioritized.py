@@ -8,10 +8,10 @@ from ray.rllib.utils.replay_buffers import multi_agent_prioritized_replay_buffer
 from ray.rllib.utils.replay_buffers.multi_agent_replay_buffer import ReplayMode
 from ray.rllib.utils.replay_buffers.replay_buffer import StorageUnit
 
-from ..core.options import Schedule
-from ..plugin.options import arguments
-from ..plugin.timing import Durations
-from .fragment import label
+from ..compat.replay_options import arguments
+from ..compat.timing import Durations
+from ..core.common.options import Schedule
+from .policy_rows import label
 from .settings import ALL_POLICIES
 from .uniform import MultiAgentReplayBuffer
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from ..core.errors import Warner
+from ..core.common.errors import Warner
 from ..core.table import Items, Part
-from .fragment import BEGINS, REAL, as_multi_agent, label, read_fragments
 from .lockstep import cut_lockstep
+from .policy_rows import BEGINS, REAL, as_multi_agent, label, read_fragments
 from .settings import ALL_POLICIES, Settings
 
 

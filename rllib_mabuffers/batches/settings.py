@@ -5,11 +5,12 @@ from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any
 
-from ..core import options
-from ..core.guard import Guard
-from ..core.selector import Ranking
-from ..core.storage import Storage, storage_options
-from ..plugin.options import priority_options, warn_of_idle_priorities, warn_of_unknown
+from ..compat.replay_options import priority_options, warn_of_idle_priorities
+from ..core.columns.factory import Storage, storage_options
+from ..core.common import options
+from ..core.common.guard import Guard
+from ..core.common.options import warn_of_unknown
+from ..core.selection.selector import Ranking
 
 ALL_POLICIES = "__all__"
 _UNITS = ("timesteps", "sequences", "episodes", "fragments")

@@ -11,20 +11,20 @@ from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 from ray.rllib.utils.replay_buffers import multi_agent_replay_buffer as rllib
 from ray.rllib.utils.replay_buffers.replay_buffer import StorageUnit
 
-from ..core import options
+from ..compat.naming import AnswersToItsName
+from ..compat.replay_options import arguments, given_weight, warn_of_idle_weight
+from ..compat.timing import Durations
 from ..core.buffer import Buffer
-from ..core.data import Array, Data, concatenate, select
-from ..core.errors import located, reading, within_memory
-from ..core.storage import Storage
-from ..core.stream import Dump
+from ..core.columns.factory import Storage
+from ..core.common import options
+from ..core.common.dumps import Dump
+from ..core.common.errors import located, reading, within_memory
+from ..core.common.nests import Array, Data, concatenate, select
 from ..core.table import Items
-from ..plugin.naming import AnswersToItsName
-from ..plugin.options import arguments, given_weight, warn_of_idle_weight
-from ..plugin.timing import Durations
 from .cutting import as_items, cut
-from .fragment import BEGINS, Fragment, as_multi_agent, label, read_fragments, row_weights
 from .lockstep import cut_lockstep
 from .policy_buffer import Picks, PolicyBuffer, Shared
+from .policy_rows import BEGINS, Fragment, as_multi_agent, label, read_fragments, row_weights
 from .rllib_state import is_rllibs, stored_items
 from .settings import ALL_POLICIES, parse
 from .whole_episodes import Progress

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core import cells
-from ..core.data import Data, concatenate, leaves, select
-from ..core.errors import Warner
-from ..core.rows import copy_data, dump_data, restore_data
-from ..core.stream import Dump
+from ..core.columns.rows import copy_data, dump_data, restore_data
+from ..core.common import object_codec
+from ..core.common.dumps import Dump
+from ..core.common.errors import Warner
+from ..core.common.nests import Data, concatenate, leaves, select
 from .cutting import run_begins, split
-from .fragment import Fragment, flat_column
+from .policy_rows import Fragment, flat_column
 
 _PATIENCE = 100_000
 """An episode is given up when this many rows, or a whole capacity, arrive without its next."""
@@ -152,7 +152,9 @@ class Unfinished:
 def _nbytes(data: Data) -> int:
     """As a table counts rows: objects by their encoded size."""
     objects = (value for leaf in leaves(data) if leaf.dtype == object for value in leaf.flat)
-    return sum(leaf.nbytes for leaf in leaves(data)) + sum(map(len, map(cells.encode, objects)))
+    return sum(leaf.nbytes for leaf in leaves(data)) + sum(
+        map(len, map(object_codec.encode, objects))
+    )
 
 
 def _continues(earlier: _Piece, piece: Data) -> bool:

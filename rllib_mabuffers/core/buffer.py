@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from . import atomic, options, snapshot
-from .errors import reading
-from .guard import Guard, signals_waiting
-from .stream import Dump, freeze, thaw
+from .common import options
+from .common.dumps import Dump, freeze, thaw
+from .common.errors import reading
+from .common.guard import Guard, signals_waiting
+from .snapshot import atomic, snapshots
 
 
 class Buffer:
@@ -53,7 +54,7 @@ class Buffer:
         with reading("the state"):
             self._adopt(thaw(dict(state)))
 
-    def save(self, path: snapshot.Path, *, allow_pickle: bool = False) -> None:
+    def save(self, path: snapshots.Path, *, allow_pickle: bool = False) -> None:
         """Write a snapshot that `rllib_mabuffers.load` opens.
 
         A crash or a full disk leaves the previous file at `path` whole. Other threads wait
@@ -61,11 +62,11 @@ class Buffer:
         `allow_pickle`.
         """
         with signals_waiting(), atomic.replacing(path) as file, self._guard:
-            snapshot.write(file, self._whole_dump(), allow_pickle)
+            snapshots.write(file, self._whole_dump(), allow_pickle)
 
-    def _load(self, path: snapshot.Path, *, allow_pickle: bool = False) -> None:
+    def _load(self, path: snapshots.Path, *, allow_pickle: bool = False) -> None:
         """As `set_state`, from a snapshot."""
-        with snapshot.opened(path, allow_pickle) as dump:
+        with snapshots.opened(path, allow_pickle) as dump:
             self._adopt(dump)
 
     @classmethod
@@ -97,7 +98,7 @@ class Buffer:
         random = dict(self._rng.bit_generator.state)
         random["state"] = {key: hex(value) for key, value in random["state"].items()}
         return {
-            "format_version": snapshot.FORMAT_VERSION,
+            "format_version": snapshots.FORMAT_VERSION,
             "class": self._public_name(),
             "options": self._settings,
             "random": random,
@@ -105,7 +106,7 @@ class Buffer:
         }
 
     def _adopt(self, dump: Dump) -> None:
-        snapshot.check_version(dump)
+        snapshots.check_version(dump)
         bits: Any = np.random.PCG64(0)
         counters = {key: int(value, 16) for key, value in dump["random"]["state"].items()}
         bits.state = dump["random"] | {"state": counters}

@@ -5,15 +5,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from . import ring
-from .column import NO_SLOTS
-from .data import Array, Data
-from .group import Group
-from .rows import Rows, StagedRows
-from .selector import Ranking, Selector, new_selector
-from .spans import Lengths, Spans, positions_of
-from .storage import Storage
-from .stream import Dump
+from .columns.column import NO_SLOTS
+from .columns.factory import Storage
+from .columns.rows import Rows, StagedRows
+from .common import ring
+from .common.dumps import Dump
+from .common.nests import Array, Data
+from .items.group import Group
+from .items.spans import Lengths, Spans, positions_of
+from .selection.selector import Ranking, Selector, new_selector
 
 
 class Part(NamedTuple):

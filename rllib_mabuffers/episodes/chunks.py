@@ -9,9 +9,9 @@ from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 
-from ..core.data import Array, Data, as_array, as_values, leaves, objects, select
-from ..core.errors import located
-from ..plugin.modules import StoredModules
+from ..compat.modules import StoredModules
+from ..core.common.errors import located
+from ..core.common.nests import Array, Data, as_array, as_values, leaves, objects, select
 from .env_steps import env_steps
 from .ragged import member, varies
 

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from ray.rllib.core import DEFAULT_AGENT_ID
 
-from ..core.data import Array
-from ..core.owners import ROWS_SAMPLED
-from ..core.runs import EPISODE, ITEM, OWNER, RUN, T
+from ..compat.learners import T
+from ..core.common.nests import Array
+from ..core.runs.links import EPISODE, ITEM, OWNER, RUN
+from ..core.runs.owners import ROWS_SAMPLED
 from .sampling import Drawn
 from .store import Store
 

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..core import windows
-from ..core.data import Array
-from ..core.draws import draw_enough
-from ..core.group import Group
-from ..core.rows import Rows
-from ..core.runs import ITEM, LINKS
+from ..core.columns.rows import Rows
+from ..core.common.nests import Array
+from ..core.items.group import Group
+from ..core.runs import kernels
+from ..core.runs.links import ITEM, LINKS
+from ..core.selection.quota import draw_enough
 from .request import Request
 from .store import Store
 
@@ -50,14 +50,14 @@ def pick(
 
 
 def sequences(rows: Rows, request: Request, drawn: Array) -> tuple[Array, Array]:
-    """The sequences of drawn rows, as `windows.sequences` gives them.
+    """The sequences of drawn rows, as `kernels.sequences` gives them.
 
     One that is all burn-in counts as having no steps. Before that it tries to start earlier, unless
     agents are synchronized: `_common_starts` has then moved them all together.
     """
     least = 1 if request.synchronized else request.burn_in + 1
     shape = request.length, least, request.lookback
-    grid, lengths = windows.sequences(rows.array(LINKS), rows.head, drawn, *shape)
+    grid, lengths = kernels.sequences(rows.array(LINKS), rows.head, drawn, *shape)
     return grid, lengths * (lengths > request.burn_in)
 
 
@@ -104,7 +104,7 @@ def _common_starts(groups: Iterable[Group], request: Request, drawn: Array) -> A
     starts, least = np.full(len(drawn), -1), request.burn_in + 1
     for group in groups:
         rows, (positions, draws) = group.rows, _rows_in(group, drawn)
-        grid, lengths = windows.sequences(rows.array(LINKS), rows.head, positions, least, least, 0)
+        grid, lengths = kernels.sequences(rows.array(LINKS), rows.head, positions, least, least, 0)
         usable = lengths == least
         np.maximum.at(starts, draws[usable], _env_steps(rows, grid[usable, 0]))
     return starts

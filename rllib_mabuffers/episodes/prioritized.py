@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from ray.rllib.utils.replay_buffers import multi_agent_prioritized_episode_buffer as rllib
 
-from ..core.data import Array, as_array
-from ..core.errors import located
-from ..core.reports import Reports
-from ..core.stream import Dump, Stream
-from ..plugin.learners import dealt
+from ..compat.learners import dealt
+from ..core.common.dumps import Dump, Stream
+from ..core.common.errors import located
+from ..core.common.nests import Array, as_array
+from ..core.selection.pending_errors import Reports
 from .chunks import label
 from .request import Request
 from .sampling import Drawn, id_grid

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from ..core import options
+from ..core.common import options
 
 _MODES = ("independent", "synchronized", "lockstep")
 _NO_KEYWORDS = {"defaults", "unknown", "return"}

@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core import windows
-from ..core.data import Array, Data, map_leaves, objects, select, spread
-from ..core.rows import Rows
-from ..core.runs import ABOUT, ENDING, EPISODE, LINKS, OWNER, RUN, T
+from ..compat.learners import T
+from ..core.columns.rows import Rows
+from ..core.common.nests import Array, Data, map_leaves, objects, select, spread
+from ..core.runs import kernels
+from ..core.runs.links import ABOUT, ENDING, EPISODE, LINKS, OWNER, RUN
 from .chunks import OUTPUT, TERMINATED, TRUNCATED
 from .picking import Picks, pick, sequences
 from .request import Request
@@ -21,7 +22,7 @@ class Drawn(NamedTuple):
     """One module's sample: an entry for each transition or sequence."""
 
     data: Data
-    """For transitions, the learner's columns. For sequences, grids from `windows.sequences`."""
+    """For transitions, the learner's columns. For sequences, grids from `kernels.sequences`."""
     ids: Array
     """What `update_priorities` takes: the drawn rows, or their env steps."""
     weights: Array
@@ -82,7 +83,7 @@ def _transitions(
     if high > low:
         # Agents of one env step look equally far ahead.
         horizons = rng.integers(low, high + 1, len(starts))[draws.searchsorted(draws)]
-    returns, steps, after = windows.n_step_returns(
+    returns, steps, after = kernels.n_step_returns(
         rows.array(LINKS), rows.array("rewards"), starts, horizons, request.gamma
     )
     data = rows.read(starts, _names(rows, request))
@@ -97,7 +98,7 @@ def _transitions(
 
 
 def _earlier(rows: Rows, request: Request, starts: Array) -> Data:
-    grid, _ = windows.sequences(rows.array(LINKS), rows.head, starts, 1, 1, request.lookback)
+    grid, _ = kernels.sequences(rows.array(LINKS), rows.head, starts, 1, 1, request.lookback)
     data = _read_grid(rows, request, grid[:, : request.lookback])
     return _in_grid({name: data[name] for name in data if name != LINKS}, len(starts))
 

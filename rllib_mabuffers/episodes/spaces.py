@@ -4,7 +4,7 @@ from typing import Any
 
 from gymnasium import spaces
 
-from ..core import cells
+from ..core.common import object_codec
 
 _ARGUMENTS = {
     "Box": ("low", "high", "shape", "dtype"),
@@ -16,14 +16,14 @@ _ARGUMENTS = {
 
 def encode(space: Any) -> bytes:
     """`space` as a cell. One of another kind is left out: samples work without it."""
-    return cells.encode(_describe(space))
+    return object_codec.encode(_describe(space))
 
 
 def decode(cell: bytes) -> Any:
     """The space that `encode` was given, or None."""
-    if cells.is_pickled(cell):
+    if object_codec.is_pickled(cell):
         raise ValueError("a space is malformed")
-    return _build(cells.decode(cell))
+    return _build(object_codec.decode(cell))
 
 
 def _describe(space: Any) -> Any:
@@ -31,7 +31,9 @@ def _describe(space: Any) -> Any:
         is_dict = isinstance(space, spaces.Dict)
         pairs = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
         members = {key: _describe(member) for key, member in pairs}
-        plain = None not in members.values() and not cells.is_pickled(cells.encode(members))
+        plain = None not in members.values() and not object_codec.is_pickled(
+            object_codec.encode(members)
+        )
         return ["Dict" if is_dict else "Tuple", members] if plain else None
     for kind, names in _ARGUMENTS.items():
         if isinstance(space, getattr(spaces, kind)):

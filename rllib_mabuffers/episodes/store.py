@@ -6,18 +6,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core.column import NO_SLOTS
-from ..core.data import Array, row_shape
-from ..core.errors import located
-from ..core.owners import Owners
-from ..core.runs import ABOUT, ENDING, Runs, StagedRuns
-from ..core.selector import Ranking, mean_priorities
-from ..core.storage import Storage
-from ..core.stream import Dump, Stream
+from ..core.columns.column import NO_SLOTS
+from ..core.columns.factory import Storage
+from ..core.common.dumps import Dump, Stream
+from ..core.common.errors import located
+from ..core.common.nests import Array, row_shape
+from ..core.runs.links import ABOUT, ENDING, Runs, StagedRuns
+from ..core.runs.owners import Owners
+from ..core.selection.selector import Ranking, mean_priorities
 from ..core.table import Items, StagedItems, Table
 from . import spaces
-from .arrivals import Arrivals
 from .chunks import Chunk, label
+from .pending_rows import Arrivals
 
 _STORED = ("obs", "actions", "rewards", "infos")
 

@@ -9,26 +9,26 @@ from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from ray.rllib.policy.sample_batch import MultiAgentBatch
 from ray.rllib.utils.replay_buffers import multi_agent_episode_buffer as rllib
 
-from ..core import options
-from ..core.buffer import Buffer
-from ..core.data import Array
-from ..core.errors import within_memory
-from ..core.selector import Ranking, Selector
-from ..core.storage import Storage, storage_options
-from ..core.stream import Dump
-from ..plugin.learners import learners_of_caller
-from ..plugin.metrics import keep_only
-from ..plugin.modules import StoredModules
-from ..plugin.naming import AnswersToItsName
-from ..plugin.options import (
+from ..compat.learners import learners_of_caller
+from ..compat.metrics import keep_only
+from ..compat.modules import StoredModules
+from ..compat.naming import AnswersToItsName
+from ..compat.replay_options import (
     given_weight,
     priority_options,
     warn_of_idle_priorities,
     warn_of_idle_weight,
-    warn_of_unknown,
 )
-from ..plugin.sample_batches import make_batch
-from . import dressing, sampling
+from ..compat.sample_batches import make_batch
+from ..core.buffer import Buffer
+from ..core.columns.factory import Storage, storage_options
+from ..core.common import options
+from ..core.common.dumps import Dump
+from ..core.common.errors import within_memory
+from ..core.common.nests import Array
+from ..core.common.options import warn_of_unknown
+from ..core.selection.selector import Ranking, Selector
+from . import output, sampling
 from .chunks import Chunk, read_chunks
 from .metrics import Metrics
 from .request import Request, is_synchronized, parse
@@ -150,7 +150,7 @@ class MultiAgentEpisodeReplayBuffer(
         request = parse(self._settings, num_items, **kwargs)
         with self._guard.lock:
             sample = self._draw(request, self._settings["num_learners"])
-            return dressing.episodes(self._store, sample, request, self._samples)
+            return output.episodes(self._store, sample, request, self._samples)
 
     @within_memory("num_items, batch_length_T or lookback")
     def sample_batch(self, num_items: int | None = None, **kwargs: Any) -> MultiAgentBatch:

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ..core import options
-from ..core.data import Array, as_values, leaves, map_leaves
-from ..core.selector import check_priorities
+from ..core.common import options
+from ..core.common.nests import Array, as_values, leaves, map_leaves
+from ..core.selection.selector import check_priorities
 
 
 @dataclass(eq=False)

@@ -3,14 +3,14 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from ..core import options
 from ..core.buffer import Buffer, with_capacity_as
-from ..core.data import Array, Data
-from ..core.errors import within_memory
-from ..core.selector import Ranking
-from ..core.stream import Dump
+from ..core.common import options
+from ..core.common.dumps import Dump
+from ..core.common.errors import within_memory
+from ..core.common.nests import Array, Data
+from ..core.selection.selector import Ranking
 from .game import Game, checked, checked_priorities
-from .shelf import Shelf
+from .store import Shelf
 from .targets import optional_support
 
 

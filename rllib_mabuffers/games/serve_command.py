@@ -5,13 +5,12 @@ import os
 import re
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ..core import options
-from . import endpoint
-
-if TYPE_CHECKING:
-    from .replay import GameReplay
+from ..core.common import options
+from ..core.snapshot import snapshots
+from .grpc import endpoint
+from .replay import GameReplay
 
 TOKEN_VARIABLE = "RLLIB_MABUFFERS_TOKEN"
 
@@ -23,10 +22,16 @@ _LIMITS = ("max_message_bytes", "max_batch_size", "max_streams")
 _SNAPSHOT_SECONDS = 300
 
 
+class Parser(argparse.ArgumentParser):
+    """Takes -1e3 for a number. By itself argparse takes it for a flag."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self._negative_number_matcher = re.compile(r"-(\.?\d|inf)", re.IGNORECASE)
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Give `parser` the command's options."""
-    # By itself argparse takes -1e3 for a flag, and it has no public setting for that.
-    parser._negative_number_matcher = re.compile(r"-(\.?\d|inf)", re.IGNORECASE)
     add = parser.add_argument_group("replay").add_argument
     add("--window-size", required=True, metavar="N", help="the games that are kept")
     add("--unroll-steps", required=True, metavar="K", help="the moves after each position")
@@ -57,7 +62,7 @@ def run(args: argparse.Namespace) -> int:
     """Serve until told to stop, and return the exit status."""
     try:
         with endpoint.needing_grpc():
-            from .server import serve
+            from .grpc.server import serve
         where = _endpoint(args)
         path, seconds = _saving(args)
         given = {name: getattr(args, name) for name in _REPLAY_OPTIONS}
@@ -122,13 +127,10 @@ def _endpoint(args: argparse.Namespace) -> endpoint.Endpoint:
     )
 
 
-def _replay(settings: dict[str, Any], path: str | None) -> "GameReplay":
-    from ..core import snapshot
-    from .replay import GameReplay
-
+def _replay(settings: dict[str, Any], path: str | None) -> GameReplay:
     replay = GameReplay(**settings)
     if path and os.path.exists(path):
-        with snapshot.opened(path, False) as dump:
+        with snapshots.opened(path, False) as dump:
             # A restart carries on with the saved random state, unless it brings a new seed.
             seed = replay._settings["seed"]
             is_new = seed not in (None, dump["options"]["seed"])
@@ -139,6 +141,6 @@ def _replay(settings: dict[str, Any], path: str | None) -> "GameReplay":
 
 
 if __name__ == "__main__":
-    _parser = argparse.ArgumentParser(description=__doc__)
+    _parser = Parser(description=__doc__)
     add_arguments(_parser)
     sys.exit(run(_parser.parse_args()))

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core import options
-from ..core.data import Array
-from ..core.kernel import kernel, prefetch
+from ..core.common import options
+from ..core.common.kernel import kernel, prefetch
+from ..core.common.nests import Array
 
 _SPAN = math.sqrt(2.0) - 1.0
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from ..core import options
-from ..core.data import Array, Data
-from ..core.kernel import kernel
+from ..core.common import options
+from ..core.common.kernel import kernel
+from ..core.common.nests import Array, Data
 from .fields import Field
 from .plain import PathReplayBuffer
 

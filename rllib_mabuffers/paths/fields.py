@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from ..core.data import Array, as_array
+from ..core.common.nests import Array, as_array
 
 
 class Field(NamedTuple):

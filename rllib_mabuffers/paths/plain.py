@@ -5,13 +5,13 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
-from ..core import options
 from ..core.buffer import Buffer, with_capacity_as
-from ..core.column import NO_SLOTS
-from ..core.data import Array, Data, concatenate, row_shape
-from ..core.errors import located, within_memory
-from ..core.storage import Storage
-from ..core.stream import Dump
+from ..core.columns.column import NO_SLOTS
+from ..core.columns.factory import Storage
+from ..core.common import options
+from ..core.common.dumps import Dump
+from ..core.common.errors import located, within_memory
+from ..core.common.nests import Array, Data, concatenate, row_shape
 from ..core.table import Table
 from .fields import Field
 

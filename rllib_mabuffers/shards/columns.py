@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 from ray.rllib.policy.sample_batch import SampleBatch
 
-from ..batches.fragment import label
-from ..core.data import Array, Data, as_values, concatenate, map_leaves, select
-from ..core.errors import Warner
-from ..core.rows import Rows, copyable_infos
-from ..core.storage import Storage
-from ..plugin.sample_batches import columns_of
+from ..batches.policy_rows import label
+from ..compat.sample_batches import columns_of
+from ..core.columns.factory import Storage
+from ..core.columns.rows import Rows, copyable_infos
+from ..core.common.errors import Warner
+from ..core.common.nests import Array, Data, as_values, concatenate, map_leaves, select
 
 
 def layout(data: Data) -> str:

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..core.data import Array, Data, select
-from ..core.spans import expand
+from ..core.common.nests import Array, Data, select
+from ..core.items.spans import expand
 from ..core.table import Items, Part, Table
 from .columns import joined
 

@@ -12,20 +12,21 @@ import numpy as np
 from ray import cloudpickle
 from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 
-from ..batches.fragment import as_multi_agent, label
+from ..batches.policy_rows import as_multi_agent, label
 from ..batches.uniform import MultiAgentReplayBuffer
-from ..core import atomic, options, snapshot
+from ..compat.buffer_types import buffer_class
+from ..compat.replay_options import warn_of_idle_weight
 from ..core.buffer import Buffer, options_for_loading
-from ..core.errors import Warner, within_memory
-from ..core.stream import Dump, freeze
-from ..plugin.options import warn_of_idle_weight
-from ..plugin.types import buffer_class
+from ..core.common import options
+from ..core.common.dumps import Dump, freeze
+from ..core.common.errors import Warner, within_memory
+from ..core.snapshot import atomic, snapshots
 from . import routing, saving, updates
+from .client import Roster
 from .columns import without_tensors
-from .holding import Holding, Status, Tally
-from .intake import Intake
-from .roster import Roster
+from .input_checks import Intake
 from .sampling import Order, fill
+from .server import Holding, Status, Tally
 
 _DEFAULT_TYPE = "MultiAgentPrioritizedReplayBuffer"
 _SAVED_TYPES = (_DEFAULT_TYPE, "MultiAgentReplayBuffer", "MultiAgentMixInReplayBuffer")
@@ -199,14 +200,14 @@ class ShardedReplay(Buffer):
                     total[figure] += own[name][figure]
         return stats
 
-    def save(self, path: snapshot.Path, *, allow_pickle: bool = False) -> None:
+    def save(self, path: snapshots.Path, *, allow_pickle: bool = False) -> None:
         """Write one snapshot of all shards, which ``load(path, num_shards=...)`` opens.
 
         Each shard writes a temporary file of its own, and serves other users again while that
         is copied here. A crash or a full disk leaves the previous file at `path` whole.
         """
         with atomic.replacing(path) as file:
-            self._with_dump(lambda dump: snapshot.write(file, dump, allow_pickle))
+            self._with_dump(lambda dump: snapshots.write(file, dump, allow_pickle))
 
     def get_state(self) -> dict[str, Any]:
         """A copy of everything held, as plain values and bytes."""

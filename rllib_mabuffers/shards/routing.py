@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from ray.rllib.policy.sample_batch import MultiAgentBatch
 
-from ..batches.dressing import plain_batch
-from ..batches.fragment import BEGINS, Fragment, flat_column, read_fragments
+from ..batches.output import plain_batch
+from ..batches.policy_rows import BEGINS, Fragment, flat_column, read_fragments
 from ..batches.settings import Settings
-from ..core.data import Array, select
-from ..core.errors import Warner
-from .roster import Roster
+from ..core.common.errors import Warner
+from ..core.common.nests import Array, select
+from .client import Roster
 
 
 class Delivery(NamedTuple):

@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 from ray.rllib.policy.sample_batch import SampleBatch
 
-from ..batches.dressing import dressed
 from ..batches.mixing import mix
+from ..batches.output import dressed
 from ..batches.settings import Settings
-from ..core.data import Array
-from .holding import Draw, Tally
+from ..core.common.nests import Array
+from .client import Roster
 from .parcel import Parcel
-from .roster import Roster
+from .server import Draw, Tally
 
 
 class Order:

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from ..core.data import Array
-from ..core.stream import Dump
+from ..core.common.dumps import Dump
+from ..core.common.nests import Array
+from .client import Roster
 from .parcel import Parcel
-from .roster import Roster
 from .transfer import CHUNK_BYTES, stowed, unstowed
 
 _LEAST_TURNS = 32  # How finely the ages of the saved shards' items are interleaved.

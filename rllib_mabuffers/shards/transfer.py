@@ -9,10 +9,10 @@ import numpy as np
 
 from ..batches.mixin import MultiAgentMixInReplayBuffer
 from ..batches.uniform import MultiAgentReplayBuffer
-from ..core.data import Array
-from ..core.errors import reading
-from ..core.selector import PrioritySelector
-from ..core.stream import Dump, Stream, raw_bytes
+from ..core.common.dumps import Dump, Stream, raw_bytes
+from ..core.common.errors import reading
+from ..core.common.nests import Array
+from ..core.selection.selector import PrioritySelector
 from .parcel import Parcel
 
 CHUNK_BYTES = 8 << 20

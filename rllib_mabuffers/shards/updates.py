@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from ..batches.fragment import label
-from ..core.data import Array, as_values
-from ..core.errors import located
-from ..core.selector import Selector
+from ..batches.policy_rows import label
+from ..core.common.errors import located
+from ..core.common.nests import Array, as_values
+from ..core.selection.selector import Selector
+from .client import Roster
 from .parcel import lives_of
-from .roster import Roster
 
 
 def update(roster: Roster, prio_dict: Mapping[Hashable, tuple[Any, Any]]) -> int:

@@ -8,7 +8,7 @@ from ray.rllib.algorithms.dqn.torch.dqn_torch_learner import DQNTorchLearner
 from ray.rllib.env.multi_agent_env import MultiAgentEnv
 from ray.rllib.utils.metrics import TD_ERROR_KEY
 
-from rllib_mabuffers.plugin.versions import RAY
+from rllib_mabuffers.compat.versions import RAY
 
 # How RLlib's learners log their TD errors.
 SERIES = {"reduce": "item_series"} if RAY >= (2, 53) else {"reduce": None, "clear_on_reduce": True}

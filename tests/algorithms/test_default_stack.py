@@ -19,7 +19,7 @@ from rllib_mabuffers import (
     MultiAgentPrioritizedEpisodeReplayBuffer,
     SACConfig,
 )
-from rllib_mabuffers.plugin.learners import take_td_errors
+from rllib_mabuffers.compat.learners import take_td_errors
 
 from ..episodes.helpers import table
 from .helpers import Counting, EchoLearner, Turns, brief, oldest_rewards, trained, two_policies

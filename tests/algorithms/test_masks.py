@@ -15,7 +15,7 @@ from ray.rllib.utils.torch_utils import convert_to_torch_tensor
 
 from rllib_mabuffers import ApexDQNConfig, DQNConfig
 from rllib_mabuffers.algorithms.apex_networks import td_errors
-from rllib_mabuffers.plugin.learners import take_td_errors
+from rllib_mabuffers.compat.learners import take_td_errors
 
 from ..apex.helpers import small
 from ..batches.helpers import P

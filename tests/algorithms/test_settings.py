@@ -13,8 +13,8 @@ from ray.rllib.examples.rl_modules.classes.intrinsic_curiosity_model_rlm import 
 )
 
 from rllib_mabuffers import SAC, ApexDQNConfig, DQNConfig, SACConfig
-from rllib_mabuffers.plugin import settings as unread
-from rllib_mabuffers.plugin.learners import columnar_is_same
+from rllib_mabuffers.compat import unread_settings as unread
+from rllib_mabuffers.compat.learners import columnar_is_same
 
 from ..batches.helpers import P
 from .helpers import Counting, EchoLearner, brief, old_stack, trained, two_policies

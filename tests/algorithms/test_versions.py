@@ -3,13 +3,13 @@ import sys
 
 import pytest
 
-from rllib_mabuffers.plugin.versions import NEWEST_TESTED, RAY, warn_if_untested
+from rllib_mabuffers.compat.versions import NEWEST_TESTED, RAY, warn_if_untested
 
 PROGRAM = """
 import warnings, ray
 ray.__version__ = "2.100.0"
 warnings.simplefilter("always", UserWarning)
-import rllib_mabuffers.plugin.options, rllib_mabuffers.plugin.modules
+import rllib_mabuffers.compat.replay_options, rllib_mabuffers.compat.modules
 """
 
 

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from rllib_mabuffers.core.reports import PATIENCE, Reports
-from rllib_mabuffers.core.selector import PrioritySelector, Ranking
-from rllib_mabuffers.core.stream import freeze, thaw
+from rllib_mabuffers.core.common.dumps import freeze, thaw
+from rllib_mabuffers.core.selection.pending_errors import PATIENCE, Reports
+from rllib_mabuffers.core.selection.selector import PrioritySelector, Ranking
 
 
 def priority_after(events, restoring):

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from rllib_mabuffers.core import tree
+from rllib_mabuffers.core.selection import tree
 
 
 @pytest.mark.parametrize("size", [1, 7, 8, 9, 64, 65, 513, 5000])

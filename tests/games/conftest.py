@@ -8,9 +8,9 @@ import grpc
 import pytest
 
 from rllib_mabuffers import GameReplay, RemoteGameReplay
-from rllib_mabuffers.games import protocol
-from rllib_mabuffers.games.endpoint import Endpoint
-from rllib_mabuffers.games.server import listening
+from rllib_mabuffers.games.grpc import protocol
+from rllib_mabuffers.games.grpc.endpoint import Endpoint
+from rllib_mabuffers.games.grpc.server import listening
 
 from .helpers import OPTIONS
 

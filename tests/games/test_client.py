@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from rllib_mabuffers import GameReplay, RemoteGameReplay, load
-from rllib_mabuffers.games import client as client_module
-from rllib_mabuffers.games.protocol import messages
+from rllib_mabuffers.games.grpc import client as client_module
+from rllib_mabuffers.games.grpc.protocol import messages
 from tests.helpers import assert_same
 
 from .helpers import OPTIONS, assert_same_games, make_game, wait_until

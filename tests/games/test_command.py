@@ -3,7 +3,8 @@ from types import SimpleNamespace
 import pytest
 
 from rllib_mabuffers import GameReplay, cli
-from rllib_mabuffers.games import serve_command, server
+from rllib_mabuffers.games import serve_command
+from rllib_mabuffers.games.grpc import server
 from tests.helpers import assert_same
 
 from .helpers import OPTIONS, make_game

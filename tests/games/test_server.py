@@ -11,9 +11,9 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from rllib_mabuffers import GameReplay, RemoteGameReplay, load
-from rllib_mabuffers.games import protocol, wire
-from rllib_mabuffers.games.endpoint import Endpoint
-from rllib_mabuffers.games.protocol import messages
+from rllib_mabuffers.games.grpc import protocol, wire
+from rllib_mabuffers.games.grpc.endpoint import Endpoint
+from rllib_mabuffers.games.grpc.protocol import messages
 from tests.helpers import assert_same
 
 from .helpers import ARGUMENTS, OPTIONS, assert_same_games, make_game, server_process, wait_until

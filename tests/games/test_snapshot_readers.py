@@ -7,8 +7,8 @@ import grpc
 import pytest
 
 from rllib_mabuffers import load
-from rllib_mabuffers.games import protocol, service
-from rllib_mabuffers.games.protocol import messages
+from rllib_mabuffers.games.grpc import protocol, service
+from rllib_mabuffers.games.grpc.protocol import messages
 
 from .helpers import make_game, wait_until
 

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 
-from rllib_mabuffers.games import protocol, tensors
+from rllib_mabuffers.games.grpc import protocol, tensors
 from tests.helpers import assert_same
 
 Tensor = protocol.messages.Tensor
@@ -121,7 +121,7 @@ def test_any_input_is_decoded_within_the_limit_or_refused(raw):
 
 
 def test_descriptors_match_the_proto_and_stay_private(tmp_path):
-    home = Path(protocol.__file__).parent
+    home = Path(protocol.__file__).parents[1]
     command = [sys.executable, "-m", "grpc_tools.protoc", f"-I{home}", "replay_buffer.proto"]
     subprocess.run([*command, f"--descriptor_set_out={tmp_path / 'out'}"], check=True)
     assert (tmp_path / "out").read_bytes() == (home / "replay_buffer.binpb").read_bytes()

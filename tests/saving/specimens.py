@@ -14,7 +14,7 @@ import numpy as np
 from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
 
 import rllib_mabuffers
-from rllib_mabuffers.core.snapshot import FORMAT_VERSION
+from rllib_mabuffers.core.snapshot.snapshots import FORMAT_VERSION
 
 from ..batches.helpers import multi, steps
 from ..episodes.helpers import chunk, team

@@ -14,7 +14,7 @@ from ray.rllib.policy.sample_batch import MultiAgentBatch
 
 from rllib_mabuffers import load
 from rllib_mabuffers.cli import main
-from rllib_mabuffers.core import manifest
+from rllib_mabuffers.core.snapshot import manifest
 
 from ..batches.helpers import prioritized, steps
 from ..episodes import helpers as episodes

@@ -13,7 +13,7 @@ from ray import cloudpickle
 from rllib_mabuffers import ShardedReplay
 from rllib_mabuffers.shards import actors
 from rllib_mabuffers.shards.actors import Seat
-from rllib_mabuffers.shards.roster import Roster
+from rllib_mabuffers.shards.client import Roster
 
 
 def _host(shard, recipe, life):

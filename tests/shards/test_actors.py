@@ -15,8 +15,8 @@ from ray.util import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from rllib_mabuffers import ShardedReplay
+from rllib_mabuffers.shards.client import Roster
 from rllib_mabuffers.shards.placement import shard_options
-from rllib_mabuffers.shards.roster import Roster
 from tests.batches.helpers import P
 from tests.shards.helpers import EXACT, kill, ranked, sharded, until, weight_of
 

@@ -10,8 +10,8 @@ import torch
 from ray.rllib.policy.sample_batch import SampleBatch
 
 from rllib_mabuffers import MultiAgentPrioritizedReplayBuffer, ShardedReplay, load
-from rllib_mabuffers.core.data import map_leaves, objects
-from rllib_mabuffers.core.memory import memory_limit
+from rllib_mabuffers.core.common.memory import memory_limit
+from rllib_mabuffers.core.common.nests import map_leaves, objects
 from tests.batches.helpers import P, multi, prioritized, steps
 from tests.helpers import assert_same
 from tests.shards.helpers import EXACT, ranked, sharded, weight_of

@@ -11,8 +11,8 @@ import pytest
 import ray
 from ray.rllib.policy.sample_batch import SampleBatch
 
-from rllib_mabuffers.core import snapshot
-from rllib_mabuffers.core.guard import signals_waiting
+from rllib_mabuffers.core.common.guard import signals_waiting
+from rllib_mabuffers.core.snapshot import snapshots as snapshot
 from rllib_mabuffers.shards.parcel import ID_BITS
 from tests.batches.helpers import P, held, prioritized
 from tests.shards.helpers import sharded

@@ -8,8 +8,8 @@ import ray
 from ray import exceptions
 
 from rllib_mabuffers import load
+from rllib_mabuffers.shards.client import Roster
 from rllib_mabuffers.shards.failures import Fate, fate_of
-from rllib_mabuffers.shards.roster import Roster
 from tests.batches.helpers import P
 from tests.shards.helpers import ranked, sharded, until, weight_of
 

@@ -6,7 +6,7 @@ from ray.rllib.policy.sample_batch import SampleBatch
 
 import rllib_mabuffers
 from rllib_mabuffers import ShardedReplay, load
-from rllib_mabuffers.inspection import inspect
+from rllib_mabuffers.cli.inspection import inspect
 from tests.batches.helpers import P, multi, prioritized, steps
 from tests.helpers import assert_same
 from tests.shards.helpers import EXACT, ranked, sharded, weight_of

@@ -1,0 +1,69 @@
+"""Turns stored rows back into `SampleBatch`es."""
+
+import numpy as np
+from ray.rllib.policy.sample_batch import SampleBatch
+
+from ..compat.sample_batches import make_batch
+from ..core.common.nests import Array, Data, map_leaves, select, spread
+from ..core.items.spans import Lengths, expand
+from .policy_rows import BEGINS, OFFSET, REAL, STATE_IN
+from .settings import Settings
+
+
+def dressed(
+    data: Data, lengths: Lengths, ids: Array, weights: Array, last_steps: int, settings: Settings
+) -> SampleBatch:
+    """One policy's rows of the items `ids`. The last is cut to `last_steps`, unless that is 0."""
+    rows, offsets = (
+        np.ones(len(ids), np.int64) if lengths is None else lengths,
+        data.pop(OFFSET, None),
+    )
+    if last_steps:
+        others = int(rows[:-1].sum())
+        kept = last_steps if offsets is None else int((offsets[others:] < last_steps).sum())
+        rows[-1] = min(rows[-1], kept)
+        data = select(data, slice(others + rows[-1]))
+    if ranked := settings.ranking is not None:
+        data["weights"], data["batch_indexes"] = weights.repeat(rows), ids.repeat(rows)
+    if settings.storage_unit != "sequences":
+        return plain_batch(data, int(rows.sum()), rows)
+    width = settings.replay_sequence_length
+    row_ids = ids.repeat(width)
+    if last_steps:  # These rows would pass for real ones when their errors come back.
+        row_ids[len(row_ids) - width + last_steps :] = -1
+    return _padded_batch(data, rows, width, row_ids if ranked else None)
+
+
+def plain_batch(data: Data, count: int, lengths: Lengths) -> SampleBatch:
+    """Rows end to end, with `seq_lens` if they came with it."""
+    if BEGINS in data:
+        begins = data.pop(BEGINS)
+        if lengths is None:
+            begins[:] = True
+        else:
+            begins[(lengths.cumsum() - lengths)[lengths > 0]] = True
+        starts = np.flatnonzero(begins)
+        data |= _states(data, starts)
+        data["seq_lens"] = np.diff(starts, append=count).astype(np.int32)
+    return make_batch(data, count)
+
+
+def _padded_batch(data: Data, lengths: Array, width: int, ids: Array | None) -> SampleBatch:
+    """Each item as a sequence, zero-padded to `width` rows. `ids` covers the padding too."""
+    count = int(lengths.sum())
+    states = _states(data, lengths.cumsum() - lengths)
+    data = {"weights": np.ones(count, np.float32), REAL: np.ones(count, bool)} | data
+    if count < len(lengths) * width:
+        rows = {name: values for name, values in data.items() if name not in states}
+        data = spread(rows, expand(np.arange(len(lengths)) * width, lengths), len(lengths) * width)
+    padding = ~data.pop(REAL)
+    map_leaves(lambda weights: weights.__setitem__(padding, 0), data["weights"])
+    if ids is not None:
+        data["batch_indexes"] = ids
+    batch = make_batch(data | states | {"seq_lens": lengths.astype(np.int32)}, count)
+    batch.zero_padded, batch.max_seq_len = True, width
+    return batch
+
+
+def _states(data: Data, starts: Array) -> Data:
+    return {name: select(v, starts) for name, v in data.items() if name.startswith(STATE_IN)}

@@ -1,0 +1,5 @@
+"""The `rllib-mabuffers` command."""
+
+from .commands import main
+
+__all__ = ["main"]

@@ -1,0 +1,174 @@
+"""How RLlib's learners take samples and give errors back."""
+
+import inspect
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar, cast
+
+import numpy as np
+from ray.rllib.connectors import learner as connectors
+from ray.rllib.policy.sample_batch import MultiAgentBatch
+from ray.rllib.utils.metrics import LAST_TARGET_UPDATE_TS, TD_ERROR_KEY
+from ray.rllib.utils.minibatch_utils import ShardBatchIterator, ShardEpisodesIterator
+from ray.rllib.utils.numpy import convert_to_numpy
+from ray.rllib.utils.torch_utils import convert_to_torch_tensor
+
+from ..core.common.nests import Array
+from .versions import RAY
+
+T = TypeVar("T")
+
+_DEFAULT_PIECES = {
+    connectors.AddColumnsFromEpisodesToTrainBatch,
+    connectors.AddNextObservationsFromEpisodesToTrainBatch,
+    connectors.AddObservationsFromEpisodesToBatch,
+    connectors.AddStatesFromEpisodesToBatch,
+    connectors.AddTimeDimToBatchAndZeroPad,
+    connectors.BatchIndividualItems,
+    connectors.NumpyToTensor,
+}
+
+
+def take_td_errors(learner_results: Iterable[dict[Any, Any]]) -> dict[Hashable, Array]:
+    """Remove the TD errors from each learner's results, and join them module by module.
+
+    A module that was once trained keeps its entry, which is empty if it was not in this batch.
+    """
+    parts: dict[Hashable, list[Array]] = {}
+    for result in learner_results:
+        for module_id, metrics in result.items():
+            if isinstance(metrics, dict) and TD_ERROR_KEY in metrics:
+                logged = metrics.pop(TD_ERROR_KEY)
+                # In Ray 2.49, an empty entry peeks as NaN.
+                series = convert_to_numpy(logged.peek(compile=False)) if len(logged) else []
+                parts.setdefault(module_id, []).extend(map(np.atleast_1d, series))
+    return {module_id: np.concatenate(arrays) for module_id, arrays in parts.items() if arrays}
+
+
+def rewind_target_updates(learner: Any, now: int) -> None:
+    """Make a DQN learner count every target update that it dates after `now` as made at `now`."""
+    for module_id in learner.module.keys():  # noqa: SIM118
+        key = (module_id, LAST_TARGET_UPDATE_TS)
+        if hasattr(learner, "last_update_ts_by_mid"):
+            times = learner.last_update_ts_by_mid
+            times[module_id] = min(times[module_id], now)
+        elif learner.metrics.peek(key, default=0) > now:  # Ray 2.49 keeps the time as a metric.
+            learner.metrics.log_value(key, now, window=1)
+
+
+def trained_modules(learner: Any) -> list[Hashable]:
+    """The modules whose rows `learner` may train on. It would throw the others' away."""
+    return _may_train(learner.should_module_be_updated, learner.module.keys())
+
+
+def module_spaces(learner: Any) -> dict[Hashable, tuple[Any, Any]]:
+    """The observation and action space of each of a learner's modules."""
+    return {key: (own.observation_space, own.action_space) for key, own in learner.module.items()}
+
+
+def trained_policies(worker: Any) -> list[Hashable]:
+    """The same on the old API stack, where the local worker learns."""
+    return _may_train(worker.is_policy_to_train or (lambda *_: True), worker.policy_map.keys())
+
+
+def _may_train(trains: Callable[[Any, Any], bool], ids: Iterable[Hashable]) -> list[Hashable]:
+    def may_train(module_id: Hashable) -> bool:
+        try:
+            return trains(module_id, _UndrawnBatch())
+        except _NeedsTheBatch:
+            return True
+
+    return list(filter(may_train, ids))
+
+
+class _NeedsTheBatch(Exception):
+    pass
+
+
+class _UndrawnBatch(MultiAgentBatch):
+    """Finds out whether a `policies_to_train` function looks at the batch that it is given."""
+
+    def __init__(self) -> None:
+        pass
+
+    def __getattr__(self, name: str) -> Any:
+        raise _NeedsTheBatch
+
+
+def ask_learner(group: Any, question: Callable[[Any], T]) -> T:
+    """The first learner's answer to a question that all of a group would answer alike."""
+    if group.is_local:
+        return question(group._learner)
+    (answer,) = group._get_results(group.foreach_learner(question, remote_actor_ids=[0]))
+    return cast(T, answer)
+
+
+def columnar_is_same(learner: Any) -> bool:
+    """Whether the connector that `learner` has built is RLlib's default, which columns may skip.
+
+    Recurrent modules need episodes in any case.
+    """
+    pieces = {type(piece) for piece in learner._learner_connector.connectors}
+    return pieces - {connectors.AgentToModuleMapping} == _DEFAULT_PIECES
+
+
+def batch_arguments(group: Any, batch: MultiAgentBatch) -> dict[str, Any]:
+    """The arguments that give `batch` to `group.update`, so that all its steps count as trained.
+
+    When RLlib divides a batch among learners, it counts the rows of only one module in each part.
+    """
+    if group.is_local:
+        return {"batch": _keeping_count(batch)}
+    parts = list(ShardBatchIterator(batch, len(group)))
+    for index, part in enumerate(parts):
+        part.count = len(range(index, batch.count, len(parts)))
+    return {"batches": list(map(_keeping_count, parts))}
+
+
+def _keeping_count(batch: MultiAgentBatch) -> MultiAgentBatch:
+    """Ray 2.49's learner counts only the largest module's rows of a batch that it must convert.
+
+    A learner on a GPU converts tensors too, so there that count stays too low.
+    """
+    if RAY >= (2, 61) or len(batch.policy_batches) < 2:
+        return batch
+    return MultiAgentBatch(convert_to_torch_tensor(batch.policy_batches), batch.count)
+
+
+def learners_of_caller() -> int:
+    """How many learners the algorithm has that is building a buffer right now, else 1.
+
+    With several learners, errors come back in another order than the episodes went out, and
+    RLlib tells the buffer neither that order nor the number. Its own frame is the one place
+    to find it without changing RLlib.
+    """
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name == "_create_local_replay_buffer_if_necessary":
+            return max(1, int(frame.f_locals["self"].config.num_learners or 1))
+        frame = frame.f_back
+    return 1
+
+
+@dataclass
+class _StandIn:
+    """As much of an episode as RLlib needs to deal it to a learner."""
+
+    index: int
+    steps: range
+
+    def __len__(self) -> int:
+        return len(self.steps)
+
+    def __getitem__(self, part: Any) -> "_StandIn":
+        return replace(self, steps=self.steps[part])
+
+    def slice(self, part: Any, **_: Any) -> "_StandIn":
+        return self[part]
+
+
+def dealt(lengths: Sequence[int], num_learners: int) -> tuple[Array, Array]:
+    """(episode, length) of each piece that the learners get, in the order of their errors."""
+    episodes = [_StandIn(index, range(length)) for index, length in enumerate(lengths)]
+    pieces = [piece for hand in ShardEpisodesIterator(episodes, num_learners) for piece in hand]
+    return np.array([piece.index for piece in pieces]), np.array([len(piece) for piece in pieces])

@@ -1,0 +1,51 @@
+"""The options that say whose rows are stored."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ..core.common import options
+from ..core.common.errors import Warner
+
+_PATIENCE = 500
+
+
+class StoredModules(NamedTuple):
+    """`modules_to_store` and `store_others_as`, checked. By default every module is stored."""
+
+    modules_to_store: list[Hashable] | None = None
+    store_others_as: Hashable | None = None
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> "StoredModules":
+        kept, heir = (options.optional_ids(name, given.get(name)) for name in cls._fields)
+        if kept == []:
+            raise ValueError("modules_to_store must name a module, or be None to store all")
+        if heir is None:
+            return cls(kept)
+        if len(heir) != 1:
+            raise ValueError(f"store_others_as must be one module id, got {heir!r}")
+        return cls(kept or heir, heir[0])
+
+    def home_of(self, module: Hashable) -> Hashable | None:
+        """The module as whose rows those of `module` are stored, or None if they are dropped."""
+        if self.modules_to_store is None or module in self.modules_to_store:
+            return module
+        return self.store_others_as
+
+    def check_spaces(self, module: Hashable, own: Sequence[Any], home: Sequence[Any]) -> None:
+        """Refuse the rows of `module` unless its spaces, where known, are those of their home."""
+        for kind, given, expected in zip(("observation", "action"), own, home, strict=True):
+            if given is not None and expected is not None and given != expected:
+                raise ValueError(
+                    f"module {module!r} has the {kind} space {given}, so its rows cannot be stored "
+                    f"with store_others_as={self.store_others_as!r}, whose rows have {expected}"
+                )
+
+    def warn_if_none_came(self, env_steps: int, warn: Warner) -> None:
+        """No row has been stored in `env_steps` steps. After many, the names are likely wrong."""
+        if self.modules_to_store and env_steps >= _PATIENCE:
+            warn(
+                "modules_to_store",
+                f"Nothing has been stored in {env_steps:,} env steps, because no agent has "
+                f"used one of modules_to_store={self.modules_to_store!r}.",
+            )

@@ -1,0 +1,281 @@
+"""One column's slots: typed values, Python objects, or a nest of such columns."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ..common import casting, growth, object_codec, ring
+from ..common.dumps import Dump, Stream
+from ..common.nests import Array, objects, row_shape, unbatched
+from . import object_streams
+
+Moves = list[tuple[slice, slice]]
+Maker = Callable[[Array], "Column"]
+"""Makes an empty column, of the right size and kind, for values like the given ones."""
+
+NO_SLOTS = np.empty(0, np.int64)
+MOST_NESTING = 32
+"""How deep the members of Dict and Tuple spaces may lie."""
+
+
+class Column(ABC):
+    """A fixed number of slots, each for one row's value."""
+
+    usual: tuple[np.dtype[Any], tuple[int, ...]] | None = None
+    """The dtype and row shape of the arrays that can be `put` without being admitted."""
+
+    @abstractmethod
+    def admit(self, values: Any, live: list[slice], make: Maker) -> tuple["Column", Any]:
+        """Check `values`; return the column that can hold them, and what to `put` in it.
+
+        That column is this one, or a wider copy of its `live` slots. Nothing is changed.
+        """
+
+    def reserve(self, slots: int) -> None:  # noqa: B027
+        """Make sure that `put` needs no more memory for the first so many slots."""
+
+    @abstractmethod
+    def put(self, slots: slice, admitted: Any) -> None:
+        """Copy values into a run of slots."""
+
+    @abstractmethod
+    def take(self, slots: Array) -> Any:
+        """A copy of the values in `slots`."""
+
+    @abstractmethod
+    def resized(self, size: int, moves: Moves) -> "Column":
+        """A column of `size` slots, filled by (old slots, new slots) pairs."""
+
+    def settle(self) -> None:  # noqa: B027
+        """This column takes the place of the one that it was `resized` from."""
+
+    def release(self, moved: Moves) -> None:  # noqa: B027
+        """This column is given up: let go of what it shares, except in the slots `moved` out."""
+
+    @abstractmethod
+    def nbytes(self, rows: int, spare: list[slice]) -> int:
+        """The bytes that `rows` rows take, which lie in any slots but the `spare` ones."""
+
+    @abstractmethod
+    def dump(self, live: list[slice]) -> Dump:
+        """The values in `live`, in order."""
+
+    def _misshapen(self, values: Any) -> ValueError:
+        expected = row_shape(self.take(NO_SLOTS))
+        return ValueError(f"has rows of shape {row_shape(values)}, expected {expected}")
+
+
+class TypedColumn(Column):
+    """Values of one shape and dtype, which is widened when a value would not fit."""
+
+    def __init__(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+        self.shape = shape
+        self.dtype = dtype
+
+    def admit(self, values: Any, live: list[slice], make: Maker) -> tuple[Column, Any]:
+        if self.shape and _is_ragged(values):
+            return ObjectColumn.replacing(self, live).admit(values, live, make)
+        if type(values) is not np.ndarray or values.shape[1:] != self.shape:
+            raise self._misshapen(values)
+        if values.dtype == self.dtype:
+            return self, values
+        dtype = casting.holding(self.dtype, values)
+        if dtype == self.dtype:
+            return self, values.astype(dtype)
+        wider = make(np.empty((0, *self.shape), dtype))
+        for run in ring.chunks(live, values[:1].nbytes):
+            wider, held = wider.admit(self._cast(self.take(np.r_[run]), dtype), [], make)
+            wider.put(run, held)
+        return wider.admit(self._cast(values, dtype), [], make)
+
+    def _cast(self, values: Array, dtype: np.dtype[Any]) -> Array:
+        if not casting.fits(values, dtype):
+            raise ValueError(f"no dtype holds both these values and the stored {self.dtype} ones")
+        return values.astype(dtype)
+
+
+class ArrayColumn(TypedColumn):
+    """Values side by side in one array."""
+
+    def __init__(self, allocate: Callable[..., Array], size: int, like: Array) -> None:
+        super().__init__(like.shape[1:], like.dtype)
+        self.usual = self.dtype, self.shape
+        self._allocate = allocate
+        self._unsettled: tuple[int, int, int] | None = None
+        """While its rows still lie as in a smaller ring: that size, and the oldest row's slots."""
+        self.array = allocate((size, *self.shape), self.dtype)
+
+    def put(self, slots: slice, admitted: Any) -> None:
+        self.array[slots] = admitted
+
+    def take(self, slots: Array) -> Any:
+        if self._unsettled:
+            old_size, old_first, first = self._unsettled
+            slots = (old_first + (slots - first) % len(self.array)) % old_size
+        return self.array.take(slots, 0)
+
+    def settle(self) -> None:
+        if self._unsettled:
+            growth.spread_ring(self.array, *self._unsettled)
+            self._unsettled = None
+
+    def resized(self, size: int, moves: Moves) -> "ArrayColumn":
+        if size > len(self.array) and moves and (both := growth.grown(self.array, size)):
+            column, (old, new) = copy.copy(self), moves[0]
+            self.array, column.array = both
+            if old.start or new.start:
+                column._unsettled = len(self.array), old.start, new.start
+            return column
+        column = ArrayColumn(self._allocate, size, self.array)
+        for old, new in moves:
+            column.array[new] = self.array[old]
+        return column
+
+    def nbytes(self, rows: int, spare: list[slice]) -> int:
+        return rows * self.array[:1].nbytes
+
+    def dump(self, live: list[slice]) -> Dump:
+        return {"kind": "array", "values": Stream.of(self.array, live)}
+
+
+class ObjectColumn(Column):
+    """Python objects, each row's encoded as one cell."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self._shape = shape
+        self._cells: list[bytes] = []
+        self._cell_bytes = 0
+
+    @classmethod
+    def replacing(cls, column: Column, live: list[slice]) -> "ObjectColumn":
+        """The `live` slots of `column`, as one object a row."""
+        wider = cls(())
+        for run in ring.chunks(live, 1024):
+            wider.put(run, wider.encoded(objects(unbatched(column.take(np.r_[run])))))
+        return wider
+
+    def admit(self, values: Any, live: list[slice], make: Maker) -> tuple[Column, Any]:
+        return self, self.encoded(values)
+
+    def encoded(self, values: Any) -> list[bytes]:
+        """What `admit` gives to `put`. A column of objects never has to be widened."""
+        if type(values) is not np.ndarray or (self._shape and values.shape[1:] != self._shape):
+            raise self._misshapen(values)
+        if self._shape and len(values):
+            values = values.reshape(len(values), -1)
+        rows = values.tolist() if values.ndim == 1 or self._shape else values
+        return list(map(object_codec.encode, rows))
+
+    def reserve(self, slots: int) -> None:
+        if slots > len(self._cells):
+            self._cells += [b""] * (slots - len(self._cells))
+
+    def put(self, slots: slice, admitted: Any) -> None:
+        self.reserve(slots.stop)
+        if self._cell_bytes or any(admitted):
+            self._cell_bytes += sum(map(len, admitted)) - sum(map(len, self._cells[slots]))
+            self._cells[slots] = admitted
+
+    def take(self, slots: Array) -> Any:
+        if not self._cell_bytes and not self._shape:
+            return np.fromiter(iter(dict, None), object, len(slots))
+        rows = [object_codec.decode(self._cells[slot]) for slot in slots.tolist()]
+        if self._shape:
+            return objects([value for row in rows for value in row]).reshape(-1, *self._shape)
+        return objects(rows)
+
+    def resized(self, size: int, moves: Moves) -> Column:
+        column = ObjectColumn(self._shape)
+        for old, new in moves:
+            held = self._cells[old]
+            column.put(slice(new.start, new.start + len(held)), held)
+        return column
+
+    def nbytes(self, rows: int, spare: list[slice]) -> int:
+        evicted = self._cell_bytes and sum(sum(map(len, self._cells[run])) for run in spare)
+        return 8 * rows + self._cell_bytes - evicted
+
+    def dump(self, live: list[slice]) -> Dump:
+        streams = object_streams.to_dump(
+            lambda: (self._cells[run] for run in ring.chunks(live, 256))
+        )
+        return {"kind": "objects", "shape": list(self._shape), **streams}
+
+
+class NestedColumn(Column):
+    """The values of a Dict or Tuple space: a column for each member."""
+
+    def __init__(self, members: dict[Any, Column], is_tuple: bool) -> None:
+        self._members = members
+        self._is_tuple = is_tuple
+
+    def admit(self, values: Any, live: list[slice], make: Maker) -> tuple[Column, Any]:
+        if _is_ragged(values):
+            return ObjectColumn.replacing(self, live).admit(values, live, make)
+        if not isinstance(values, tuple if self._is_tuple else dict):
+            raise self._misshapen(values)
+        given = dict(enumerate(values)) if isinstance(values, tuple) else values
+        if given.keys() != self._members.keys():
+            raise self._misshapen(values)
+        members, admitted = {}, {}
+        for key, member in self._members.items():
+            try:
+                members[key], admitted[key] = member.admit(given[key], live, make)
+            except ValueError as error:
+                raise ValueError(f"member {key!r} {error}") from None
+        return NestedColumn(members, self._is_tuple), admitted
+
+    def reserve(self, slots: int) -> None:
+        for member in self._members.values():
+            member.reserve(slots)
+
+    def put(self, slots: slice, admitted: Any) -> None:
+        for key, member in self._members.items():
+            member.put(slots, admitted[key])
+
+    def take(self, slots: Array) -> Any:
+        taken = {key: member.take(slots) for key, member in self._members.items()}
+        return tuple(taken.values()) if self._is_tuple else taken
+
+    def resized(self, size: int, moves: Moves) -> Column:
+        members = {key: member.resized(size, moves) for key, member in self._members.items()}
+        return NestedColumn(members, self._is_tuple)
+
+    def settle(self) -> None:
+        for member in self._members.values():
+            member.settle()
+
+    def release(self, moved: Moves) -> None:
+        for member in self._members.values():
+            member.release(moved)
+
+    def nbytes(self, rows: int, spare: list[slice]) -> int:
+        return sum(member.nbytes(rows, spare) for member in self._members.values())
+
+    def dump(self, live: list[slice]) -> Dump:
+        return {
+            "kind": "tuple" if self._is_tuple else "dict",
+            "members": [[key, member.dump(live)] for key, member in self._members.items()],
+        }
+
+
+def _is_ragged(values: Any) -> bool:
+    """Whether the rows are sequences that did not fit into one array."""
+    flat_objects = type(values) is np.ndarray and values.dtype == object and values.ndim == 1
+    return flat_objects and all(isinstance(row, np.ndarray | list | tuple) for row in values)
+
+
+def new_column(like: Any, make: Maker, depth: int = 0) -> Column:
+    """An empty column for values with the structure of `like`."""
+    if isinstance(like, dict | tuple):
+        if depth == MOST_NESTING:
+            raise ValueError(f"has dicts or tuples nested more than {MOST_NESTING} deep")
+        members = like.items() if isinstance(like, dict) else enumerate(like)
+        columns = {key: new_column(member, make, depth + 1) for key, member in members}
+        return NestedColumn(columns, isinstance(like, tuple))
+    if like.dtype.kind in "VT":
+        raise ValueError(f"has dtype {like.dtype}, expected numbers, strings or objects")
+    return ObjectColumn(like.shape[1:]) if like.dtype == object else make(like)

@@ -1,0 +1,184 @@
+"""How a buffer lays out its columns, and whether they can fit."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from ..common import memory, options
+from ..common.dumps import Dump, Stream
+from ..common.errors import Warner
+from ..common.guard import Guard
+from ..common.memory import gigabytes
+from ..common.nests import Array, Data, leaves
+from . import disk
+from .column import ArrayColumn, Column
+from .frame_pool import FramePool
+from .frames import FrameColumn, frame_words, is_stack
+
+_STACKED = ("obs", "new_obs")
+_DEEPEST_STACK = 1000  # Numba builds no longer tuples.
+_LARGE_ROW = 64
+"""From this many bytes a row, a column goes into `storage_dir`."""
+
+
+def storage_options(given: Mapping[str, Any]) -> dict[str, Any]:
+    """`frame_stack` and `storage_dir`, checked."""
+    return {
+        "frame_stack": options.optional_integer(
+            "frame_stack", given.get("frame_stack"), 1, _DEEPEST_STACK
+        ),
+        "storage_dir": options.optional_path("storage_dir", given.get("storage_dir")),
+    }
+
+
+class Storage:
+    """What all the tables of one buffer share."""
+
+    def __init__(
+        self,
+        frame_stack: int | None = None,
+        storage_dir: str | None = None,
+        guard: Guard | None = None,
+    ) -> None:
+        self.warn = Warner()
+        self._guard = guard
+        self._cleared = False
+        self._depth = frame_stack
+        self._directory = storage_dir
+        self._pools: dict[int, FramePool] = {}
+        self._saved_pools: dict[int, FramePool] = {}
+        self._restored: list[FrameColumn] = []
+
+    def column(self, name: str, size: int, like: Array, may_grow: bool) -> Column:
+        """An empty column of `size` slots for typed values."""
+        if self._depth and self._stacks(name, like):
+            return FrameColumn(self._pool(frame_words(like, self._depth)), self._depth, size, like)
+        return ArrayColumn(self._allocator(_width(like), may_grow), size, like)
+
+    def row_bytes(self, data: Data) -> int:
+        """The least that one row like those of `data` takes."""
+        return sum(self._widths(data))
+
+    def check_room(self, capacity: int, kinds: Iterable[Data], allocated: bool = False) -> None:
+        """Refuse a capacity if that many rows of each of `kinds` cannot fit.
+
+        Files that are `allocated` already have shown that they fit.
+        """
+        kinds = list(kinds)
+        for data in kinds:
+            stacks = (self._stacks("obs", leaf) for leaf in leaves(data.get("obs", ())))
+            if self._depth and not any(stacks):
+                self.warn(
+                    "frame_stack",
+                    f"frame_stack={self._depth} saves nothing: no observation is an image with "
+                    f"a multiple of {self._depth} channels on its last axis.",
+                )
+        if lack := self._lack(capacity, [(data, 1.0) for data in kinds], not allocated):
+            raise ValueError(f"capacity {capacity:,} needs at least {lack}")
+
+    def forecast(self, capacity: int, kinds: list[tuple[Data, float]]) -> None:
+        """Warn if a capacity will not fit with these (rows, how many of them a step)."""
+        if lack := self._lack(capacity, kinds, True):
+            self.warn("room", f"If steps go on like these, capacity {capacity:,} will need {lack}.")
+
+    def _lack(self, capacity: int, kinds: list[tuple[Data, float]], disk_too: bool) -> str | None:
+        in_memory = on_disk = 0.0
+        for data, rate in kinds:
+            for width in self._widths(data):
+                if self._directory and width >= _LARGE_ROW:
+                    on_disk += rate * width
+                else:
+                    in_memory += rate * width
+        places = [(in_memory, memory.memory_limit(), "of memory")]
+        if self._directory and disk_too:
+            room = disk.free_space(self._ready(self._directory))
+            places.append((on_disk, room, f"free in storage_dir {self._directory!r}"))
+        for step, room, place in places:
+            if capacity * step > room:
+                return (
+                    f"{gigabytes(capacity * step)} ({step:,.0f} bytes a step), but there is "
+                    f"{gigabytes(room)} {place}. Lower capacity, set frame_stack if observations "
+                    "are stacked frames, or set storage_dir to a disk with room"
+                )
+        return None
+
+    def abandon(self) -> None:
+        """An `add` was refused. Give back the room that was made for its frames."""
+        for pool in self._pools.values():
+            pool.retract()
+
+    def dump(self) -> list[Stream]:
+        """The frames that stacks refer to."""
+        return [frames for pool in self._pools.values() if len(frames := pool.dump())]
+
+    @contextlib.contextmanager
+    def restoring(self, dump: list[Stream]) -> Iterator[None]:
+        """Fill this new storage from a dump. The block restores the tables that use it."""
+        streams: dict[int, Stream] = {}
+        for frames in dump:
+            _, words = frames.shape
+            if frames.dtype != np.uint64 or not words:
+                raise ValueError("the frames are malformed")
+            if streams.setdefault(words, frames) is not frames:
+                raise ValueError("the frames are there twice")
+        self._saved_pools = {w: FramePool(w, self._allocator(8 * w)) for w in streams}
+        yield
+        for words, pool in self._saved_pools.items():
+            columns = [column for column in self._restored if column.pool is pool]
+            pool.restore(streams[words], [column.numbers for column in columns])
+            # Stacks that were saved as plain arrays may have started a pool of their own.
+            if (shared := self._pools.setdefault(words, pool)) is not pool:
+                for column in columns:
+                    column.move_to(shared)
+        self._restored, self._saved_pools = [], {}
+
+    def restored_frames(self, dump: Dump, size: int, position: int) -> FrameColumn:
+        """The column in `dump`, whose first row is at `position`. It stays one of frames."""
+        like, (_, depth) = np.empty((0, *dump["shape"]), dump["dtype"]), dump["numbers"].shape
+        if not is_stack(like, depth):
+            raise ValueError("is no stack of frames")
+        if (pool := self._saved_pools.get(words := frame_words(like, depth))) is None:
+            if len(dump["numbers"]):
+                raise ValueError("has frames of a size that is missing")
+            pool = self._pool(words)
+        self._restored.append(FrameColumn(pool, depth, size, like))
+        dump["numbers"].into(self._restored[-1].numbers, position)
+        return self._restored[-1]
+
+    def _pool(self, words: int) -> FramePool:
+        if words not in self._pools:
+            self._pools[words] = FramePool(words, self._allocator(8 * words))
+        return self._pools[words]
+
+    def _stacks(self, name: str, like: Array) -> bool:
+        return self._depth is not None and name in _STACKED and is_stack(like, self._depth)
+
+    def _widths(self, data: Data) -> Iterator[int]:
+        """A step brings at least one new frame."""
+        for name, values in data.items():
+            for leaf in leaves(values):
+                if not self._stacks(name, leaf):
+                    yield _width(leaf)
+                elif name == "obs":
+                    yield _width(leaf) // (self._depth or 1)
+
+    def _allocator(self, width: int, may_grow: bool = False) -> Callable[..., Array]:
+        if self._directory and width >= _LARGE_ROW:
+            if self._guard is not None:
+                self._guard.has_files = True
+            return functools.partial(disk.allocate, self._ready(self._directory))
+        return functools.partial(memory.allocate, may_grow=may_grow)
+
+    def _ready(self, directory: str) -> str:
+        if not self._cleared:
+            disk.prepare(directory)
+            self._cleared = True
+        return directory
+
+
+def _width(like: Array) -> int:
+    return math.prod(like.shape[1:]) * like.itemsize

@@ -1,0 +1,65 @@
+"""Cells in a dump: their lengths, and their bytes end to end. Both ways hold few at a time."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+import numpy as np
+
+from ..common.dumps import Dump, Stream
+from ..common.errors import PickleRefused
+from ..common.nests import Array
+from ..common.object_codec import is_pickled
+
+_BATCH_BYTES = 1 << 20
+
+
+def to_dump(batches: Callable[[], Iterable[list[bytes]]]) -> Dump:
+    """The entries for the cells that `batches` gives, each time that it is called."""
+
+    def lengths() -> Iterator[Array]:
+        return (np.fromiter(map(len, batch), np.int64, len(batch)) for batch in batches())
+
+    def contents() -> Iterator[Array]:
+        for batch, sizes in zip(batches(), lengths(), strict=True):
+            for run in _runs(sizes):
+                yield np.frombuffer(b"".join(batch[run]), np.uint8)
+
+    count = sum(map(len, batches()))
+    total = sum(sum(map(len, batch)) for batch in batches())
+    return {
+        "pickled": total > 0 and any(any(map(is_pickled, batch)) for batch in batches()),
+        "lengths": Stream(np.dtype(np.int64), (count,), lengths),
+        "cells": Stream(np.dtype(np.uint8), (total,), contents),
+    }
+
+
+def from_dump(dump: Dump) -> Iterator[list[bytes]]:
+    """The cells of a dump, in batches. No column gets a cell from a file by any other way."""
+    cells = dump["cells"].expect(np.uint8, len(dump["cells"]))
+    contents, left, rest = iter(cells.chunks()), len(cells), b""
+    for sizes in dump["lengths"].expect(np.int64, len(dump["lengths"])).chunks():
+        if sizes.min() < 0 or sizes.max() > left or (left := left - int(sizes.sum())) < 0:
+            raise ValueError("an object column's lengths do not match its cells")
+        for run in _runs(sizes):
+            bounds = [0, *np.cumsum(sizes[run]).tolist()]
+            pieces, size = [rest], len(rest)
+            while size < bounds[-1]:
+                pieces.append(next(contents).tobytes())
+                size += len(pieces[-1])
+            block = b"".join(pieces)
+            batch = [block[bounds[i] : bounds[i + 1]] for i in range(len(bounds) - 1)]
+            if any(map(is_pickled, batch)):
+                if not dump["pickled"]:
+                    raise ValueError("an object column holds a pickle that it does not declare")
+                if not cells.may_hold_pickles:
+                    raise PickleRefused("it")
+            rest = block[bounds[-1] :]
+            yield batch
+    if left or any(len(chunk) for chunk in contents):
+        raise ValueError("an object column's lengths do not match its cells")
+
+
+def _runs(sizes: Array) -> Iterator[slice]:
+    """Runs of cells that take about a megabyte, or are one larger cell."""
+    cuts = np.flatnonzero(np.diff(np.cumsum(sizes) // _BATCH_BYTES, prepend=0)).tolist()
+    bounds = sorted({0, *cuts, len(sizes)})
+    return map(slice, bounds, bounds[1:])

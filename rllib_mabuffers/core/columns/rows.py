@@ -1,0 +1,276 @@
+"""A ring of rows in named columns."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..common import object_codec, ring
+from ..common.dumps import Dump
+from ..common.errors import Warner
+from ..common.nests import PRIVATE, REQUIRED, Array, Data, blank, leaves, objects, select
+from . import object_streams
+from .column import (
+    NO_SLOTS,
+    ArrayColumn,
+    Column,
+    Maker,
+    Moves,
+    NestedColumn,
+    ObjectColumn,
+    new_column,
+)
+from .factory import Storage
+
+
+class StagedRows(NamedTuple):
+    """Rows that have passed every check, and the columns that will hold them."""
+
+    columns: dict[str, Column]
+    values: dict[str, Any]
+    rows: int
+    size: int
+
+
+class Rows:
+    """Holds the rows at positions `head` to `tail`, in a ring of `size` slots.
+
+    Columns are made, widened and filled in as the data demands.
+    """
+
+    def __init__(self, storage: Storage, label: str, may_grow: bool = True) -> None:
+        self.head = self.tail = self.size = 0
+        self.label = label
+        self.columns: dict[str, Column] = {}
+        self._storage, self._may_grow = storage, may_grow
+
+    def __len__(self) -> int:
+        return self.tail - self.head
+
+    @property
+    def nbytes(self) -> int:
+        spare = ring.slots(self.tail, self.head + self.size, self.size)
+        return sum(column.nbytes(len(self), spare) for column in self.columns.values())
+
+    def stage(self, data: Data, count: int, size: int) -> StagedRows:
+        """Check `count` rows, and make ready a ring of `size` slots. Nothing is changed."""
+        columns = self.columns if size == self.size else self._resized(size)
+        changed = () if columns.keys() == data.keys() else columns.keys() ^ data.keys()
+        if changed:
+            columns, data = self._reconcile(columns, data, count, size)
+        staged, values = columns, data
+        for name, column in columns.items():
+            given = data[name]
+            if type(given) is np.ndarray and (given.dtype, given.shape[1:]) == column.usual:
+                continue
+            if staged is columns:
+                staged, values = dict(columns), dict(data)
+            try:
+                if type(column) is ObjectColumn:
+                    values[name] = self._encoded(name, column, given)
+                else:
+                    live, make = ring.slots(self.head, self.tail, size), self._maker(name, size)
+                    staged[name], values[name] = column.admit(given, live, make)
+                staged[name].reserve(min(size, self.tail + count))
+            except ValueError as error:
+                raise self._refusal(name, error) from None
+        if changed and self.columns and (shown := sorted(n for n in changed if n[:1] != PRIVATE)):
+            self._storage.warn(
+                "columns",
+                f"{self.label}: not every batch has the columns {shown}. Rows without them "
+                "read as 1 for 'weights' and 'n_step', as {} for 'infos', and otherwise as zeros.",
+            )
+        return StagedRows(staged, values, count, size)
+
+    def commit(self, staged: StagedRows) -> None:
+        """Store staged rows at the tail."""
+        if staged.size != self.size:
+            for column in staged.columns.values():
+                column.settle()
+        self.columns, values, count, self.size = staged
+        if count:
+            first = self.tail % self.size
+            if first + count <= self.size:
+                run = slice(first, first + count)
+                for name, column in self.columns.items():
+                    column.put(run, values[name])
+            else:
+                for name, column in self.columns.items():
+                    _put(column, self.size, self.tail, values[name], count)
+            self.tail += count
+
+    def commit_at(self, staged: StagedRows, slots: list[int]) -> None:
+        """Store staged rows one by one, in a ring that is used as an array and never wraps."""
+        self.columns, values, count, self.size = staged
+        for row, slot in enumerate(slots):
+            run, own = (
+                slice(slot, slot + 1),
+                values if count == 1 else select(values, np.s_[row : row + 1]),
+            )
+            for name, column in self.columns.items():
+                column.put(run, own[name])
+            if slot >= self.tail:
+                self.tail = slot + 1
+
+    def shrink(self, size: int) -> None:
+        """Move the rows into a smaller ring."""
+        self._move(size, ring.moves(self.head, self.tail, self.size, size))
+
+    def compact(self, slots: Array, size: int) -> None:
+        """In a ring that is used as an array, keep only `slots`, which become the first ones."""
+        pairs = enumerate(slots.tolist())
+        self._move(size, [(slice(old, old + 1), slice(new, new + 1)) for new, old in pairs])
+        self.tail = len(slots)
+
+    def release(self) -> None:
+        """Give up all rows and columns."""
+        for column in self.columns.values():
+            column.release([])
+        self.columns, self.head, self.size = {}, self.tail, 0
+
+    def read(self, positions: Array, names: Iterable[str] | None = None) -> Data:
+        """A copy of the rows at `positions`, which must be held."""
+        slots = positions % self.size if self.tail > self.size else positions
+        if names is None:
+            return {name: column.take(slots) for name, column in self.columns.items()}
+        return {name: self.columns[name].take(slots) for name in names}
+
+    def array(self, name: str) -> Array:
+        """The ring itself of a plain column, for kernels. It lasts until the next commit."""
+        column = self.columns[name]
+        if not isinstance(column, ArrayColumn):
+            raise self._refusal(name, ValueError("is not an array"))
+        return column.array
+
+    def dump(self) -> Dump:
+        live = ring.slots(self.head, self.tail, self.size)
+        columns = {name: column.dump(live) for name, column in self.columns.items()}
+        return {"head": self.head, "tail": self.tail, "size": self.size, "columns": columns}
+
+    def restore(self, dump: Dump, head: int, size: int) -> None:
+        """Fill these new rows from a dump, keeping those from position `head` on."""
+        if not 0 <= dump["head"] <= head <= dump["tail"] <= head + size:
+            raise ValueError(f"{self.label}: the rows do not match the items")
+        self.head, self.tail, self.size = head, int(dump["tail"]), size
+        for name, node in dump["columns"].items():
+            try:
+                self.columns[name] = self._restored(node, dump["head"], self._maker(name, size))
+            except ValueError as error:
+                raise self._refusal(name, error) from None
+
+    def _restored(self, node: Dump, position: int, make: Maker) -> Column:
+        column: Column
+        if node["kind"] in ("dict", "tuple"):
+            members = {key: self._restored(child, position, make) for key, child in node["members"]}
+            return NestedColumn(members, node["kind"] == "tuple")
+        if node["kind"] == "frames":
+            if position + len(node["numbers"]) != self.tail:
+                raise ValueError("has the wrong number of rows")
+            return self._storage.restored_frames(node, self.size, position)
+        if node["kind"] == "objects":
+            column = ObjectColumn(tuple(node["shape"]))
+            batches: Iterable[Any] = object_streams.from_dump(node)
+        else:
+            values = node["values"]
+            column = new_column(np.empty((0, *values.shape[1:]), values.dtype), make)
+            if isinstance(column, ArrayColumn):
+                values.into(column.array, position)
+                position, batches = position + len(values), ()
+            else:
+                batches = (column.admit(chunk, [], make)[1] for chunk in values.chunks())
+        for batch in batches:
+            _put(column, self.size, position, batch, len(batch))
+            position += len(batch)
+        if position != self.tail:
+            raise ValueError("has the wrong number of rows")
+        return column
+
+    def _encoded(self, name: str, column: ObjectColumn, given: Any) -> list[bytes]:
+        """An env may put anything in its infos, and that should not end a run."""
+        try:
+            return column.encoded(given)
+        except object_codec.Uncopyable:
+            if name != "infos":
+                raise
+        return column.encoded(copyable_infos(given, self.label, self._storage.warn))
+
+    def _maker(self, name: str, size: int) -> Maker:
+        return lambda like: self._storage.column(name, size, like, self._may_grow)
+
+    def _refusal(self, name: str, error: Exception) -> ValueError:
+        return ValueError(f"{self.label}: column {name!r} {error}")
+
+    def _move(self, size: int, moves: Moves) -> None:
+        columns = {name: column.resized(size, moves) for name, column in self.columns.items()}
+        for column in self.columns.values():
+            column.release(moves)
+        self.columns, self.size = columns, size
+
+    def _resized(self, size: int) -> dict[str, Column]:
+        # Evicted rows that were not overwritten yet move too: a column may count on seeing
+        # each value that it was given overwritten.
+        moves = ring.moves(max(0, self.tail - self.size), self.tail, self.size, size)
+        return {name: column.resized(size, moves) for name, column in self.columns.items()}
+
+    def _reconcile(
+        self, columns: dict[str, Column], data: Data, count: int, size: int
+    ) -> tuple[dict[str, Column], Data]:
+        """Give `columns` and `data` the same names, with blanks where either lacks one."""
+        columns, data = dict(columns), dict(data)
+        missing = [name for name in columns if name not in data]
+        new = [name for name in data if name not in columns]
+        for name in missing:
+            if name in REQUIRED:
+                raise self._refusal(name, ValueError("is missing, but earlier rows have it"))
+            data[name] = blank(name, columns[name].take(NO_SLOTS), count)
+        for name in new:
+            try:
+                columns[name] = self._blank_column(name, data[name], size)
+            except ValueError as error:
+                raise self._refusal(name, error) from None
+        return columns, data
+
+    def _blank_column(self, name: str, like: Any, size: int) -> Column:
+        make = self._maker(name, size)
+        column = new_column(like, make)
+        width = sum(leaf[:1].nbytes for leaf in leaves(like))
+        for run in ring.chunks(ring.slots(self.head, self.tail, size), width):
+            column.put(run, column.admit(blank(name, like, run.stop - run.start), [], make)[1])
+        return column
+
+
+def copyable_infos(infos: Iterable[Any], label: str, warn: Warner) -> Array:
+    """`infos` less the entries that cannot be copied, which a warning names."""
+    dropped: list[Any] = []
+    kept = objects([object_codec.without_uncopyable(info, dropped) for info in infos])
+    if keys := list(dict.fromkeys(dropped)):
+        warn("infos", f"{label}: the infos under {keys} cannot be copied, and are left out.")
+    return kept
+
+
+def _put(column: Column, size: int, position: int, admitted: Any, count: int) -> None:
+    for run, source in ring.placements(position, count, size):
+        column.put(run, select(admitted, source))
+
+
+def _loose_rows(data: Data, count: int) -> Rows:
+    rows = Rows(Storage(), "an unfinished item")
+    rows.commit(rows.stage(data, count, count))
+    return rows
+
+
+def copy_data(data: Data, count: int) -> Data:
+    """A deep copy of rows that are in no table."""
+    return _loose_rows(data, count).read(np.arange(count))
+
+
+def dump_data(data: Data, count: int) -> Dump:
+    """A dump of rows that are in no table."""
+    return _loose_rows(data, count).dump()
+
+
+def restore_data(dump: Dump) -> tuple[Data, int]:
+    """The rows that `dump_data` was given, and their count."""
+    rows = Rows(Storage(), "an unfinished item")
+    rows.restore(dump, 0, dump["tail"])
+    return rows.read(np.arange(rows.tail)), rows.tail

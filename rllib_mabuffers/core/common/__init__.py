@@ -1,0 +1,1 @@
+"""Small tools that the rest of the core builds on."""

@@ -1,0 +1,74 @@
+"""Arithmetic of rings, which keep position `p` in slot ``p % size``."""
+
+from collections.abc import Iterator
+
+from .nests import Array
+
+SMALL = 64
+"""Rings of this many slots are not worth making smaller."""
+
+_CHUNK_BYTES = 1 << 20
+
+
+def slots(start: int, stop: int, size: int) -> list[slice]:
+    """The one or two runs of slots that hold positions `start` to `stop`."""
+    if start == stop:
+        return []
+    first = start % size
+    last = first + stop - start
+    if last <= size:
+        return [slice(first, last)]
+    return [slice(first, size), slice(0, last - size)]
+
+
+def placements(start: int, count: int, size: int) -> Iterator[tuple[slice, slice]]:
+    """(slots, source rows) for writing `count` rows from position `start` on.
+
+    Of more rows than the ring holds, the newest are placed.
+    """
+    done = max(0, count - size)
+    for run in slots(start + done, start + count, size):
+        length = run.stop - run.start
+        yield run, slice(done, done + length)
+        done += length
+
+
+def write(ring: Array, start: int, values: Array) -> None:
+    """Store `values` from position `start` on."""
+    for run, source in placements(start, len(values), len(ring)):
+        ring[run] = values[source]
+
+
+def moves(start: int, stop: int, old_size: int, new_size: int) -> list[tuple[slice, slice]]:
+    """(old slots, new slots) that carry positions `start` to `stop` into another ring."""
+    pairs = []
+    for run in slots(start, stop, old_size):
+        for target, part in placements(start, run.stop - run.start, new_size):
+            pairs.append((slice(run.start + part.start, run.start + part.stop), target))
+        start += run.stop - run.start
+    return pairs
+
+
+def chunks(runs: list[slice], row_bytes: int) -> Iterator[slice]:
+    """`runs` cut into pieces that fit the processor's cache."""
+    step = max(1, _CHUNK_BYTES // max(1, row_bytes))
+    for run in runs:
+        for start in range(run.start, run.stop, step):
+            yield slice(start, min(start + step, run.stop))
+
+
+def room(needed: int, expected: int, current: int, step: int = 8) -> int:
+    """The size for a ring that has outgrown `current` and may end up at `expected` rows.
+
+    A ring touches all its slots in time, so it should end close to its need. It gets there by
+    factors of `step`, so that an early guess does no harm and the last copy is small.
+    """
+    size = max(needed, expected, current + current // 16)
+    while size // step >= max(needed + needed // 8, SMALL):
+        size //= step
+    return size
+
+
+def smaller(held: int, size: int) -> int | None:
+    """A better size for a ring of which less than half is in use, or None."""
+    return max(SMALL, held + held // 4) if size > 2 * max(held, SMALL) else None

@@ -1,0 +1,1 @@
+"""How rows form items, which are stored and evicted as one."""

@@ -1,0 +1,63 @@
+"""One policy's share of a table."""
+
+import contextlib
+
+from ..columns.rows import Rows
+from ..common import ring
+from ..common.dumps import Dump
+from ..common.nests import Array
+from ..selection.selector import Selector
+from .spans import Lengths, Spans, expand
+
+
+class Group:
+    """Rows that share their columns, such as one policy's, and the items they belong to."""
+
+    def __init__(self, rows: Rows, spans: Spans, selector: Selector, clock: Spans) -> None:
+        self.rows = rows
+        self.spans = spans
+        self.selector = selector
+        """Draws single rows. Its ids are their positions."""
+        self._clock = clock
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows.nbytes + self.selector.nbytes
+
+    @property
+    def steps(self) -> int:
+        """The steps of the items in which it has rows."""
+        return steps_taken(self.spans, self._clock)
+
+    def locate(self, ids: Array) -> tuple[Array, Lengths]:
+        """The positions of the rows of items `ids`, and how many each has."""
+        if self.spans.one_each and self.spans.items == self._clock.items:
+            return ids, None
+        starts, lengths = self.spans.bounds(ids)
+        return expand(starts, lengths), lengths
+
+    def trim(self) -> None:
+        """Give memory and disk back, if most of the ring stands empty."""
+        if size := ring.smaller(len(self.rows), self.rows.size):
+            # With no room for a copy, the large ring stays.
+            with contextlib.suppress(ValueError, MemoryError):
+                self.spans.trim()
+                selector = self.selector.resized(size)
+                self.rows.shrink(size)
+                self.selector = selector
+
+    def dump(self, head: int, tail: int) -> Dump:
+        return {
+            "spans": self.spans.dump(head, tail),
+            "selector": self.selector.dump(),
+            "rows": self.rows.dump(),
+        }
+
+
+def steps_taken(spans: Spans, clock: Spans) -> int:
+    """The steps, by `clock`, of the items that have positions in `spans`."""
+    if clock.one_each:
+        return len(spans)
+    if len(spans) == len(clock):
+        return clock.tail - clock.start(clock.oldest)
+    return int(clock.bounds(spans.taking())[1].sum())

@@ -1,0 +1,208 @@
+"""Which run of positions belongs to which item."""
+
+import numpy as np
+
+from ..common.dumps import Dump, Stream
+from ..common.kernel import kernel
+from ..common.memory import allocate
+from ..common.nests import Array
+
+Lengths = Array | None
+"""How many positions each of some items takes. None means one each."""
+
+_ITEM, _START = range(2)
+_ONE_EACH = np.empty(0, np.int64)
+
+
+class Spans:
+    """Consecutive runs of positions for the items held. An item with no positions costs nothing.
+
+    While every item has taken exactly one position, an item's id is its position and nothing is
+    stored. After that there is an entry (id, first position) for each item that has positions,
+    and a last one (`items`, `tail`). Looking an item up is O(1) if no item has been skipped,
+    and otherwise a binary search.
+    """
+
+    def __init__(self, items: int = 0, tail: int = 0) -> None:
+        """Start with nothing held, after `items` items that took `tail` positions."""
+        self.oldest = items
+        """The first item that is held and has positions, or `items` if there is none."""
+        self.items = items
+        self.tail = tail
+        self.one_each = items == tail == 0
+        self._entries = np.array([[items, tail]], np.int64)
+        self._low = self._high = 0  # The entries in use, both ends included.
+
+    def __len__(self) -> int:
+        """The items held that have positions."""
+        return self.items - self.oldest if self.one_each else self._high - self._low
+
+    def start(self, item: int) -> int:
+        """The first position of the items from `item` on."""
+        if item >= self.items:
+            return self.tail
+        if self.one_each:
+            return item
+        return int(self._entries.item(_find(self._entries, self._low, self._high, item), _START))
+
+    def first_from(self, position: int) -> int:
+        """The first item held that starts at or after `position`, or `items` if none does."""
+        if self.one_each:
+            return max(self.oldest, min(position, self.items))
+        return _scan(self._entries, self._low, self._high, position)
+
+    def bounds(self, ids: Array) -> tuple[Array, Array]:
+        """Where each item starts, and how many positions it takes."""
+        if self.one_each:
+            return ids, (ids < self.items).astype(np.int64)
+        return _bounds(self._entries, self._low, self._high, ids)
+
+    def taking(self) -> Array:
+        """The ids of the items held that have positions."""
+        return self._held()[:-1, _ITEM].copy()
+
+    def reserve(self, first: int, count: int, lengths: Lengths) -> None:
+        """Make room for an `append` with these arguments. Nothing that can be seen is changed."""
+        if self.one_each:
+            if not self._stays_plain(first, lengths):
+                self._use(self._held(), count)
+        elif self._high + count >= len(self._entries):
+            self._use(self._held(), count)
+
+    def append(self, first: int, count: int, lengths: Lengths) -> None:
+        """Add `count` items with ids from `first` on. Any that were skipped take no positions."""
+        if self.one_each and self._stays_plain(first, lengths):
+            self.items = self.tail = first + count
+            return
+        given = _ONE_EACH if lengths is None else lengths
+        self._high, self.tail = _append(self._entries, self._high, first, count, given)
+        self.items, self.oldest = first + count, self._entries.item(self._low, _ITEM)
+        self.one_each = False
+
+    def evict(self, head: int) -> None:
+        """Forget the items before `head`."""
+        if self.one_each:
+            self.oldest = min(head, self.items)
+        else:
+            self._low = _find(self._entries, self._low, self._high, head)
+            self.oldest = self._entries.item(self._low, _ITEM)
+
+    def trim(self) -> None:
+        """Give back the memory of evicted items' entries."""
+        if not self.one_each:
+            self._use(self._held(), 0)
+
+    def dump(self, head: int, tail: int) -> Dump:
+        """The spans of items `head` to `tail`, in the shortest of three forms."""
+        if self.one_each and self.items == tail:
+            return {}
+        entries = self._held()
+        dump = {"starts": Stream.of(entries[:, _START])}
+        return (
+            dump if len(self) == tail - head else dump | {"items": Stream.of(entries[:-1, _ITEM])}
+        )
+
+    @classmethod
+    def restored(cls, dump: Dump, head: int, tail: int) -> "Spans":
+        """The spans that a dump has for the items `head` to `tail`."""
+        spans = cls()
+        spans.oldest, spans.items, spans.tail = head, tail, tail
+        if "starts" in dump:
+            ids = dump["items"] if "items" in dump else Stream.of(np.arange(head, tail))
+            ids = np.append(ids.expect(np.int64, len(ids)).read(), tail)
+            starts = dump["starts"].expect(np.int64, len(ids)).read()
+            lengths = np.diff(starts)
+            if starts[0] < 0 or (lengths < 0).any() or (np.diff(ids, prepend=head - 1) < 1).any():
+                raise ValueError("items overlap")
+            spans._use(np.column_stack([ids, starts])[np.append(lengths > 0, True)], 0)
+            spans.oldest, spans.tail = spans._entries.item(0, _ITEM), starts.item(-1)
+            spans.one_each = False
+        return spans
+
+    def _stays_plain(self, first: int, lengths: Lengths) -> bool:
+        return first == self.items and (lengths is None or _all_ones(lengths))
+
+    def _held(self) -> Array:
+        if self.one_each:
+            return np.arange(self.oldest, self.items + 1)[:, None].repeat(2, axis=1)
+        return self._entries[self._low : self._high + 1]
+
+    def _use(self, held: Array, room: int) -> None:
+        """Put `held` into a new array, with `room` for more entries and a quarter to spare."""
+        entries = allocate(((len(held) + room) * 5 // 4 + 64, 2), np.int64)
+        entries[: len(held)] = held
+        self._entries, self._low, self._high = entries, 0, len(held) - 1
+
+
+def positions_of(count: int, lengths: Lengths) -> int:
+    """How many positions the first `count` of some items take, which may be none of them."""
+    if count <= 0:
+        return 0
+    return count if lengths is None else int(lengths[:count].sum())
+
+
+@kernel
+def expand(starts: Array, lengths: Array) -> Array:
+    """Every position of the given runs, in order."""
+    positions = np.empty(lengths.sum(), np.int64)
+    done = 0
+    for i in range(len(starts)):
+        for offset in range(lengths[i]):
+            positions[done] = starts[i] + offset
+            done += 1
+    return positions
+
+
+@kernel
+def _find(entries: Array, low: int, high: int, item: int) -> int:
+    """The first entry whose id is at least `item`, or else the last one."""
+    # Ids rise by at least one an entry, so the entry is near both ends' guesses. Where no id
+    # has been skipped, the two guesses are the same.
+    first = min(high, max(low, high - (entries[high, _ITEM] - item)))
+    last = max(first, min(high, low + (item - entries[low, _ITEM])))
+    while first < last:
+        middle = (first + last) // 2
+        if entries[middle, _ITEM] < item:
+            first = middle + 1
+        else:
+            last = middle
+    return int(first)
+
+
+@kernel
+def _all_ones(lengths: Array) -> bool:
+    for length in lengths:  # noqa: SIM110
+        if length != 1:
+            return False
+    return True
+
+
+@kernel
+def _scan(entries: Array, low: int, high: int, position: int) -> int:
+    while low < high and entries[low, _START] < position:
+        low += 1
+    return int(entries[low, _ITEM])
+
+
+@kernel
+def _append(entries: Array, high: int, first: int, count: int, lengths: Array) -> tuple[int, int]:
+    position = entries[high, _START]
+    for i in range(count):
+        length = lengths[i] if len(lengths) else 1
+        if length:
+            entries[high, _ITEM], entries[high, _START] = first + i, position
+            position += length
+            high += 1
+    entries[high, _ITEM], entries[high, _START] = first + count, position
+    return high, position
+
+
+@kernel
+def _bounds(entries: Array, low: int, high: int, ids: Array) -> tuple[Array, Array]:
+    starts, lengths = np.empty_like(ids), np.zeros_like(ids)
+    for i in range(len(ids)):
+        entry = _find(entries, low, high, ids[i])
+        starts[i] = entries[entry, _START]
+        if entry < high and entries[entry, _ITEM] == ids[i]:
+            lengths[i] = entries[entry + 1, _START] - starts[i]
+    return starts, lengths

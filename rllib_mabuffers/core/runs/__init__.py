@@ -1,0 +1,1 @@
+"""How an agent's consecutive steps are linked into a run, and how runs are followed."""

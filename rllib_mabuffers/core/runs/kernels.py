@@ -1,0 +1,68 @@
+"""What is read around a drawn row of a run. Each costs O(rows read)."""
+
+import numpy as np
+
+from ..common.kernel import kernel, prefetch
+from ..common.nests import Array
+from .links import NEXT, PREVIOUS
+
+
+@kernel
+def n_step_returns(
+    links: Array, rewards: Array, starts: Array, horizons: Array, gamma: float
+) -> tuple[Array, Array, Array]:
+    """From each start: the discounted return, its steps, and the row after them (or -1).
+
+    A return is shorter than its horizon where the run has no more rows.
+    """
+    returns, steps = np.zeros(len(starts)), np.zeros(len(starts), np.int64)
+    after, discount = starts.copy(), 1.0
+    step, growing = 0, True
+    while growing:
+        growing = False
+        for i in range(len(starts)):
+            if after[i] >= 0 and step < horizons[i]:
+                growing |= step + 1 < horizons[i]
+                slot = after[i] % len(links)
+                returns[i] += discount * rewards[slot]
+                steps[i] += 1
+                after[i] = links[slot, NEXT]
+                prefetch(links, max(after[i], 0) % len(links) * links.shape[1])
+        step, discount = step + 1, discount * gamma
+    return returns, steps, after
+
+
+@kernel
+def sequences(
+    links: Array, head: int, drawn: Array, length: int, least: int, lookback: int
+) -> tuple[Array, Array]:
+    """For each drawn row, the positions of a sequence that starts there, and its steps.
+
+    A sequence that would have fewer than `least` steps starts earlier, if it can. Each grid
+    row has `lookback` earlier positions, then up to `length` steps, then the row after them.
+    -1 stands for no row. The grid is only as wide as its longest sequence needs.
+    """
+    size = len(links)
+    starts, lengths = drawn.copy(), np.zeros(len(drawn), np.int64)
+    for i in range(len(drawn)):
+        start = position = drawn[i]
+        while position >= 0 and lengths[i] < length:
+            position = links[position % size, NEXT]
+            lengths[i] += 1
+        while lengths[i] < least and links[start % size, PREVIOUS] >= head:
+            start = links[start % size, PREVIOUS]
+            lengths[i] += 1
+        starts[i] = start
+    grid = np.full((len(drawn), lookback + (lengths.max() if len(drawn) else 0) + 1), -1, np.int64)
+    for i, start in enumerate(starts):
+        position = start
+        for column in range(lookback, lookback + lengths[i] + 1):
+            grid[i, column] = position
+            position = links[max(position, 0) % size, NEXT]
+        position = start
+        for column in range(lookback - 1, -1, -1):
+            position = links[position % size, PREVIOUS]
+            if position < head:
+                break
+            grid[i, column] = position
+    return grid, lengths

@@ -1,0 +1,195 @@
+"""Rows linked into trajectories, so that each observation is stored once.
+
+A *run* is one agent's consecutive steps. Its rows may lie anywhere in a group, among other
+runs' rows, and each links to the next and the previous. What follows a run's newest row (its
+last observation, and how it ended) has a slot in `Runs.ends` for as long as a row is held.
+"""
+
+import contextlib
+from typing import NamedTuple
+
+import numpy as np
+
+from ..columns.column import NO_SLOTS
+from ..columns.factory import Storage
+from ..columns.rows import Rows, StagedRows
+from ..common import ring
+from ..common.dumps import Dump, Stream
+from ..common.kernel import kernel
+from ..common.nests import PRIVATE, Array, Data
+from .owners import ROWS_ADDED, ROWS_EVICTED, RUNS_ADDED, RUNS_EVICTED, RUNS_HELD
+
+LINKS = PRIVATE + "links"
+"""A row's neighbours (-1 for none), its run's slot, its step in the run's episode, its item."""
+NEXT, PREVIOUS, RUN, T, ITEM = range(5)
+
+ABOUT = PRIVATE + "about"
+"""A run's newest row (-1 for a free slot), its owner's number, and two of the front's choosing."""
+LAST, OWNER, EPISODE, ENDING = range(4)
+
+
+class StagedRuns(NamedTuple):
+    ends: StagedRows
+    slots: list[int]
+    opened: int
+    new_rows: Array
+
+
+class Runs:
+    """The runs of one group of a table."""
+
+    def __init__(self, storage: Storage, label: str) -> None:
+        self.ends = Rows(storage, label)
+        self._free: list[int] = []
+
+    def __len__(self) -> int:
+        return self.ends.tail - len(self._free)
+
+    def vacant(self, index: int) -> int:
+        """The slot that the `index`-th next run will get."""
+        if index < len(self._free):
+            return self._free[-1 - index]
+        return self.ends.tail + index - len(self._free)
+
+    def last(self, slot: int) -> int:
+        """The position of a run's newest row."""
+        return int(self.ends.array(ABOUT).item(slot, LAST))
+
+    def describe(self, slot: int, rows: Rows) -> tuple[int, int, int, int] | None:
+        """The owner, episode, next step and newest item of the run in `slot`, if there is one."""
+        if not (0 <= slot < self.ends.tail and rows.head <= self.last(slot) < rows.tail):
+            return None
+        about, links = self.ends.array(ABOUT)[slot], rows.array(LINKS)[self.last(slot) % rows.size]
+        return about.item(OWNER), about.item(EPISODE), links.item(T) + 1, links.item(ITEM)
+
+    def stage(self, ends: Data, slots: list[int], opened: int, new_rows: Array) -> StagedRuns:
+        """Check the `ends` of the runs in `slots`, of which `opened` are new.
+
+        `new_rows` is the run of each row that the table is about to store.
+        """
+        size = self.ends.size if max(slots) < self.ends.size else 2 * max(slots) + 2
+        return StagedRuns(self.ends.stage(ends, len(slots), size), slots, opened, new_rows)
+
+    def leaving(self, rows: Rows, head: int) -> Array:
+        """The run of each held row before `head`. Ask before the table commits."""
+        return _runs_of(rows.array(LINKS), rows.head, min(head, rows.tail))
+
+    def commit(
+        self, rows: Rows, staged: StagedRuns | None, leaving: Array, counts: Array
+    ) -> list[int]:
+        """After the table has committed: link its new rows, and free the runs that are gone.
+
+        `counts` are those of `Owners`. Returns the owners of the runs that were freed.
+        """
+        new_rows = NO_SLOTS
+        if staged is not None:
+            self.ends.commit_at(staged.ends, staged.slots)
+            if staged.opened:
+                del self._free[-staged.opened :]
+            new_rows = staged.new_rows
+        links, about = rows.array(LINKS), self.ends.array(ABOUT)
+        old, new = _relink(links, about, counts, new_rows, leaving, rows.head, rows.tail)
+        if not (freed := old.tolist() + new.tolist()):
+            return []
+        self._free += freed
+        return list(about[freed, OWNER].tolist())
+
+    def trim(self, rows: Rows) -> Array | None:
+        """If most slots are free, move the runs into fewer. Returns each old slot's new one."""
+        if size := ring.smaller(len(self), self.ends.tail):
+            with contextlib.suppress(ValueError, MemoryError):  # Then the slots stay as they are.
+                live, new_slots = self._live(), np.zeros(self.ends.tail, np.int64)
+                new_slots[live] = np.arange(len(live))
+                self.ends.compact(live, size)
+                self._free = []
+                _renumber(rows.array(LINKS), rows.head, rows.tail, new_slots)
+                return new_slots
+        return None
+
+    def owners(self) -> Array:
+        """The owner of each run."""
+        return self.ends.array(ABOUT)[:, OWNER].take(self._live())
+
+    def dump(self) -> Dump:
+        return {"ends": self.ends.dump(), "free": Stream.of(np.array(self._free, np.int64))}
+
+    def restore(self, dump: Dump, rows: Rows, owners: int) -> None:
+        """Fill these new runs from a dump, for `rows` that may have lost their oldest."""
+        self.ends.restore(dump["ends"], 0, dump["ends"]["size"])
+        self._free = dump["free"].read().tolist()
+        links, about = rows.array(LINKS), self.ends.array(ABOUT)[: self.ends.tail]
+        shapes = [(a.dtype, a.shape[1:]) for a in (links, about)]
+        if shapes != [(np.dtype(np.int64), (width,)) for width in (5, 4)]:
+            raise ValueError("the runs' links are malformed")
+        for values, limit in [
+            (_runs_of(links, rows.head, rows.tail), len(about)),
+            (np.array(self._free, np.int64), len(about)),
+            (about[:, OWNER], owners),
+        ]:
+            if len(values) and not 0 <= values.min() <= values.max() < limit:
+                raise ValueError("the runs do not match the rows")
+        gone = np.flatnonzero((about[:, LAST] >= 0) & (about[:, LAST] < rows.head))
+        about[gone, LAST] = -1
+        self._free += gone.tolist()
+
+    def _live(self) -> Array:
+        return np.flatnonzero(self.ends.array(ABOUT)[: self.ends.tail, LAST] >= 0)
+
+
+@kernel
+def unlinked(run: int, t: int, items: Array) -> Array:
+    """The `LINKS` column for a run's next rows, from step `t` on. `Runs.commit` links them."""
+    links = np.full((len(items), 5), -1, np.int64)
+    for i in range(len(items)):
+        links[i, RUN], links[i, T], links[i, ITEM] = run, t + i, items[i]
+    return links
+
+
+@kernel
+def _runs_of(links: Array, start: int, stop: int) -> Array:
+    runs = np.empty(max(0, stop - start), np.int64)
+    for i in range(len(runs)):
+        runs[i] = links[(start + i) % len(links), RUN]
+    return runs
+
+
+@kernel
+def _renumber(links: Array, start: int, stop: int, new_slots: Array) -> None:
+    for position in range(start, stop):
+        links[position % len(links), RUN] = new_slots[links[position % len(links), RUN]]
+
+
+@kernel
+def _relink(
+    links: Array, about: Array, counts: Array,
+    new_rows: Array, leaving: Array, head: int, tail: int,
+) -> tuple[Array, Array]:  # fmt: skip
+    size, first = len(links), tail - len(new_rows)
+    for i in range(len(new_rows)):
+        position, before = first + i, about[new_rows[i], LAST]
+        if position >= head:
+            links[position % size, NEXT], links[position % size, PREVIOUS] = -1, before
+        if before >= head:
+            links[before % size, NEXT] = position
+        about[new_rows[i], LAST], owner = position, about[new_rows[i], OWNER]
+        counts[owner, ROWS_ADDED] += 1
+        counts[owner, RUNS_ADDED] += before < 0
+        counts[owner, RUNS_HELD] += before < 0
+    return _evict(about, counts, leaving, head), _evict(
+        about, counts, new_rows[: max(0, head - first)], head
+    )
+
+
+@kernel
+def _evict(about: Array, counts: Array, gone: Array, head: int) -> Array:
+    """Count the evicted rows of the runs `gone`, which is used up. Returns the runs freed."""
+    freed = 0
+    for i in range(len(gone)):
+        run, owner = gone[i], about[gone[i], OWNER]
+        counts[owner, ROWS_EVICTED] += 1
+        if 0 <= about[run, LAST] < head:
+            counts[owner, RUNS_EVICTED] += 1
+            counts[owner, RUNS_HELD] -= 1
+            about[run, LAST], gone[freed] = -1, run
+            freed += 1
+    return gone[:freed]

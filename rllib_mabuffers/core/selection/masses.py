@@ -1,0 +1,121 @@
+"""The inner loops of drawing, admitting and updating items. An item's mass is p ** alpha."""
+
+import numpy as np
+
+from ..common.kernel import kernel, prefetch
+from ..common.nests import Array
+from . import tree
+
+_LEAST_PRIORITY = 1e-12  # Keeps an item drawable where eps is 0.
+_LEAST_MASS, MOST_MASS = 1e-140, 1e140  # Sums and ratios of masses stay finite.
+_BLOCK = 4096  # Items whose part of the tree is refreshed at a time.
+
+
+@kernel
+def combined_error(most: float, mean: float) -> float:
+    """One error for an item that has several: 0.9 times their maximum and 0.1 times their mean."""
+    return most - 0.1 * (most - mean)
+
+
+@kernel
+def _mass(priority: float, alpha: float) -> float:
+    return float(min(max(priority**alpha, _LEAST_MASS), MOST_MASS))
+
+
+@kernel
+def mean_age(ids: Array, tail: int) -> float:
+    return float(tail - 1 - ids.sum() / len(ids)) if len(ids) else 0.0
+
+
+@kernel
+def draw_evenly(uniforms: Array, head: int, tail: int) -> tuple[Array, Array, float]:
+    ids = np.empty(len(uniforms), np.int64)
+    for i in range(len(ids)):
+        ids[i] = min(head + int(uniforms[i] * (tail - head)), tail - 1)
+    return ids, np.ones(len(ids)), mean_age(ids, tail)
+
+
+@kernel
+def draw(
+    nodes: Array, levels: Array, uniforms: Array, head: int, tail: int, size: int
+) -> tuple[Array, Array, float]:
+    ids = tree.descend(nodes, levels, uniforms)
+    least, oldest = tree.smallest(nodes, levels), head % size
+    ratios = np.empty(len(ids))
+    for i in range(len(ids)):
+        slot = ids[i]
+        ratios[i] = least / nodes[slot]
+        ids[i] = head + slot - oldest + (size if slot < oldest else 0)
+    return ids, ratios, mean_age(ids, tail)
+
+
+@kernel
+def advance(
+    nodes: Array, levels: Array, priorities: Array, given: Array,
+    old_head: int, old_tail: int, head: int, tail: int,
+    alpha: float, floor: float, default: float,
+) -> None:  # fmt: skip
+    size = len(priorities)
+    # Slots that new items take over need no clearing, but some new items may never be held.
+    taken_over = tail - size if head <= old_tail else old_head
+    cleared = range(max(old_head, taken_over), min(head, old_tail))
+    admitted = range(max(old_tail, head), tail)
+    changed = np.empty(min(len(cleared) + len(admitted), _BLOCK), np.int64)
+    count = 0
+    for item in cleared:
+        changed[count] = item % size
+        nodes[changed[count]] = 0.0
+        count += 1
+        if count == _BLOCK:
+            tree.refresh(nodes, levels, changed)
+            count = 0
+    last, mass = -1.0, 0.0
+    slot = admitted.start % size - 1
+    for item in admitted:
+        priority = given[item - old_tail] if len(given) else np.nan
+        priority = default if np.isnan(priority) else max(priority, floor, _LEAST_PRIORITY)
+        if priority != last:
+            last, mass = priority, _mass(priority, alpha)
+        changed[count] = slot = slot + 1 if slot + 1 < size else 0
+        priorities[slot], nodes[slot] = priority, mass
+        count += 1
+        if count == _BLOCK:
+            tree.refresh(nodes, levels, changed)
+            count = 0
+    tree.refresh(nodes, levels, changed[:count])
+
+
+@kernel
+def update(
+    nodes: Array, levels: Array, priorities: Array, ids: Array, errors: Array,
+    head: int, alpha: float, eps: float,
+) -> tuple[int, float]:  # fmt: skip
+    size = len(priorities)
+    slots, oldest = np.empty(len(ids), np.int64), head % size
+    for i in range(len(ids)):
+        slot = oldest + max(ids[i] - head, 0)
+        slots[i] = slot - size if slot >= size else slot
+        prefetch(priorities, slots[i])
+        tree.prefetch_above(nodes, levels, slots[i])
+    # Gather each item's errors. Meanwhile its priority holds -1 - (its row in `tally`).
+    tally = np.zeros((len(ids), 3))
+    items = dropped = 0
+    for i in range(len(ids)):
+        if ids[i] < head:
+            dropped += 1
+            continue
+        slot, error = slots[i], abs(errors[i])
+        if priorities[slot] >= 0.0:
+            priorities[slot], slots[items] = -1.0 - items, slot
+            items += 1
+        row = int(-1.0 - priorities[slot])
+        tally[row, 0] = max(tally[row, 0], error)
+        tally[row, 2] += 1.0
+        tally[row, 1] += (error - tally[row, 1]) / tally[row, 2]
+    largest = 0.0
+    for row in range(items):
+        priority = max(combined_error(tally[row, 0], tally[row, 1]) + eps, _LEAST_PRIORITY)
+        priorities[slots[row]], nodes[slots[row]] = priority, _mass(priority, alpha)
+        largest = max(largest, priority)
+    tree.refresh(nodes, levels, slots[:items])
+    return dropped, largest

@@ -1,0 +1,168 @@
+"""Errors for shared items, which policies may report one after another."""
+
+from collections.abc import Hashable, Mapping
+
+import numpy as np
+
+from ..common.dumps import Dump, Stream
+from ..common.kernel import kernel
+from ..common.nests import Array
+from .masses import combined_error
+from .selector import Selector
+
+PATIENCE = 16
+"""Errors are kept for so many samples, to be combined with those of other policies."""
+
+# Both kinds of record are rows of floats, sorted by item id, and say when they were last used:
+# after which sample, and in which call of `apply`.
+_ID, _SAMPLE, _CALL = range(3)
+# An item's record has two tallies: of the errors since the latest sample, and of earlier ones.
+_RECENT, _EARLIER = 3, 7
+_FIRST_CALL, _MOST, _MEAN, _COUNT = range(4)
+_POLICY_WIDTH, _ITEM_WIDTH = 3, 11
+
+
+class Reports:
+    """Combines the errors that different policies report on one item, in time linear in them.
+
+    Nothing says which sample an error belongs to, and a learner may be several samples behind.
+    So errors on an item are combined until a policy reports on it a second time. That outdates
+    the policy's first report, and with it the others that are as old.
+    """
+
+    def __init__(self) -> None:
+        self.samples = 0
+        """How many have been drawn. The buffer counts them here."""
+        self._calls = 0
+        self._items = np.empty((0, _ITEM_WIDTH))
+        self._policies: dict[Hashable, Array] = {}
+        """For each policy, the items that it has reported on. The policy idle longest is first."""
+
+    def apply(self, selector: Selector, updates: Mapping[Hashable, tuple[Array, Array]]) -> None:
+        """Update the items in `updates` from all the errors on them that still count."""
+        if updates:
+            selector.update(*self._record(updates))
+
+    def dump(self) -> Dump:
+        return {
+            "counts": [self.samples, self._calls],
+            "items": Stream.of(self._items),
+            "policies": [{"key": k, "items": Stream.of(v)} for k, v in self._policies.items()],
+        }
+
+    @classmethod
+    def restored(cls, dump: Dump | list[Dump], issued: int) -> "Reports":
+        """The reports in a dump, on items with ids below `issued`."""
+        reports = cls()
+        if isinstance(dump, list):  # Format 1 has each policy's errors since the latest sample.
+            items = Selector()
+            items.advance(0, issued)
+            for node in dump:
+                checked = items.check_update(node["ids"].read(), node["errors"].read())
+                reports._record({node["key"]: checked})
+            return reports
+        reports.samples, reports._calls = map(int, dump["counts"])
+        reports._items = _checked(dump["items"], _ITEM_WIDTH)
+        for node in dump["policies"]:
+            reports._policies[node["key"]] = _checked(node["items"], _POLICY_WIDTH)
+        return reports
+
+    def _record(self, updates: Mapping[Hashable, tuple[Array, Array]]) -> tuple[Array, Array]:
+        """Note the errors. Returns their ids, and for each its item's combined error."""
+        self._calls += 1
+        now = self.samples, self._calls
+        ids, errors = map(np.concatenate, zip(*updates.values(), strict=True))
+        self._items, places = _merged(self._items, ids, ids.argsort(), self.samples)
+        previous_calls = []
+        for policy, (own, _) in updates.items():
+            records = self._policies.pop(policy, np.empty((0, _POLICY_WIDTH)))
+            self._policies[policy], own_places = _merged(records, own, own.argsort(), self.samples)
+            previous_calls.append(_stamp(self._policies[policy], own_places, *now))
+        for idle in self._idle():
+            del self._policies[idle]
+        return ids, _combine(self._items, places, np.concatenate(previous_calls), errors, *now)
+
+    def _idle(self) -> list[Hashable]:
+        idle = []
+        for policy, records in self._policies.items():
+            if records[:, _SAMPLE].max(initial=-np.inf) >= self.samples - PATIENCE:
+                break
+            idle.append(policy)
+        return idle
+
+
+def _checked(stream: Stream, width: int) -> Array:
+    records = stream.read()
+    well_formed = records.dtype == np.float64 and records.shape[1:] == (width,)
+    if not (well_formed and np.isfinite(records).all() and records.min(initial=0) >= 0):
+        raise ValueError("the pending errors are malformed")
+    return records
+
+
+@kernel
+def _merged(records: Array, ids: Array, order: Array, sample: int) -> tuple[Array, Array]:
+    """The records that are still fresh, with blank ones for new `ids`; and where each id is."""
+    merged, places = np.zeros((len(records) + len(ids), records.shape[1])), np.empty_like(ids)
+    size = old = new = 0
+    while old < len(records) or new < len(ids):
+        if new == len(ids) or (old < len(records) and records[old, _ID] <= ids[order[new]]):
+            if records[old, _SAMPLE] >= sample - PATIENCE:
+                for field in range(records.shape[1]):
+                    merged[size, field] = records[old, field]
+                size += 1
+            old += 1
+        else:
+            if not size or merged[size - 1, _ID] != ids[order[new]]:
+                merged[size, _ID] = ids[order[new]]
+                size += 1
+            places[order[new]] = size - 1
+            new += 1
+    return merged[:size], places
+
+
+@kernel
+def _stamp(records: Array, places: Array, sample: int, call: int) -> Array:
+    """Mark records as used now. Returns the call in which each was used before, or 0."""
+    before = np.empty(len(places))
+    for i in range(len(places)):
+        before[i] = records[places[i], _CALL]
+    for place in places:
+        records[place, _SAMPLE], records[place, _CALL] = sample, call
+    return before
+
+
+@kernel
+def _add(tally: Array, first_call: float, most: float, mean: float, count: float) -> None:
+    if count:
+        if not tally[_COUNT]:
+            tally[_FIRST_CALL] = first_call
+        tally[_MOST] = max(tally[_MOST], most)
+        tally[_COUNT] += count
+        tally[_MEAN] += (mean - tally[_MEAN]) / (tally[_COUNT] / count)
+
+
+@kernel
+def _combine(
+    items: Array, places: Array, previous_calls: Array, errors: Array, sample: int, call: int
+) -> Array:
+    for i in range(len(places)):
+        record = items[places[i]]
+        recent, earlier = record[_RECENT:_EARLIER], record[_EARLIER:]
+        if record[_SAMPLE] != sample:
+            _add(earlier, recent[_FIRST_CALL], recent[_MOST], recent[_MEAN], recent[_COUNT])
+            recent[:] = 0.0
+        record[_SAMPLE], record[_CALL] = sample, call
+        if 0 < recent[_FIRST_CALL] <= previous_calls[i]:
+            record[_RECENT:] = 0.0
+        elif 0 < earlier[_FIRST_CALL] <= previous_calls[i]:
+            earlier[:] = 0.0
+    for i in range(len(places)):
+        _add(items[places[i], _RECENT:_EARLIER], call, abs(errors[i]), abs(errors[i]), 1.0)
+    combined, both = np.empty(len(places)), np.empty(_EARLIER - _RECENT)
+    for i in range(len(places)):
+        recent, earlier = items[places[i], _RECENT:_EARLIER], items[places[i], _EARLIER:]
+        for field in range(len(both)):
+            both[field] = earlier[field]
+        _add(both, recent[_FIRST_CALL], recent[_MOST], recent[_MEAN], recent[_COUNT])
+        combined[i] = combined_error(both[_MOST], both[_MEAN])
+    return combined

@@ -1,0 +1,300 @@
+"""Which items are held, and which of them a draw picks: evenly, or by priority."""
+
+import copy
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..common import ring
+from ..common.dumps import Dump, Stream
+from ..common.kernel import kernel
+from ..common.memory import allocate
+from ..common.nests import Array, as_array
+from . import masses, tree
+
+_INT64, _FLOAT64 = np.dtype(np.int64), np.dtype(np.float64)
+_NO_PRIORITIES = np.empty(0)
+
+
+class Ranking(NamedTuple):
+    """P(i) = p_i ** alpha / sum, where an update sets p = |error| + eps."""
+
+    alpha: float
+    eps: float
+
+
+class Selector:
+    """The items with ids `head` to `tail`, all equally likely."""
+
+    def __init__(self) -> None:
+        self.head = self.tail = 0
+        self.dropped_updates = 0
+        self.sample_age = 0.0
+        """How many items were newer than those of the latest draw, on average."""
+
+    def __len__(self) -> int:
+        return self.tail - self.head
+
+    @property
+    def nbytes(self) -> int:
+        return 0
+
+    def resized(self, size: int) -> "Selector":
+        """This selector, or a copy, with room for `size` items: no fewer than are held."""
+        return self
+
+    def watch(self, largest: float) -> None:
+        """Warn if a priority that is about to be set is past the range that draws tell apart."""
+
+    def advance(
+        self, head: int, tail: int, priorities: Array | None = None, floor: float | None = None
+    ) -> None:
+        """Evict the items before `head`, and admit those up to `tail`.
+
+        `priorities` has one entry for each new item. NaN or None mean the largest so far.
+        They are raised to `floor`, which is the ranking's eps by default.
+        """
+        self.head, self.tail = head, tail
+
+    def draw(self, rng: np.random.Generator, count: int, beta: float) -> tuple[Array, Array]:
+        """`count` independent draws: the ids, and their importance weights."""
+        ids, weights, self.sample_age = masses.draw_evenly(rng.random(count), self.head, self.tail)
+        return ids, weights
+
+    def draw_among(
+        self, ids: Array, rng: np.random.Generator, count: int, beta: float
+    ) -> tuple[Array, Array]:
+        """As `draw`, from the held items `ids` alone. O(len(ids))."""
+        own = self._masses(ids)
+        chosen = rng.choice(len(ids), count, p=own / own.sum())
+        self.sample_age = masses.mean_age(ids[chosen], self.tail)
+        return ids[chosen], (self.mass()[1] / own[chosen]) ** beta
+
+    def update(self, ids: Array, errors: Array, eps: float | None = None) -> None:
+        """Set priorities from what `check_update` returned. `eps` overrides the ranking's."""
+
+    def priorities(self) -> Array:
+        """The priorities before the exponent, oldest first."""
+        return np.ones(len(self))
+
+    def mass(self) -> tuple[float, float]:
+        """The sum and the minimum of p ** alpha, by which shards are weighed together."""
+        return float(len(self)), 1.0
+
+    def health(self, debug: bool) -> dict[str, float]:
+        """Figures for monitoring. With `debug`, also those that take O(items)."""
+        figures = {"mean_sample_age": self.sample_age, "dropped_updates": self.dropped_updates}
+        if debug and len(self):
+            held = self.priorities()
+            spread = {"min": held.min(), "mean": held.mean(), "max": held.max(), "std": held.std()}
+            figures |= {f"priority_{name}": float(value) for name, value in spread.items()}
+        return figures
+
+    def check_update(
+        self, ids: Any, errors: Any, counted: Callable[[Array], Any] | None = None
+    ) -> tuple[Array, Array]:
+        """Ids and errors as new flat arrays of one length. An id may have a row of errors.
+
+        `counted` maps the flat ids to an index of the errors that are not to be ignored.
+        """
+        try:
+            ids, errors = (
+                (ids if type(ids) is np.ndarray else as_array(ids)),
+                np.array(errors if type(errors) is np.ndarray else as_array(errors), _FLOAT64),
+            )
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise ValueError(f"expected arrays of batch_indexes and errors ({error})") from None
+        if ids.dtype != _INT64:
+            if ids.dtype.kind not in "iuf" or not np.all(ids % 1 == 0):
+                raise ValueError(f"batch_indexes must be whole numbers, got {ids.dtype}")
+            if ids.dtype.kind == "f" and np.any(abs(ids) >= 2.0 ** (np.finfo(ids.dtype).nmant + 1)):
+                raise ValueError(
+                    f"batch_indexes this large have been rounded as {ids.dtype}; keep them as int64"
+                )
+            ids = ids.astype(np.int64)
+        if ids.ndim != 1 or ids.shape != errors.shape:
+            if errors.ndim > 1 and ids.shape == errors.shape[:1]:
+                ids = ids.repeat(errors[:1].size)
+            if ids.size != errors.size:
+                raise ValueError(f"got {errors.size} errors for {ids.size} batch_indexes")
+            errors = errors.ravel()
+        ids = ids.flatten()
+        if counted is not None:
+            index = counted(ids)
+            ids, errors = ids[index], errors[index]
+        bad, largest = _first_bad(ids, errors, self.tail)
+        if bad >= 0 and not np.isfinite(errors[bad]):
+            raise ValueError(f"errors must be finite, got {errors[bad]} at index {bad}")
+        if bad >= 0:
+            raise ValueError(f"batch_indexes must be ids below {self.tail}, got {ids[bad]}")
+        self.watch(largest)
+        return ids, errors
+
+    def dump(self) -> Dump:
+        return {"head": self.head, "tail": self.tail, "dropped_updates": self.dropped_updates}
+
+    def restore(self, dump: Dump, head: int) -> None:
+        """Fill this new selector from a dump, keeping the items from `head` on."""
+        self.head = self.tail = head
+        self.dropped_updates = int(dump["dropped_updates"])
+        self._restore_items(dump)
+
+    def _masses(self, ids: Array) -> Array:
+        return np.ones(len(ids))
+
+    def _restore_items(self, dump: Dump) -> None:
+        self.advance(self.head, int(dump["tail"]))
+
+
+class PrioritySelector(Selector):
+    """Items drawn in proportion to p ** alpha. Each operation is O(log size) an item."""
+
+    def __init__(self, ranking: Ranking) -> None:
+        super().__init__()
+        self.largest = 1.0
+        self._alpha, self._eps = ranking
+        self._highest = masses.MOST_MASS ** (1 / max(self._alpha, 0.5))
+        self._priorities = np.zeros(0)
+        self._nodes, self._levels = tree.new_tree(0)
+
+    @property
+    def nbytes(self) -> int:
+        return priority_bytes(len(self))
+
+    def resized(self, size: int) -> Selector:
+        if size == len(self._priorities):
+            return self
+        other = copy.copy(self)
+        other._priorities, other.tail = allocate((size,), np.float64), self.head
+        other._nodes, other._levels = tree.new_tree(size)
+        if len(self):
+            other.advance(self.head, self.tail, self.priorities(), 0.0)
+        return other
+
+    def advance(
+        self, head: int, tail: int, priorities: Array | None = None, floor: float | None = None
+    ) -> None:
+        masses.advance(
+            self._nodes, self._levels, self._priorities,
+            _NO_PRIORITIES if priorities is None else priorities, self.head, self.tail, head, tail,
+            self._alpha, self._eps if floor is None else floor, self.largest,
+        )  # fmt: skip
+        self.head, self.tail = head, tail
+
+    def draw(self, rng: np.random.Generator, count: int, beta: float) -> tuple[Array, Array]:
+        ids, ratios, self.sample_age = masses.draw(
+            self._nodes,
+            self._levels,
+            rng.random(count),
+            self.head,
+            self.tail,
+            self._priorities.size,
+        )
+        ratios **= beta  # NumPy's power is vectorised, and a kernel's is not.
+        return ids, ratios
+
+    def update(self, ids: Array, errors: Array, eps: float | None = None) -> None:
+        if not len(self):  # There may be no room at all, as after `resized(0)`.
+            self.dropped_updates += len(ids)
+            return
+        dropped, largest = masses.update(
+            self._nodes, self._levels, self._priorities, ids, errors,
+            self.head, self._alpha, self._eps if eps is None else eps,
+        )  # fmt: skip
+        self.dropped_updates += dropped
+        if largest > self.largest:
+            self.largest = largest
+
+    def watch(self, largest: float) -> None:
+        if largest > self._highest and self._alpha * np.log(largest) > np.log(masses.MOST_MASS):
+            warnings.warn(
+                f"A priority is past the limit, p ** alpha = {masses.MOST_MASS:g}. All that are "
+                "past it are drawn equally often. Has training diverged?",
+                stacklevel=1,  # From one place and with one text, so that Python shows it once.
+            )
+
+    def priorities(self) -> Array:
+        return self._stream().read()
+
+    def mass(self) -> tuple[float, float]:
+        return tree.total(self._nodes, self._levels), tree.smallest(self._nodes, self._levels)
+
+    def dump(self) -> Dump:
+        return super().dump() | {"largest": self.largest, "priorities": self._stream()}
+
+    def _masses(self, ids: Array) -> Array:
+        return self._nodes.take(ids % len(self._priorities))
+
+    def _stream(self) -> Stream:
+        return Stream.of(self._priorities, ring.slots(self.head, self.tail, len(self._priorities)))
+
+    def _restore_items(self, dump: Dump) -> None:
+        if "priorities" not in dump:
+            super()._restore_items(dump)
+            return
+        self.largest = float(check_priorities([dump["largest"]], "the largest priority")[0])
+        end = dump["head"]
+        for chunk in dump["priorities"].expect(np.float64, dump["tail"] - end).chunks():
+            end += len(chunk)
+            if end > self.tail:
+                kept = check_priorities(chunk[self.tail - end :], "priorities")
+                self.advance(self.head, end, kept, 0.0)
+
+
+def priority_bytes(items: int) -> int:
+    """What the priorities of so many items take, with their tree."""
+    return items * 8 + items * 72 // 7
+
+
+def new_selector(ranking: Ranking | None) -> Selector:
+    """A selector that draws by `ranking`, or evenly if there is none."""
+    return Selector() if ranking is None else PrioritySelector(ranking)
+
+
+def check_priorities(values: Any, name: str) -> Array:
+    """`values` as a new flat array, refused unless they are finite and not negative."""
+    try:
+        priorities = np.array(as_array(values), np.float64).ravel()
+    except (TypeError, ValueError):
+        raise ValueError(f"{name} must be numbers, got {values!r}") from None
+    if (bad := _first_unfit(priorities)) >= 0:
+        raise ValueError(f"{name} must be finite and not negative, got {priorities[bad]}")
+    return priorities
+
+
+def informative(weights: Any) -> Array | None:
+    """A `weights` column as priorities, unless it is RLlib's placeholder of all ones."""
+    return check_priorities(weights, "column 'weights'") if np.count_nonzero(weights != 1) else None
+
+
+def mean_priorities(number: int, parts: Iterable[tuple[Array | None, Array | None]]) -> Array:
+    """The mean for each of `number` items over (row priorities, rows an item); NaN for none."""
+    sums, counts = np.zeros((2, number))
+    for priorities, lengths in parts:
+        if priorities is not None:
+            rows = np.ones(number, np.int64) if lengths is None else lengths
+            sums += np.bincount(np.arange(number).repeat(rows), priorities, number)
+            counts += rows
+    means: Array = np.divide(sums, counts, out=np.full(number, np.nan), where=counts > 0)
+    return means
+
+
+@kernel
+def _first_unfit(priorities: Array) -> int:
+    for i in range(len(priorities)):
+        if not 0.0 <= priorities[i] < np.inf:
+            return i
+    return -1
+
+
+@kernel
+def _first_bad(ids: Array, errors: Array, tail: int) -> tuple[int, float]:
+    """The index of the first update that cannot be made, or -1; and the largest error."""
+    largest = 0.0
+    for i in range(len(ids)):
+        if not (0 <= ids[i] < tail and np.isfinite(errors[i])):
+            return i, largest
+        largest = max(largest, abs(errors[i]))
+    return -1, largest

@@ -1,0 +1,1 @@
+"""The snapshot file: a zip archive of a JSON manifest and NumPy arrays."""

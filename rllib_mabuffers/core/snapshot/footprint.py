@@ -1,0 +1,56 @@
+"""What the contents of a dump take in memory once they are loaded, as the buffers count it."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from ..columns.frame_pool import frame_cost
+from ..columns.frames import frame_words
+from ..common.dumps import Dump, Stream
+from ..selection.selector import priority_bytes
+
+
+def leaf_columns(rows: Dump) -> Iterator[tuple[str, Dump]]:
+    """The columns in a dump of rows, with those of Dict and Tuple members under dotted names."""
+
+    def leaves(path: str, column: Dump) -> Iterator[tuple[str, Dump]]:
+        if "members" not in column:
+            yield path, column
+        for key, member in column.get("members", ()):
+            yield from leaves(f"{path}.{key}", member)
+
+    for name, column in rows["columns"].items():
+        yield from leaves(name, column)
+
+
+class Footprint:
+    """Sizes within one buffer, given the dumps of all its rows, since they share their frames."""
+
+    def __init__(self, all_rows: Iterable[Dump]) -> None:
+        numbers: dict[int, list[Stream]] = defaultdict(list)
+        for rows in all_rows:
+            for _, column in leaf_columns(rows):
+                if column["kind"] == "frames":
+                    numbers[_words(column)].append(column["numbers"])
+        self._frame_costs = {}
+        for words, streams in numbers.items():
+            uses = np.concatenate([stream.read().ravel() for stream in streams])
+            self._frame_costs[words] = frame_cost(words, len(np.unique(uses)), len(uses))
+
+    def of_column(self, column: Dump) -> int:
+        if column["kind"] == "frames":
+            uses = column["numbers"].shape[0] * column["numbers"].shape[1]
+            return int(column["numbers"].nbytes + uses * self._frame_costs[_words(column)])
+        return sum(part.nbytes for part in column.values() if isinstance(part, Stream))
+
+    def of_rows(self, rows: Dump) -> int:
+        return sum(self.of_column(column) for _, column in leaf_columns(rows))
+
+    def of_selector(self, selector: Dump) -> int:
+        return priority_bytes(len(selector.get("priorities", ())))
+
+
+def _words(column: Dump) -> int:
+    like = np.empty((0, *column["shape"]), column["dtype"])
+    return frame_words(like, column["numbers"].shape[1])

@@ -1,0 +1,1 @@
+"""The gRPC service for game replay, its server and its client."""

@@ -1,0 +1,94 @@
+"""Checks a new batch against all shards, since the one that stores it sees only its own rows."""
+
+import collections
+from collections.abc import Callable, Hashable, Mapping
+
+from ray.rllib.policy.sample_batch import MultiAgentBatch
+
+from ..batches.policy_rows import read_fragments
+from ..core.common.errors import Warner
+from ..core.common.nests import REQUIRED, Data, select
+from . import columns
+from .client import Arguments, Roster
+from .server import Stock
+
+
+class Intake:
+    """One user's checks. The shards are asked once for each layout of a policy's rows."""
+
+    def __init__(self, roster: Roster, warn: Warner) -> None:
+        self._roster, self._warn = roster, warn
+        self._conversions: dict[Hashable, dict[str, Data]] = collections.defaultdict(dict)
+        """By policy and layout, the stored columns that have other dtypes than such rows."""
+
+    def admit(self, batch: MultiAgentBatch, store: Callable[[MultiAgentBatch], None]) -> None:
+        """Refuse `batch` as one buffer would, or `store` it in the dtypes of the rows held."""
+        batches = {
+            key: columns.portable(key, rows, self._warn)
+            for key, rows in batch.policy_batches.items()
+        }
+        layouts = {key: columns.layout(rows) for key, rows in batches.items()}
+        new = {k: rows for k, rows in batches.items() if layouts[k] not in self._conversions[k]}
+        found = self._check(MultiAgentBatch(new, batch.count)) if new else {}
+        for key, rows in batches.items():
+            if stored := found.get(key) or self._conversions[key].get(layouts[key]):
+                batches[key] = columns.converted(key, rows, stored)
+                result = {name: dict.__getitem__(batches[key], name) for name in stored}
+                if columns.layout(result) != columns.layout(stored):  # A column is being widened.
+                    self.forget(key)
+                    found.pop(key, None)
+        store(MultiAgentBatch(batches, batch.count))
+        for key, stored in found.items():
+            self._conversions[key][layouts[key]] = stored
+
+    def forget(self, policy_id: Hashable) -> None:
+        """A policy's stored columns change, so its next batches are checked again."""
+        self._conversions.pop(policy_id, None)
+
+    def _check(self, batch: MultiAgentBatch) -> dict[Hashable, Data]:
+        """For each policy with rows in `batch`, the stored columns that have other dtypes."""
+        if not (fragments := read_fragments(batch, self._warn)):
+            return {}
+        given = {key: select(fragment.data, slice(0)) for key, fragment in fragments.items()}
+        stocks, found = self._stocks_with_room(given), {}
+        for key, data in given.items():
+            held = [(stock.columns[key], 0) for stock in stocks.values() if key in stock.columns]
+            stored = columns.joined(held) if held else data
+            shared = [name for name in stored if name in data]
+            checked = {name: stored[name] for name in stored if name in data or name in REQUIRED}
+            columns.after_adding(key, checked, {name: data[name] for name in shared}, 0)
+            if (data.keys() - stored.keys()) & REQUIRED:  # Later batches must have these too.
+                self.forget(key)
+            found[key] = {
+                name: stored[name]
+                for name in shared
+                if columns.layout({name: stored[name]}) != columns.layout({name: data[name]})
+            }
+        return found
+
+    def _stocks_with_room(self, given: Mapping[Hashable, Data]) -> dict[int, Stock]:
+        """What the shards hold, once it is clear that their nodes have room for new policies."""
+        stocks = self._roster.call_all("stock", list(given))
+        while new := _unheld(given, stocks):
+            try:
+                self._roster.call("check_room", _one_for_each_node(stocks, new))
+                break
+            except ValueError:
+                # Another user may have brought these policies first, and so taken the disk.
+                stocks = self._roster.call_all("stock", list(given))
+                if len(_unheld(given, stocks)) == len(new):
+                    raise
+        return stocks
+
+
+def _one_for_each_node(stocks: Mapping[int, Stock], kinds: list[Data]) -> Arguments:
+    """The request to check the room for `kinds`, for one shard on each node."""
+    nodes = collections.defaultdict(list)
+    for index, stock in stocks.items():
+        nodes[stock.node].append(index)
+    return {indexes[0]: (len(indexes), kinds) for indexes in nodes.values()}
+
+
+def _unheld(given: Mapping[Hashable, Data], stocks: Mapping[int, Stock]) -> list[Data]:
+    held = {key for stock in stocks.values() for key in stock.columns}
+    return [data for key, data in given.items() if key not in held]
