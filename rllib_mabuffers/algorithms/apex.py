@@ -16,7 +16,7 @@ from ray.util import placement_group, remove_placement_group
 from ..compat.learners import (
     ask_learner,
     batch_arguments,
-    columnar_is_same,
+    can_skip_connector,
     module_spaces,
     take_td_errors,
 )
@@ -66,7 +66,7 @@ class ApexDQN(ReplayInCheckpoints, League, DQN):
             super().setup(config)
             if self._module_is_stateful:
                 raise ValueError("Ape-X replays single transitions, so modules cannot be recurrent")
-            if not ask_learner(self.learner_group, columnar_is_same):
+            if not ask_learner(self.learner_group, can_skip_connector):
                 raise ValueError(NO_CONNECTORS)
         except BaseException:
             self.cleanup()

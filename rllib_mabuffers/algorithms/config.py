@@ -81,7 +81,7 @@ class ReplayConfig(CheckedConfig):
             super().validate()
             return
         settings = kind(**buffer)._options
-        if settings.ranking is not None and settings.storage_unit == "sequences":
+        if settings.priority_rule is not None and settings.storage_unit == "sequences":
             raise ValueError(
                 "RLlib's old API stack cannot update the priorities of padded sequences. Use "
                 "storage_unit='timesteps', or MultiAgentReplayBuffer"

@@ -14,7 +14,7 @@ from ..compat.buffer_types import buffer_class
 from ..compat.learners import (
     ask_learner,
     batch_arguments,
-    columnar_is_same,
+    can_skip_connector,
     take_td_errors,
     trained_policies,
 )
@@ -109,7 +109,7 @@ class OffPolicy(ReplayInCheckpoints, League):
 
     @functools.cached_property
     def _takes_columns(self) -> bool:
-        return not self._module_is_stateful and ask_learner(self.learner_group, columnar_is_same)
+        return not self._module_is_stateful and ask_learner(self.learner_group, can_skip_connector)
 
     def _timed(self, timer: str) -> Any:
         return self.metrics.log_time((names.TIMERS, timer))

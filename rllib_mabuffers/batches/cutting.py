@@ -9,12 +9,12 @@ from ..core.common.kernel import kernel
 from ..core.common.nests import Array, assign, map_leaves, select, spread
 from ..core.items.spans import Lengths, expand
 from ..core.selection.selector import mean_priorities
-from ..core.table import Items, Part
-from .policy_rows import BEGINS, REAL, STATE_IN, Fragment, check_states, flat_column, row_weights
+from ..core.table import GroupRows, Items
+from .policy_rows import BEGINS, REAL, STATE_IN, PolicyRows, check_states, flat_column, row_weights
 from .settings import Settings
 
 
-def run_begins(fragment: Fragment) -> Array:
+def run_begins(fragment: PolicyRows) -> Array:
     """Marks the rows that begin a run: one agent's consecutive steps in one episode."""
     begins = np.zeros(fragment.rows, bool)
     begins[0] = True
@@ -45,7 +45,7 @@ def split(begins: Array, limit: int) -> tuple[Array, Array]:
     return starts[: last + 1], lengths[: last + 1]
 
 
-def cut(policy_id: Hashable, fragment: Fragment, settings: Settings, warn: Warner) -> Items:
+def cut(policy_id: Hashable, fragment: PolicyRows, settings: Settings, warn: Warner) -> Items:
     """The fragment's items, each with the mean of its rows' `weights` as its priority."""
     if settings.storage_unit == "sequences":
         return _sequences(policy_id, fragment, settings, warn)
@@ -64,18 +64,18 @@ def cut(policy_id: Hashable, fragment: Fragment, settings: Settings, warn: Warne
 
 
 def as_items(
-    policy_id: Hashable, fragment: Fragment, lengths: Lengths, settings: Settings
+    policy_id: Hashable, fragment: PolicyRows, lengths: Lengths, settings: Settings
 ) -> Items:
     """The fragment's rows as they are, in items of `lengths`."""
     number = fragment.rows if lengths is None else len(lengths)
     priorities = _mean_weights(fragment, lengths, settings)
     return Items(
-        number, {policy_id: Part(fragment.data, fragment.rows, lengths)}, lengths, priorities
+        number, {policy_id: GroupRows(fragment.data, fragment.rows, lengths)}, lengths, priorities
     )
 
 
-def _mean_weights(fragment: Fragment, lengths: Lengths, settings: Settings) -> Array | None:
-    if "weights" not in fragment.data or settings.ranking is None:
+def _mean_weights(fragment: PolicyRows, lengths: Lengths, settings: Settings) -> Array | None:
+    if "weights" not in fragment.data or settings.priority_rule is None:
         return None
     weights = row_weights(fragment)
     if weights is None or lengths is None:
@@ -83,7 +83,9 @@ def _mean_weights(fragment: Fragment, lengths: Lengths, settings: Settings) -> A
     return mean_priorities(len(lengths), [(weights, lengths)])
 
 
-def _sequences(policy_id: Hashable, fragment: Fragment, settings: Settings, warn: Warner) -> Items:
+def _sequences(
+    policy_id: Hashable, fragment: PolicyRows, settings: Settings, warn: Warner
+) -> Items:
     """Each sequence is stored whole: its burn-in, then its own steps."""
     length, burn_in = settings.replay_sequence_length, settings.replay_burn_in
     begins = run_begins(fragment)
@@ -113,4 +115,4 @@ def _sequences(policy_id: Hashable, fragment: Fragment, settings: Settings, warn
                 check_states(fragment, firsts, warn)
                 assign(data[name], lengths.cumsum() - lengths, select(fragment.data[name], firsts))
     priorities = _mean_weights(fragment, own, settings)
-    return Items(len(own), {policy_id: Part(data, rows, lengths)}, lengths, priorities)
+    return Items(len(own), {policy_id: GroupRows(data, rows, lengths)}, lengths, priorities)

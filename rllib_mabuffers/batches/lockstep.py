@@ -11,18 +11,18 @@ from ..core.common import options
 from ..core.common.errors import Warner, located
 from ..core.common.nests import Array, select
 from ..core.selection.selector import mean_priorities
-from ..core.table import Items, Part
+from ..core.table import GroupRows, Items
 from .cutting import split
 from .output import plain_batch
 from .policy_rows import (
     BEGINS,
     OFFSET,
-    Fragment,
+    PolicyRows,
     as_multi_agent,
     check_states,
     flat_column,
     label,
-    read_fragments,
+    read_policy_rows,
     row_weights,
 )
 
@@ -36,7 +36,7 @@ def timeslices(batch: MultiAgentBatch | SampleBatch, k: int) -> list[MultiAgentB
     may be shorter, and episodes keep their order. The slices share nothing with `batch`.
     """
     warn = Warner()
-    fragments = read_fragments(as_multi_agent(batch), warn)
+    fragments = read_policy_rows(as_multi_agent(batch), warn)
     if not fragments:
         return []
     items = cut_lockstep(fragments, options.integer("k", k), False, warn)
@@ -54,7 +54,7 @@ def timeslices(batch: MultiAgentBatch | SampleBatch, k: int) -> list[MultiAgentB
 
 
 def cut_lockstep(
-    fragments: Mapping[Hashable, Fragment], limit: int, weighted: bool, warn: Warner
+    fragments: Mapping[Hashable, PolicyRows], limit: int, weighted: bool, warn: Warner
 ) -> Items:
     """Items of up to `limit` env steps of one episode. Rows are in order of step, then agent."""
     times, agents, weights = [], [], []
@@ -74,7 +74,7 @@ def cut_lockstep(
     firsts, steps = split(new_episode, limit)
     item_of_step = np.arange(len(steps)).repeat(steps)
 
-    parts, ranked, done = {}, [], 0
+    parts, prioritized, done = {}, [], 0
     for (policy_id, fragment), agent, weight in zip(
         fragments.items(), agents, weights, strict=True
     ):
@@ -91,13 +91,15 @@ def cut_lockstep(
         if fragment.rows > 1:
             order = np.lexsort((step,) if agent is None else (agent, step))
             data, weight = select(data, order), None if weight is None else weight[order]
-        parts[policy_id] = Part(data, fragment.rows, lengths)
+        parts[policy_id] = GroupRows(data, fragment.rows, lengths)
         if weight is not None:
-            ranked.append((weight, lengths))
-    return Items(len(steps), parts, steps, mean_priorities(len(steps), ranked) if ranked else None)
+            prioritized.append((weight, lengths))
+    return Items(
+        len(steps), parts, steps, mean_priorities(len(steps), prioritized) if prioritized else None
+    )
 
 
-def _coordinates(fragment: Fragment) -> tuple[Array, Array, Array | None]:
+def _coordinates(fragment: PolicyRows) -> tuple[Array, Array, Array | None]:
     episodes, t = flat_column(fragment, "eps_id"), flat_column(fragment, "t")
     if episodes is None or t is None:
         missing = [repr(name) for name in ("eps_id", "t") if name not in fragment.data]

@@ -10,7 +10,7 @@ from .policy_rows import BEGINS, OFFSET, REAL, STATE_IN
 from .settings import Settings
 
 
-def dressed(
+def to_sample_batch(
     data: Data, lengths: Lengths, ids: Array, weights: Array, last_steps: int, settings: Settings
 ) -> SampleBatch:
     """One policy's rows of the items `ids`. The last is cut to `last_steps`, unless that is 0."""
@@ -23,7 +23,7 @@ def dressed(
         kept = last_steps if offsets is None else int((offsets[others:] < last_steps).sum())
         rows[-1] = min(rows[-1], kept)
         data = select(data, slice(others + rows[-1]))
-    if ranked := settings.ranking is not None:
+    if prioritized := settings.priority_rule is not None:
         data["weights"], data["batch_indexes"] = weights.repeat(rows), ids.repeat(rows)
     if settings.storage_unit != "sequences":
         return plain_batch(data, int(rows.sum()), rows)
@@ -31,7 +31,7 @@ def dressed(
     row_ids = ids.repeat(width)
     if last_steps:  # These rows would pass for real ones when their errors come back.
         row_ids[len(row_ids) - width + last_steps :] = -1
-    return _padded_batch(data, rows, width, row_ids if ranked else None)
+    return _padded_batch(data, rows, width, row_ids if prioritized else None)
 
 
 def plain_batch(data: Data, count: int, lengths: Lengths) -> SampleBatch:

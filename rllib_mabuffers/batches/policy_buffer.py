@@ -7,17 +7,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 
-from ..core.columns.factory import Storage
+from ..core.columns.factory import ColumnFactory
 from ..core.common import options
 from ..core.common.dumps import Dump, freeze
 from ..core.common.errors import located
 from ..core.common.guard import Guard
 from ..core.common.nests import Array
-from ..core.selection.pending_errors import Reports
+from ..core.selection.pending_errors import PendingErrors
 from ..core.selection.quota import draw_enough
 from ..core.selection.selector import check_priorities
 from ..core.table import Table
-from .output import dressed, plain_batch
+from .output import plain_batch, to_sample_batch
 from .policy_rows import label
 from .settings import Settings
 from .whole_episodes import Unfinished
@@ -49,21 +49,23 @@ class PolicyBuffer:
     Users may call `len`, `sample`, `update_priorities`, `stats` and `get_state`.
     """
 
-    def __init__(self, key: Hashable, settings: Settings, storage: Storage, shared: Shared) -> None:
+    def __init__(
+        self, key: Hashable, settings: Settings, storage: ColumnFactory, shared: Shared
+    ) -> None:
         self.capacity = settings.capacity
         self._key, self._settings, self._shared = key, settings, shared
         self._guard, self._rng = shared.guard, shared.rng
-        self._ranked = settings.ranking is not None
+        self._prioritized = settings.priority_rule is not None
         self._padded = settings.storage_unit == "sequences"
         self._table = Table(
             self.capacity,
             storage,
             label,
-            ranking=settings.ranking,
+            priority_rule=settings.priority_rule,
             row_per_step=not settings.lockstep,
         )
         self._unfinished = Unfinished(self.capacity)
-        self._reports = Reports()
+        self._reports = PendingErrors()
         self._sampled = 0
 
     def __len__(self) -> int:
@@ -123,7 +125,7 @@ class PolicyBuffer:
             number = max(number, self._settings.min_sample_size or 0)
         ids, weights = table.selector.draw(self._rng, number, beta)
         data = group.rows.read(ids)
-        if self._ranked:
+        if self._prioritized:
             data["weights"], data["batch_indexes"] = weights, ids
         self._sampled += number
         return plain_batch(data, number, None)
@@ -178,7 +180,9 @@ class PolicyBuffer:
                 steps = picks.limit
         batches = {}
         for policy_id, (data, lengths) in table.read(picks.ids, self._shared.wanted).items():
-            batch = dressed(data, lengths, picks.ids, picks.weights, last_steps, self._settings)
+            batch = to_sample_batch(
+                data, lengths, picks.ids, picks.weights, last_steps, self._settings
+            )
             if batch.count or not steps:
                 batches[policy_id] = batch
         return batches, steps
@@ -213,5 +217,5 @@ class PolicyBuffer:
     def _restore(self, dump: Dump) -> None:
         self._table.restore(dump["table"])
         self._unfinished.restore(dump["unfinished"])
-        self._reports = Reports.restored(dump["reports"], self._table.selector.tail)
+        self._reports = PendingErrors.restored(dump["reports"], self._table.selector.tail)
         self._sampled = int(dump["sampled"])

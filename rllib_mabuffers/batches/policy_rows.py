@@ -33,7 +33,7 @@ STATE_IN = "state_in_"
 _RESERVED = frozenset({BEGINS, OFFSET, REAL})
 
 
-class Fragment(NamedTuple):
+class PolicyRows(NamedTuple):
     """Rows that still refer to the caller's arrays."""
 
     data: Data
@@ -64,7 +64,7 @@ def as_multi_agent(batch: Any) -> MultiAgentBatch:
     raise ValueError(f"expected a SampleBatch or MultiAgentBatch, got {type(batch).__name__}")
 
 
-def read_fragments(batch: MultiAgentBatch, warn: Warner) -> dict[Hashable, Fragment]:
+def read_policy_rows(batch: MultiAgentBatch, warn: Warner) -> dict[Hashable, PolicyRows]:
     """The fragment of each policy that has rows."""
     fragments = {}
     for policy_id, policy_batch in batch.policy_batches.items():
@@ -81,7 +81,7 @@ def _count(batch: SampleBatch) -> int:
     return int(attempt_count_timesteps(dict(batch)))
 
 
-def _read(batch: SampleBatch, count: int, warn: Warner) -> Fragment:
+def _read(batch: SampleBatch, count: int, warn: Warner) -> PolicyRows:
     if batch.time_major:
         raise ValueError("the batch is time-major, expected one row a step")
     data = columns_of(batch)
@@ -97,9 +97,9 @@ def _read(batch: SampleBatch, count: int, warn: Warner) -> Fragment:
         if type(values) is not np.ndarray or not values.ndim or len(values) != count:
             data[name] = _cut_to(count, name, values, warn)
     if not states:
-        return Fragment(data, count)
+        return PolicyRows(data, count)
     known = [_spread_state(data, name, values, count) for name, values in states.items()]
-    return Fragment(data, count, all(known))
+    return PolicyRows(data, count, all(known))
 
 
 def _checked_seq_lens(seq_lens: Any) -> Array:
@@ -154,7 +154,7 @@ def _spread_state(data: Data, name: str, values: Any, count: int) -> bool:
     return outputs is not None
 
 
-def check_states(fragment: Fragment, firsts: Any, warn: Warner) -> None:
+def check_states(fragment: PolicyRows, firsts: Any, warn: Warner) -> None:
     """Warn if any of the rows `firsts` needs a recurrent state that the batch did not have."""
     if not fragment.states_known and not fragment.data[BEGINS][firsts].all():
         warn(
@@ -164,7 +164,7 @@ def check_states(fragment: Fragment, firsts: Any, warn: Warner) -> None:
         )
 
 
-def flat_column(fragment: Fragment, name: str) -> Array | None:
+def flat_column(fragment: PolicyRows, name: str) -> Array | None:
     """A column that must have one value a row, if the fragment has it."""
     values = fragment.data.get(name)
     if values is None:
@@ -174,7 +174,7 @@ def flat_column(fragment: Fragment, name: str) -> Array | None:
     return values if values.ndim == 1 else values.ravel()
 
 
-def row_weights(fragment: Fragment) -> Array | None:
+def row_weights(fragment: PolicyRows) -> Array | None:
     """The `weights` column as priorities, if it is not RLlib's placeholder of all ones.
 
     A batch with `batch_indexes` is a sample, whose weights are importance weights instead.

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from ..core.common.errors import Warner
-from ..core.table import Items, Part
+from ..core.table import GroupRows, Items
 from .lockstep import cut_lockstep
-from .policy_rows import BEGINS, REAL, as_multi_agent, label, read_fragments
+from .policy_rows import BEGINS, REAL, as_multi_agent, label, read_policy_rows
 from .settings import ALL_POLICIES, Settings
 
 
@@ -27,7 +27,7 @@ def stored_items(
     for slot in [*range(oldest, len(entries)), *range(oldest)]:
         # RLlib keeps p ** alpha but not alpha, which is taken to be this buffer's.
         priority = tree[len(tree) // 2 + slot] ** (1 / (settings.alpha or 1)) if tree else None
-        fragments = read_fragments(as_multi_agent(entries[slot]), warn)
+        fragments = read_policy_rows(as_multi_agent(entries[slot]), warn)
         if settings.lockstep:
             yield cut_lockstep(fragments, 2**62, False, warn), priority
             continue
@@ -38,4 +38,4 @@ def stored_items(
             data.pop(BEGINS, None)
             data[REAL] = np.ones(rows, bool)
         lengths = np.array([rows])
-        yield Items(1, {key: Part(data, rows, lengths)}, lengths), priority
+        yield Items(1, {key: GroupRows(data, rows, lengths)}, lengths), priority

@@ -6,11 +6,11 @@ from functools import cached_property
 from typing import Any
 
 from ..compat.replay_options import priority_options, warn_of_idle_priorities
-from ..core.columns.factory import Storage, storage_options
+from ..core.columns.factory import ColumnFactory, storage_options
 from ..core.common import options
 from ..core.common.guard import Guard
 from ..core.common.options import warn_of_unknown
-from ..core.selection.selector import Ranking
+from ..core.selection.selector import PriorityRule
 
 ALL_POLICIES = "__all__"
 _UNITS = ("timesteps", "sequences", "episodes", "fragments")
@@ -41,16 +41,16 @@ class Settings:
         return self.replay_mode == "lockstep"
 
     @cached_property
-    def ranking(self) -> Ranking | None:
+    def priority_rule(self) -> PriorityRule | None:
         uniform = self.underlying_buffer_config["type"] == "ReplayBuffer"
-        return None if uniform else Ranking(self.alpha, self.eps)
+        return None if uniform else PriorityRule(self.alpha, self.eps)
 
     @cached_property
     def single_steps(self) -> bool:
         return self.storage_unit == "timesteps" and self.replay_sequence_length == 1
 
-    def new_storage(self, guard: Guard) -> Storage:
-        return Storage(self.frame_stack, self.storage_dir, guard)
+    def new_storage(self, guard: Guard) -> ColumnFactory:
+        return ColumnFactory(self.frame_stack, self.storage_dir, guard)
 
     def as_arguments(self) -> dict[str, Any]:
         return asdict(self)
@@ -92,7 +92,7 @@ def parse(owner: str, given: dict[str, Any], prioritized: bool) -> Settings:
         **priority_options(1.0 if underlying and not prioritized else 0.6, given, underlying),
     )
     _check_together(settings)
-    warn_of_idle_priorities(owner, settings.ranking is not None, given | dict(underlying))
+    warn_of_idle_priorities(owner, settings.priority_rule is not None, given | dict(underlying))
     return settings
 
 

@@ -15,7 +15,7 @@ from ..compat.naming import AnswersToItsName
 from ..compat.replay_options import arguments, given_weight, warn_of_idle_weight
 from ..compat.timing import Durations
 from ..core.buffer import Buffer
-from ..core.columns.factory import Storage
+from ..core.columns.factory import ColumnFactory
 from ..core.common import options
 from ..core.common.dumps import Dump
 from ..core.common.errors import located, reading, within_memory
@@ -24,7 +24,7 @@ from ..core.table import Items
 from .cutting import as_items, cut
 from .lockstep import cut_lockstep
 from .policy_buffer import Picks, PolicyBuffer, Shared
-from .policy_rows import BEGINS, Fragment, as_multi_agent, label, read_fragments, row_weights
+from .policy_rows import BEGINS, PolicyRows, as_multi_agent, label, read_policy_rows, row_weights
 from .rllib_state import is_rllibs, stored_items
 from .settings import ALL_POLICIES, parse
 from .whole_episodes import Progress
@@ -129,14 +129,14 @@ class MultiAgentReplayBuffer(Buffer, rllib.MultiAgentReplayBuffer, metaclass=Ans
         """
         if kwargs:
             options.warn_of_unknown("add", kwargs, ["weight"])
-        if weight is not None and self._options.ranking is None:
+        if weight is not None and self._options.priority_rule is None:
             warn_of_idle_weight(self._public_name())
         if batch is None:
             return
         with self._guard:
             start = perf_counter()
             batch = as_multi_agent(batch)
-            fragments = read_fragments(batch, self._storage_rules.warn)
+            fragments = read_policy_rows(batch, self._storage_rules.warn)
             if not fragments:
                 return
             try:
@@ -226,7 +226,7 @@ class MultiAgentReplayBuffer(Buffer, rllib.MultiAgentReplayBuffer, metaclass=Ans
         for key, node in state["replay_buffers"].items():
             target = self._new_policy_buffer(key, storage)
             for items, priority in stored_items(key, node, self._options, storage.warn):
-                target._table.add(self._weighted(key, items, priority, target._ranked))
+                target._table.add(self._weighted(key, items, priority, target._prioritized))
             target._sampled = int(node["sampled_count"])
             dump = target._dump()
             dump["table"]["selector"]["largest"] = float(node.get("max_priority", 1.0))
@@ -260,7 +260,9 @@ class MultiAgentReplayBuffer(Buffer, rllib.MultiAgentReplayBuffer, metaclass=Ans
         """The items that one table gives to a sample, if it has any to give."""
         return source._draw(number, beta) if len(source._table) else None
 
-    def _new_policy_buffer(self, key: Hashable, storage: Storage | None = None) -> PolicyBuffer:
+    def _new_policy_buffer(
+        self, key: Hashable, storage: ColumnFactory | None = None
+    ) -> PolicyBuffer:
         storage = storage or self._storage_rules
         return PolicyBuffer(key, self._options, storage, self._shared)
 
@@ -276,25 +278,25 @@ class MultiAgentReplayBuffer(Buffer, rllib.MultiAgentReplayBuffer, metaclass=Ans
             known = [*shared._table.groups, *shared._table.retired]
         raise ValueError(f"unknown {label(policy_id)}; the known policies are {known}")
 
-    def _add_lockstep(self, fragments: dict[Hashable, Fragment], weight: Any) -> int:
+    def _add_lockstep(self, fragments: dict[Hashable, PolicyRows], weight: Any) -> int:
         settings = self._options
         if isinstance(weight, Mapping):
             raise ValueError("weight must be one number in lockstep mode, got a dict")
         whole = settings.storage_unit == "fragments"
         limit = 2**62 if whole else settings.replay_sequence_length
-        ranked = settings.ranking is not None
-        items = cut_lockstep(fragments, limit, ranked, self._storage_rules.warn)
+        prioritized = settings.priority_rule is not None
+        items = cut_lockstep(fragments, limit, prioritized, self._storage_rules.warn)
         if (target := self.replay_buffers.get(ALL_POLICIES)) is None:
             target = self._new_policy_buffer(ALL_POLICIES)
         before = target._table.clock.tail
-        staged = target._table.stage(self._weighted(ALL_POLICIES, items, weight, ranked))
+        staged = target._table.stage(self._weighted(ALL_POLICIES, items, weight, prioritized))
         self._watch_lengths(items.number if items.steps is None else int(items.steps.sum()))
         target._table.commit(staged)
         target._table.tidy(staged)
         self.replay_buffers[ALL_POLICIES] = target
         return target._table.clock.tail - before
 
-    def _add_steps(self, fragments: dict[Hashable, Fragment]) -> bool:
+    def _add_steps(self, fragments: dict[Hashable, PolicyRows]) -> bool:
         """Store single steps of one known policy, which need no cutting, if that is what came."""
         if len(fragments) > 1 or not self._options.single_steps:
             return False
@@ -302,7 +304,7 @@ class MultiAgentReplayBuffer(Buffer, rllib.MultiAgentReplayBuffer, metaclass=Ans
         target, data, priorities = self.replay_buffers.get(policy_id), fragment.data, None
         if target is None or BEGINS in data:
             return False
-        if target._ranked:
+        if target._prioritized:
             try:
                 priorities = row_weights(fragment)
             except ValueError as error:
@@ -311,7 +313,7 @@ class MultiAgentReplayBuffer(Buffer, rllib.MultiAgentReplayBuffer, metaclass=Ans
         target._table.add_rows(policy_id, data, fragment.rows, priorities)
         return True
 
-    def _add_independent(self, fragments: dict[Hashable, Fragment], weight: Any) -> None:
+    def _add_independent(self, fragments: dict[Hashable, PolicyRows], weight: Any) -> None:
         settings, rules = self._options, self._storage_rules
         if not self.replay_buffers:
             rules.check_room(self.capacity, [fragment.data for fragment in fragments.values()])
@@ -327,7 +329,7 @@ class MultiAgentReplayBuffer(Buffer, rllib.MultiAgentReplayBuffer, metaclass=Ans
                     items = cut(policy_id, fragment, settings, rules.warn)
             except ValueError as error:
                 raise located(label(policy_id), error) from None
-            items = self._weighted(policy_id, items, weight, target._ranked)
+            items = self._weighted(policy_id, items, weight, target._prioritized)
             plans.append((target, progress, target._table.stage(items)))
         if settings.replay_sequence_length > 1:
             self._watch_lengths(max(fragment.rows for fragment in fragments.values()))
@@ -337,20 +339,20 @@ class MultiAgentReplayBuffer(Buffer, rllib.MultiAgentReplayBuffer, metaclass=Ans
                 target._unfinished.commit(progress)
             self.replay_buffers[target._key] = target
 
-    def _whole_episodes(self, target: PolicyBuffer, fragment: Fragment) -> tuple[Progress, Items]:
-        if target._ranked:
+    def _whole_episodes(self, target: PolicyBuffer, fragment: PolicyRows) -> tuple[Progress, Items]:
+        if target._prioritized:
             row_weights(fragment)  # Refuse bad weights now, not when the episode ends.
         progress = target._unfinished.stage(fragment, self._storage_rules.warn)
         finished = progress.finished
         lengths = np.array([rows for _, rows in finished], np.int64)
         # With no episode finished, the table still checks the columns.
         data = concatenate([*finished, (select(fragment.data, slice(0)), 0)])
-        whole = Fragment(data, int(lengths.sum()))
+        whole = PolicyRows(data, int(lengths.sum()))
         return progress, as_items(target._key, whole, lengths, self._options)
 
-    def _weighted(self, key: Hashable, items: Items, weight: Any, ranked: bool) -> Items:
+    def _weighted(self, key: Hashable, items: Items, weight: Any, prioritized: bool) -> Items:
         """Apply `add`'s `weight`."""
-        if not ranked:
+        if not prioritized:
             return items
         for part in items.parts.values():
             _drop_sample_columns(part.data)

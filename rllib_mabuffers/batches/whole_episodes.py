@@ -12,7 +12,7 @@ from ..core.common.dumps import Dump
 from ..core.common.errors import Warner
 from ..core.common.nests import Data, concatenate, leaves, select
 from .cutting import run_begins, split
-from .policy_rows import Fragment, flat_column
+from .policy_rows import PolicyRows, flat_column
 
 _PATIENCE = 100_000
 """An episode is given up when this many rows, or a whole capacity, arrive without its next."""
@@ -64,7 +64,7 @@ class Unfinished:
         self._episodes: OrderedDict[Hashable, _Open] = OrderedDict()
         self._seen = 0
 
-    def stage(self, fragment: Fragment, warn: Warner) -> Progress:
+    def stage(self, fragment: PolicyRows, warn: Warner) -> Progress:
         """Work out what `fragment` finishes and leaves under way. Nothing is changed."""
         episodes: dict[Hashable, _Open | None] = {}
         finished, dropped, seen = [], 0, self._seen + fragment.rows

@@ -103,7 +103,7 @@ def ask_learner(group: Any, question: Callable[[Any], T]) -> T:
     return cast(T, answer)
 
 
-def columnar_is_same(learner: Any) -> bool:
+def can_skip_connector(learner: Any) -> bool:
     """Whether the connector that `learner` has built is RLlib's default, which columns may skip.
 
     Recurrent modules need episodes in any case.

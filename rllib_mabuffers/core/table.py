@@ -6,17 +6,17 @@ from typing import NamedTuple
 import numpy as np
 
 from .columns.column import NO_SLOTS
-from .columns.factory import Storage
+from .columns.factory import ColumnFactory
 from .columns.rows import Rows, StagedRows
 from .common import ring
 from .common.dumps import Dump
 from .common.nests import Array, Data
 from .items.group import Group
 from .items.spans import Lengths, Spans, positions_of
-from .selection.selector import Ranking, Selector, new_selector
+from .selection.selector import PriorityRule, Selector, new_selector
 
 
-class Part(NamedTuple):
+class GroupRows(NamedTuple):
     """One group's share of some new items."""
 
     data: Data
@@ -31,7 +31,7 @@ class Items(NamedTuple):
     """New items."""
 
     number: int
-    parts: Mapping[Hashable, Part]
+    parts: Mapping[Hashable, GroupRows]
     steps: Lengths = None
     """How much of the capacity each item takes, at least 1."""
     priorities: Array | None = None
@@ -67,23 +67,23 @@ class Table:
     def __init__(
         self,
         capacity: int,
-        storage: Storage,
+        factory: ColumnFactory,
         label: Callable[[Hashable], str],
         *,
-        ranking: Ranking | None = None,
-        row_ranking: Ranking | None = None,
+        priority_rule: PriorityRule | None = None,
+        row_priority_rule: PriorityRule | None = None,
         row_per_step: bool = False,
     ) -> None:
         self.capacity = capacity
-        self.selector = new_selector(ranking)
+        self.selector = new_selector(priority_rule)
         self.groups: dict[Hashable, Group] = {}
         self.retired: dict[Hashable, Selector] = {}
         """All that is kept of a group with no rows left: its counters, so that no id is reused."""
         self.clock = Spans()
         """Maps items to steps, so its tail is the number of steps ever added."""
-        self._storage = storage
+        self._factory = factory
         self._label = label
-        self._row_ranking = row_ranking
+        self._row_priority_rule = row_priority_rule
         self._row_per_step = row_per_step
 
     def __len__(self) -> int:
@@ -132,7 +132,7 @@ class Table:
         """As `add`, for items of one row each in a table with one group and a row per step."""
         group, clock = self.groups.get(key), self.clock
         if group is None or not clock.one_each:
-            self.add(Items(count, {key: Part(data, count)}, None, priorities))
+            self.add(Items(count, {key: GroupRows(data, count)}, None, priorities))
             return
         # Ids, steps and positions are all the same here, so there is nothing to look up.
         rows, spans = group.rows, group.spans
@@ -152,7 +152,7 @@ class Table:
             if not self._row_per_step:
                 # A ring may end up an eighth larger than its rows.
                 scale = 1.125 / positions_of(number, steps)
-                self._storage.forecast(
+                self._factory.forecast(
                     self.capacity, [(p.data, p.rows * scale) for p in parts.values()]
                 )
         added = positions_of(number, steps)
@@ -259,11 +259,11 @@ class Table:
         _restore_selector(group.selector, node["selector"], start, group.rows.tail)
 
     def _restore_retired(self, node: Dump) -> None:
-        selector = self.retired[node["key"]] = new_selector(self._row_ranking)
+        selector = self.retired[node["key"]] = new_selector(self._row_priority_rule)
         rows = int(node["selector"]["tail"])
         _restore_selector(selector, node["selector"], rows, rows)
 
-    def _size(self, group: Group, part: Part, items: Items, head: int) -> int:
+    def _size(self, group: Group, part: GroupRows, items: Items, head: int) -> int:
         """The size of a group's ring once it has taken `part`, and `head` is the oldest item."""
         rows, first = group.rows, self.selector.tail
         start = group.spans.start(head) + positions_of(head - first, part.lengths)
@@ -282,15 +282,17 @@ class Table:
 
     def _reserve(self, kinds: list[Data], allocated: bool) -> None:
         """A step takes at least one row of the lightest of `kinds`."""
-        self._storage.check_room(
-            self.capacity, [min(kinds, key=self._storage.row_bytes)], allocated
+        self._factory.check_room(
+            self.capacity, [min(kinds, key=self._factory.row_bytes)], allocated
         )
         self.selector = self.selector.resized(self.capacity)
 
     def _new_group(self, key: Hashable) -> Group:
         """A group with no rows yet. If it was retired, its positions go on from where they were."""
-        selector = self.retired[key] if key in self.retired else new_selector(self._row_ranking)
-        rows = Rows(self._storage, self._label(key), may_grow=not self._row_per_step)
+        selector = (
+            self.retired[key] if key in self.retired else new_selector(self._row_priority_rule)
+        )
+        rows = Rows(self._factory, self._label(key), may_grow=not self._row_per_step)
         rows.head = rows.tail = selector.tail
         return Group(rows, Spans(self.selector.tail, rows.tail), selector, self.clock)
 

@@ -21,7 +21,7 @@ OUTPUT = "extra_model_outputs/"
 TERMINATED, TRUNCATED = 1, 2
 
 
-class Piece(NamedTuple):
+class AgentSteps(NamedTuple):
     """One agent's steps in a chunk. It may have none, and only say how the agent ended."""
 
     module: Hashable
@@ -39,13 +39,13 @@ class Piece(NamedTuple):
     """The agent's own module, which `store_others_as` may have replaced in `module`."""
 
 
-class Chunk(NamedTuple):
+class EpisodeChunk(NamedTuple):
     """Consecutive env steps of one episode. It still refers to the caller's arrays."""
 
     episode: Hashable
     steps: int
     done: bool
-    pieces: list[Piece]
+    pieces: list[AgentSteps]
 
 
 def label(module: Hashable) -> str:
@@ -53,7 +53,7 @@ def label(module: Hashable) -> str:
     return f"module {module!r}"
 
 
-def read_chunks(episodes: Any, stored: StoredModules) -> list[Chunk]:
+def read_chunks(episodes: Any, stored: StoredModules) -> list[EpisodeChunk]:
     """What `add` was given, an episode or a list of them, less the agents that are not stored."""
     chunks = []
     for episode in episodes if isinstance(episodes, list | tuple) else [episodes]:
@@ -75,7 +75,7 @@ def read_chunks(episodes: Any, stored: StoredModules) -> list[Chunk]:
             module = DEFAULT_MODULE_ID if module is None else module
             if (home := stored.home_of(module)) is not None:
                 pieces.append(_piece(own, agent, home, module, whole))
-        chunks.append(Chunk(episode.id_, max(0, len(episode)), episode.is_done, pieces))
+        chunks.append(EpisodeChunk(episode.id_, max(0, len(episode)), episode.is_done, pieces))
     return chunks
 
 
@@ -87,7 +87,9 @@ def _module_of(episode: MultiAgentEpisode, agent: Hashable) -> Hashable:
     return module
 
 
-def _piece(own: SingleAgentEpisode, agent: Any, module: Any, played_by: Any, whole: Any) -> Piece:
+def _piece(
+    own: SingleAgentEpisode, agent: Any, module: Any, played_by: Any, whole: Any
+) -> AgentSteps:
     rows, data, end = len(own), Data(), Data()
     if rows:
         try:
@@ -98,7 +100,9 @@ def _piece(own: SingleAgentEpisode, agent: Any, module: Any, played_by: Any, who
     regular = whole is None or rows in (0, len(whole))
     steps = np.arange(rows) if regular else env_steps(whole, agent, rows)
     spaces = own.observation_space, own.action_space
-    return Piece(module, agent, own.t_started, rows, data, end, ending, steps, spaces, played_by)
+    return AgentSteps(
+        module, agent, own.t_started, rows, data, end, ending, steps, spaces, played_by
+    )
 
 
 def _columns(own: SingleAgentEpisode, rows: int) -> tuple[Data, Data]:

@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 from ray.rllib.core import DEFAULT_AGENT_ID
 
-from ..compat.learners import T
 from ..core.common.nests import Array
-from ..core.runs.links import EPISODE, ITEM, OWNER, RUN
+from ..core.runs.links import EPISODE, ITEM, OWNER, RUN, STEP
 from ..core.runs.owners import ROWS_SAMPLED
 from .sampling import Drawn
 from .store import Store
@@ -84,7 +83,7 @@ class Metrics:
         )
         modules = np.arange(len(latest)).repeat([len(d.links) for d in latest.values()])
         runs = links[:, RUN] * len(latest) + modules
-        steps = runs + (links[:, T] << 32)
+        steps = runs + (links[:, STEP] << 32)
         report: dict[str, Any] = {
             "num_env_steps_sampled": sum(by_module.values()),
             "num_episodes_per_sample": len(np.unique(about[:, EPISODE])),

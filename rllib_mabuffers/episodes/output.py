@@ -8,9 +8,8 @@ from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 
 from ..compat.episodes import EpisodeMaker
-from ..compat.learners import T
 from ..core.common.nests import Data, select, unbatched
-from ..core.runs.links import OWNER
+from ..core.runs.links import OWNER, STEP
 from .chunks import OUTPUT, TERMINATED, TRUNCATED
 from .request import Request
 from .sampling import Drawn
@@ -29,7 +28,13 @@ def episodes(
     for module, drawn in sample.items():
         make = EpisodeMaker(*store.spaces[module])
         contents = (_sequences if request.length else _transitions)(drawn, request, make)
-        entries = drawn.about[:, OWNER], drawn.links[:, T], drawn.lengths, drawn.ending, drawn.draws
+        entries = (
+            drawn.about[:, OWNER],
+            drawn.links[:, STEP],
+            drawn.lengths,
+            drawn.ending,
+            drawn.draws,
+        )
         for episode, owner, t, length, ending, draw in zip(
             contents, *(values.tolist() for values in entries), strict=True
         ):
@@ -68,7 +73,7 @@ def _looking_back(drawn: Drawn, i: int, make: EpisodeMaker, *own: Any) -> Single
     *columns, outputs = own
     grids = cast(Data, drawn.earlier)
     width = grids["rewards"].shape[1]
-    count = min(drawn.links.item(i, T), width)
+    count = min(drawn.links.item(i, STEP), width)
     rows = {
         name: unbatched(select(grid, np.s_[i, width - count :])) for name, grid in grids.items()
     }
@@ -84,7 +89,7 @@ def _looking_back(drawn: Drawn, i: int, make: EpisodeMaker, *own: Any) -> Single
 
 def _sequences(drawn: Drawn, request: Request, make: EpisodeMaker) -> Iterator[SingleAgentEpisode]:
     """A lookback whose rows are no longer held is zeros, as a recurrent state starts out."""
-    lookbacks = np.minimum(drawn.links[:, T], request.lookback).tolist()
+    lookbacks = np.minimum(drawn.links[:, STEP], request.lookback).tolist()
     for i, (lookback, length) in enumerate(zip(lookbacks, drawn.lengths.tolist(), strict=True)):
         span = slice(request.lookback - lookback, request.lookback + length + 1)
         rows = {name: unbatched(select(values, (i, span))) for name, values in drawn.data.items()}

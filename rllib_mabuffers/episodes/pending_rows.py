@@ -9,14 +9,14 @@ from ..core.columns.column import NO_SLOTS
 from ..core.common.nests import Array, Data, concatenate, leaves, map_leaves, row_shape, select
 from ..core.runs.links import ABOUT, ITEM, LINKS, RUN, Runs, StagedRuns, unlinked
 from ..core.selection.selector import informative
-from ..core.table import Part
-from .chunks import OUTPUT, Piece
+from ..core.table import GroupRows
+from .chunks import OUTPUT, AgentSteps
 from .ragged import in_common_form
 
 _WEIGHTS = OUTPUT + "weights"
 
 
-class Arrivals:
+class PendingRows:
     """Collects pieces, and changes nothing."""
 
     def __init__(self, module: Hashable, runs: Runs) -> None:
@@ -29,7 +29,7 @@ class Arrivals:
         self._in_order = True
         self._last_step = -1
 
-    def continues(self, slot: int, piece: Piece) -> bool:
+    def continues(self, slot: int, piece: AgentSteps) -> bool:
         """Whether `piece` starts from the observation with which the run in `slot` ends."""
         end = (self._ends.get(slot) or self.runs.ends.read(np.array([slot]), ["obs"]))["obs"]
         start = piece.data["obs"]
@@ -38,7 +38,9 @@ class Arrivals:
         end, start = in_common_form([end, start], piece.spaces[0])
         return row_shape(end) == row_shape(start) and all(leaves(map_leaves(_same, end, start)))
 
-    def append(self, piece: Piece, slot: int | None, steps: Array, owner: int, episode: int) -> int:
+    def append(
+        self, piece: AgentSteps, slot: int | None, steps: Array, owner: int, episode: int
+    ) -> int:
         """Add `piece`, completed in env steps `steps`, to a run or a new one; return its slot."""
         if slot is None:
             slot, last = self.runs.vacant(self.opened), -1
@@ -52,7 +54,7 @@ class Arrivals:
         self._last_step, self.spaces = steps.item(-1), piece.spaces
         return slot
 
-    def part(self, first: int, number: int, weight: float | None, ranked: bool) -> Part:
+    def part(self, first: int, number: int, weight: float | None, prioritized: bool) -> GroupRows:
         """The rows, as part of the `number` env steps from `first` on."""
         self._agree_on_observations()
         data = self._rows[0][0] if len(self._rows) == 1 else concatenate(self._rows)
@@ -64,9 +66,9 @@ class Arrivals:
         priorities = None
         if weight is not None:
             priorities = np.full(rows, weight)
-        elif ranked and _WEIGHTS in data and np.shape(data[_WEIGHTS]) == (rows,):
+        elif prioritized and _WEIGHTS in data and np.shape(data[_WEIGHTS]) == (rows,):
             priorities = informative(data[_WEIGHTS])
-        return Part(data, rows, lengths, priorities)
+        return GroupRows(data, rows, lengths, priorities)
 
     def _agree_on_observations(self) -> None:
         """Where observations vary in size, turn the new ones into objects. The stored follow."""
@@ -80,7 +82,7 @@ class Arrivals:
         for data, column in zip(holders, in_common_form(columns, self.spaces[0]), strict=False):
             data["obs"] = column
 
-    def stage(self, part: Part) -> StagedRuns:
+    def stage(self, part: GroupRows) -> StagedRuns:
         """Check the runs' new ends."""
         ends = list(self._ends.values())
         data = ends[0] if len(ends) == 1 else concatenate([(end, 1) for end in ends])

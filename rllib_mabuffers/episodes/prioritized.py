@@ -10,7 +10,7 @@ from ..compat.learners import dealt
 from ..core.common.dumps import Dump, Stream
 from ..core.common.errors import located
 from ..core.common.nests import Array, as_array
-from ..core.selection.pending_errors import Reports
+from ..core.selection.pending_errors import PendingErrors
 from .chunks import label
 from .request import Request
 from .sampling import Drawn, id_grid
@@ -44,7 +44,7 @@ class MultiAgentPrioritizedEpisodeReplayBuffer(
 
     def __init__(self, capacity: int | float | str = 10000, **kwargs: Any) -> None:
         super().__init__(capacity, **kwargs)
-        self._reports = Reports()
+        self._reports = PendingErrors()
         self._latest: dict[Hashable, _Latest] = {}
 
     def update_priorities(self, priorities: Any, module_id: Hashable | None = None) -> None:
@@ -128,7 +128,7 @@ class MultiAgentPrioritizedEpisodeReplayBuffer(
             padded = node.get("padded", ids.shape[-1])  # Format 1 has the whole grid.
             latest[node["key"]] = _Latest(ids, node["lengths"].read(), int(padded))
         issued = dump["episodes"]["table"]["selector"]["tail"]
-        reports = Reports.restored(dump.get("reports", []), issued)
+        reports = PendingErrors.restored(dump.get("reports", []), issued)
 
         def adopt() -> None:
             adopt_store()

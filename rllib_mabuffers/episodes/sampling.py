@@ -5,11 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..compat.learners import T
 from ..core.columns.rows import Rows
 from ..core.common.nests import Array, Data, map_leaves, objects, select, spread
 from ..core.runs import kernels
-from ..core.runs.links import ABOUT, ENDING, EPISODE, LINKS, OWNER, RUN
+from ..core.runs.links import ABOUT, ENDING, EPISODE, LINKS, OWNER, RUN, STEP
 from .chunks import OUTPUT, TERMINATED, TRUNCATED
 from .picking import Picks, pick, sequences
 from .request import Request
@@ -55,7 +54,7 @@ def draw(
 def _add_identities(store: Store, drawn: Drawn, request: Request) -> None:
     """Say whose steps these are, in extra model outputs."""
     agents = objects([store.owners.agents[owner] for owner in drawn.about[:, OWNER].tolist()])
-    ids = {"agent_id": agents, "t": drawn.links[:, T], "eps_id": drawn.about[:, EPISODE]}
+    ids = {"agent_id": agents, "t": drawn.links[:, STEP], "eps_id": drawn.about[:, EPISODE]}
     if not request.length:
         drawn.data.update({OUTPUT + name: values.copy() for name, values in ids.items()})
     if grids := drawn.data if request.length else drawn.earlier:

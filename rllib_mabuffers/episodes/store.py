@@ -7,17 +7,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..core.columns.column import NO_SLOTS
-from ..core.columns.factory import Storage
+from ..core.columns.factory import ColumnFactory
 from ..core.common.dumps import Dump, Stream
 from ..core.common.errors import located
 from ..core.common.nests import Array, row_shape
 from ..core.runs.links import ABOUT, ENDING, Runs, StagedRuns
 from ..core.runs.owners import Owners
-from ..core.selection.selector import Ranking, mean_priorities
+from ..core.selection.selector import PriorityRule, mean_priorities
 from ..core.table import Items, StagedItems, Table
 from . import spaces
-from .chunks import Chunk, label
-from .pending_rows import Arrivals
+from .chunks import EpisodeChunk, label
+from .pending_rows import PendingRows
 
 _STORED = ("obs", "actions", "rewards", "infos")
 
@@ -39,7 +39,7 @@ class _Plan:
     """What an `add` will change."""
 
     def __init__(self, store: "Store") -> None:
-        self.arrivals: dict[Hashable, Arrivals] = {}
+        self.arrivals: dict[Hashable, PendingRows] = {}
         self.episodes: dict[Hashable, _OpenEpisode | None] = {}
         self.finished: list[int] = []
         self.endings: list[tuple[_OpenRun, int]] = []
@@ -55,9 +55,13 @@ class Store:
     """
 
     def __init__(
-        self, capacity: int, storage: Storage, ranking: Ranking | None, synchronized: bool
+        self,
+        capacity: int,
+        storage: ColumnFactory,
+        priority_rule: PriorityRule | None,
+        synchronized: bool,
     ) -> None:
-        rankings = {"ranking" if synchronized else "row_ranking": ranking}
+        rankings = {"priority_rule" if synchronized else "row_priority_rule": priority_rule}
         self.table = Table(capacity, storage, label, row_per_step=False, **rankings)
         self.storage = storage
         self.synchronized = synchronized
@@ -69,7 +73,7 @@ class Store:
         self.steps_added = self.episodes_added = 0
         self.runs_added: Counter[Hashable] = Counter()
         """For every module that has ever had rows."""
-        self._ranked = ranking is not None
+        self._prioritized = priority_rule is not None
         self._open: OrderedDict[Hashable, _OpenEpisode] = OrderedDict()
         self._finished: deque[int] = deque()  # Each finished episode's last env step.
 
@@ -91,7 +95,9 @@ class Store:
         runs = self.runs_added[module]
         return rows.tail, runs, rows.head, runs - len(self.runs.get(module, ()))
 
-    def add(self, chunks: list[Chunk], weight_of: Callable[[Hashable], float | None]) -> None:
+    def add(
+        self, chunks: list[EpisodeChunk], weight_of: Callable[[Hashable], float | None]
+    ) -> None:
         """Store all of `chunks`, or nothing."""
         try:
             self._add(chunks, weight_of)
@@ -99,7 +105,9 @@ class Store:
             self.storage.abandon()
             raise
 
-    def _add(self, chunks: list[Chunk], weight_of: Callable[[Hashable], float | None]) -> None:
+    def _add(
+        self, chunks: list[EpisodeChunk], weight_of: Callable[[Hashable], float | None]
+    ) -> None:
         plan, table = _Plan(self), self.table
         first = plan.next_step
         for chunk in chunks:
@@ -107,7 +115,7 @@ class Store:
         number, parts, staged_runs = plan.next_step - first, {}, {}
         for module, arrivals in plan.arrivals.items():
             try:
-                parts[module] = arrivals.part(first, number, weight_of(module), self._ranked)
+                parts[module] = arrivals.part(first, number, weight_of(module), self._prioritized)
             except ValueError as error:
                 raise located(label(module), error) from None
         priorities = None
@@ -133,7 +141,7 @@ class Store:
         self._forget_evicted()
         self._tidy(staged)
 
-    def _plan(self, chunk: Chunk, plan: _Plan) -> None:
+    def _plan(self, chunk: EpisodeChunk, plan: _Plan) -> None:
         episode = plan.episodes.get(chunk.episode, self._open.get(chunk.episode))
         steps = [piece.env_steps for piece in chunk.pieces]
         count = chunk.steps
@@ -183,10 +191,10 @@ class Store:
         else:
             plan.episodes[chunk.episode] = _OpenEpisode(episode.number, plan.next_step - 1, runs)
 
-    def _arrivals(self, module: Hashable, plan: _Plan) -> Arrivals:
+    def _arrivals(self, module: Hashable, plan: _Plan) -> PendingRows:
         if module not in plan.arrivals:
             runs = self.runs[module] if module in self.runs else Runs(self.storage, label(module))
-            plan.arrivals[module] = Arrivals(module, runs)
+            plan.arrivals[module] = PendingRows(module, runs)
         return plan.arrivals[module]
 
     def _commit(self, plan: _Plan) -> None:

@@ -21,15 +21,15 @@ from ..compat.replay_options import (
 )
 from ..compat.sample_batches import make_batch
 from ..core.buffer import Buffer
-from ..core.columns.factory import Storage, storage_options
+from ..core.columns.factory import ColumnFactory, storage_options
 from ..core.common import options
 from ..core.common.dumps import Dump
 from ..core.common.errors import within_memory
 from ..core.common.nests import Array
 from ..core.common.options import warn_of_unknown
-from ..core.selection.selector import Ranking, Selector
+from ..core.selection.selector import PriorityRule, Selector
 from . import output, sampling
-from .chunks import Chunk, read_chunks
+from .chunks import EpisodeChunk, read_chunks
 from .metrics import Metrics
 from .request import Request, is_synchronized, parse
 from .store import Store
@@ -247,11 +247,15 @@ class MultiAgentEpisodeReplayBuffer(
 
     def _new_store(self) -> Store:
         settings = self._settings
-        ranking = Ranking(settings["alpha"], settings["eps"]) if self._prioritized else None
-        storage = Storage(settings["frame_stack"], settings["storage_dir"], self._guard)
-        return Store(self.capacity, storage, ranking, settings["replay_mode"] == "synchronized")
+        priority_rule = (
+            PriorityRule(settings["alpha"], settings["eps"]) if self._prioritized else None
+        )
+        storage = ColumnFactory(settings["frame_stack"], settings["storage_dir"], self._guard)
+        return Store(
+            self.capacity, storage, priority_rule, settings["replay_mode"] == "synchronized"
+        )
 
-    def _check_spaces(self, chunks: list[Chunk]) -> None:
+    def _check_spaces(self, chunks: list[EpisodeChunk]) -> None:
         """Compare each module that is stored as another with that one, the first time it plays."""
         home = self._stored.store_others_as
         expected = self._store.spaces.get(home)

@@ -8,9 +8,9 @@ from ..core.common import options
 from ..core.common.dumps import Dump
 from ..core.common.errors import within_memory
 from ..core.common.nests import Array, Data
-from ..core.selection.selector import Ranking
+from ..core.selection.selector import PriorityRule
 from .game import Game, checked, checked_priorities
-from .store import Shelf
+from .store import GameStore
 from .targets import optional_support
 
 
@@ -57,14 +57,16 @@ class GameReplay(Buffer):
         self.discount = options.number("discount", discount, high=1.0)
         self.value_support = optional_support("value_support", value_support)
         self.reward_support = optional_support("reward_support", reward_support)
-        self._ranking = Ranking(options.number("alpha", alpha), options.number("eps", eps))
+        self._priority_rule = PriorityRule(
+            options.number("alpha", alpha), options.number("eps", eps)
+        )
         self._beta = options.schedule("beta", beta)
         settings = {
             "window_size": self.window_size,
             "unroll_steps": self.unroll_steps,
             "td_steps": self.td_steps,
             "discount": self.discount,
-            **self._ranking._asdict(),
+            **self._priority_rule._asdict(),
             "beta": self._beta,
             "value_support": self.value_support and list(self.value_support),
             "reward_support": self.reward_support and list(self.reward_support),
@@ -72,8 +74,8 @@ class GameReplay(Buffer):
         self._start(settings, seed)
         self._shelf = self._new_shelf()
 
-    def _new_shelf(self) -> Shelf:
-        return Shelf(self.window_size, self._ranking, self.td_steps, self.discount)
+    def _new_shelf(self) -> GameStore:
+        return GameStore(self.window_size, self._priority_rule, self.td_steps, self.discount)
 
     def save_game(self, game: Game, priorities: Any = None) -> None:
         """Store a copy of `game`. `priorities` has one entry a move; None is the maximum."""

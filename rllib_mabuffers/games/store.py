@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from ..core.columns.factory import Storage
+from ..core.columns.factory import ColumnFactory
 from ..core.common import ring
 from ..core.common.dumps import Dump
 from ..core.common.kernel import kernel
 from ..core.common.nests import Array, Data, leaves, map_leaves, objects, select
 from ..core.items.group import Group
-from ..core.selection.selector import Ranking, Selector
-from ..core.table import Items, Part, Table
+from ..core.selection.selector import PriorityRule, Selector
+from ..core.table import GroupRows, Items, Table
 from . import players, targets
 from .game import Game
 
@@ -39,15 +39,19 @@ _SCALARS: dict[Hashable, dict[str, Any]] = {
 }
 
 
-class Shelf:
+class GameStore:
     """The newest `window_size` games. It takes checked input, and has no lock of its own.
 
     A move's position in its group is the id that `batch_indexes` holds. Value targets are
     worked out once, as a game arrives, so sampling costs the same for any `td_steps`.
     """
 
-    def __init__(self, window_size: int, ranking: Ranking, td_steps: int, discount: float) -> None:
-        self._table = Table(window_size, Storage(), lambda _: "game", row_ranking=ranking)
+    def __init__(
+        self, window_size: int, priority_rule: PriorityRule, td_steps: int, discount: float
+    ) -> None:
+        self._table = Table(
+            window_size, ColumnFactory(), lambda _: "game", row_priority_rule=priority_rule
+        )
         self._horizon = min(td_steps, 2**62), discount
 
     def __len__(self) -> int:
@@ -88,9 +92,9 @@ class Shelf:
         }
         for key in _ROLES.values():
             whole[key] = np.array([players.digest(players.read_id(game.metadata.get(key)))])
-        parts: dict[Hashable, Part] = {
-            _MOVES: Part(moves, count, lengths, priorities),
-            _GAMES: Part(whole, 1),
+        parts: dict[Hashable, GroupRows] = {
+            _MOVES: GroupRows(moves, count, lengths, priorities),
+            _GAMES: GroupRows(whole, 1),
         }
         self._table.add(Items(1, parts))
 

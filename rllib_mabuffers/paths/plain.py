@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from ..core.buffer import Buffer, with_capacity_as
 from ..core.columns.column import NO_SLOTS
-from ..core.columns.factory import Storage
+from ..core.columns.factory import ColumnFactory
 from ..core.common import options
 from ..core.common.dumps import Dump
 from ..core.common.errors import located, within_memory
@@ -84,7 +84,7 @@ class PathReplayBuffer(Buffer):
             Field("terminals", 1, "flag"),
         )
         self._info_fields = [Field(key, size, "float") for key, size in sizes.items()]
-        self._storage = Storage()
+        self._storage = ColumnFactory()
         self._table = self._new_table()
         settings = {
             "max_replay_buffer_size": self._capacity,

@@ -16,7 +16,7 @@ from ray.experimental import internal_kv
 from .placement import group_is_removed
 
 
-class Seat(NamedTuple):
+class ShardHandle(NamedTuple):
     """A shard's actor, and the life that it started with.
 
     A *life* numbers one run of a shard's ids. It is the shard's index modulo the number of
@@ -24,10 +24,10 @@ class Seat(NamedTuple):
     """
 
     actor: Any
-    life: int
+    generation: int
 
 
-class Loss(NamedTuple):
+class ShardCounts(NamedTuple):
     """What a shard held, and the steps that it had been given."""
 
     added: int = 0
@@ -35,25 +35,25 @@ class Loss(NamedTuple):
 
 
 class Shard:
-    """Hosts the `Holding` that the pickled `recipe` builds."""
+    """Hosts the `ShardServer` that the pickled `recipe` builds."""
 
-    def __init__(self, recipe: bytes, life: int) -> None:
-        self._holding = cloudpickle.loads(recipe)(life)
+    def __init__(self, recipe: bytes, generation: int) -> None:
+        self._server = cloudpickle.loads(recipe)(generation)
 
     def call(self, method: str, *args: Any) -> Any:
-        return getattr(self._holding, method)(*args)
+        return getattr(self._server, method)(*args)
 
 
-def start_shard(recipe: bytes, life: int, options: dict[str, Any]) -> Seat:
+def start_shard(recipe: bytes, generation: int, options: dict[str, Any]) -> ShardHandle:
     """Start a shard, which lasts no longer than this process. A name gets the life appended."""
     if group_is_removed(options):  # Ray would let the actor wait for ever.
         raise ActorPlacementGroupRemoved
     if options.get("name"):
-        options = options | {"name": f"{options['name']}-{life}"}
-    return Seat(ray.remote(Shard).options(**options).remote(recipe, life), life)
+        options = options | {"name": f"{options['name']}-{generation}"}
+    return ShardHandle(ray.remote(Shard).options(**options).remote(recipe, generation), generation)
 
 
-class Keeper:
+class Supervisor:
     """Gives all users the same successor for a dead shard, and counts the losses.
 
     It owns the successors, so that they outlive the user that asked for them. They end with the
@@ -63,44 +63,44 @@ class Keeper:
 
     def __init__(self, recipe: bytes, count: int, options: dict[str, Any], key: bytes) -> None:
         self._recipe, self._count, self._options, self._key = recipe, count, options, key
-        self._successors: dict[int, Seat] = {}
+        self._successors: dict[int, ShardHandle] = {}
         records = internal_kv._internal_kv_get(key)
-        next_life, losses = json.loads(records) if records else (count, [])
-        self._next_life: int = next_life
-        self._losses = {life: Loss(*loss) for life, loss in losses}
+        next_generation, losses = json.loads(records) if records else (count, [])
+        self._next_generation: int = next_generation
+        self._losses = {generation: ShardCounts(*loss) for generation, loss in losses}
 
-    def successors(self) -> dict[int, Seat]:
+    def successors(self) -> dict[int, ShardHandle]:
         """The latest successor of each shard that has one, by the shard's index."""
         return self._successors
 
-    def losses(self) -> list[Loss]:
+    def losses(self) -> list[ShardCounts]:
         """One for each restart."""
         return list(self._losses.values())
 
-    def replace(self, life: int, loss: Loss) -> Seat:
-        """The successor of the dead shard that started with `life`.
+    def replace(self, generation: int, loss: ShardCounts) -> ShardHandle:
+        """The successor of the dead shard that started with `generation`.
 
         Several users may report the same death. The report with the most steps added is the
         most recent one, so that is the loss that is recorded.
         """
-        index = life % self._count
-        self._losses[life] = max(self._losses.get(life, loss), loss)
-        if index not in self._successors or self._successors[index].life == life:
-            new_life = self.new_lives()[index]
-            self._successors[index] = start_shard(self._recipe, new_life, self._options)
+        index = generation % self._count
+        self._losses[generation] = max(self._losses.get(generation, loss), loss)
+        if index not in self._successors or self._successors[index].generation == generation:
+            new_generation = self.new_generations()[index]
+            self._successors[index] = start_shard(self._recipe, new_generation, self._options)
         self._record()
         return self._successors[index]
 
-    def new_lives(self, above: int = 0) -> list[int]:
+    def new_generations(self, above: int = 0) -> list[int]:
         """An unused life for each shard. These and all later ones are above `above`."""
         count = self._count
-        first = max(self._next_life, (above // count + 1) * count)
-        self._next_life = first + count
+        first = max(self._next_generation, (above // count + 1) * count)
+        self._next_generation = first + count
         self._record()
         return list(range(first, first + count))
 
     def _record(self) -> None:
-        records = json.dumps([self._next_life, list(self._losses.items())])
+        records = json.dumps([self._next_generation, list(self._losses.items())])
         internal_kv._internal_kv_put(self._key, records.encode())
 
 

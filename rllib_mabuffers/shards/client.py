@@ -10,9 +10,9 @@ import ray
 from ray.exceptions import ActorDiedError, RayError, RayTaskError
 
 from ..core.common.guard import signals_waiting
-from .actors import Keeper, Loss, Seat, forget_records, start_shard
+from .actors import ShardCounts, ShardHandle, Supervisor, forget_records, start_shard
 from .failures import Fate, fate_of
-from .placement import keeper_options, shard_options
+from .placement import shard_options, supervisor_options
 from .placement import this_node as this_node
 
 logger = logging.getLogger(__name__)
@@ -24,45 +24,45 @@ Arguments = Mapping[int, tuple[Any, ...]]
 """The arguments of one request for each of some shards, by index."""
 
 
-class Roster:
+class ShardClient:
     """One user's view of the shards. A call waits for its replies, so none pile up.
 
     An interrupt may end any method at any point. At worst the roster then takes a lost shard
     for one that serves, and the next call finds the loss again.
     """
 
-    def __init__(self, keeper: Any, seats: list[Seat], key: bytes) -> None:
-        self.keeper = keeper
-        self.seats = seats
-        self.held = [Loss()] * len(seats)
+    def __init__(self, supervisor: Any, handles: list[ShardHandle], key: bytes) -> None:
+        self.supervisor = supervisor
+        self.handles = handles
+        self.held = [ShardCounts()] * len(handles)
         """What each shard would lose, by its latest reply."""
         self._key = key  # Of the keeper's records.
         self._pings: dict[int, Any] = {}  # Of the shards that are not known to be up.
 
     @classmethod
-    def started(cls, recipe: bytes, count: int, actor_options: Mapping[str, Any]) -> "Roster":
+    def started(cls, recipe: bytes, count: int, actor_options: Mapping[str, Any]) -> "ShardClient":
         """Start the actors. They end when the last copy of the roster is gone."""
         options, key = shard_options(actor_options), f"rllib_mabuffers:{uuid.uuid4()}".encode()
-        seats = [start_shard(recipe, life, options) for life in range(count)]
-        keeper = ray.remote(Keeper).options(**keeper_options())
-        return cls(keeper.remote(recipe, count, options, key), seats, key)
+        handles = [start_shard(recipe, generation, options) for generation in range(count)]
+        supervisor = ray.remote(Supervisor).options(**supervisor_options())
+        return cls(supervisor.remote(recipe, count, options, key), handles, key)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Roster, (self.keeper, self.seats, self._key), {"held": self.held}
+        return ShardClient, (self.supervisor, self.handles, self._key), {"held": self.held}
 
     def __len__(self) -> int:
-        return len(self.seats)
+        return len(self.handles)
 
     def actors(self) -> list[Any]:
         """Each shard's latest actor, even if another user had it replaced."""
-        successors = self.ask_keeper("successors")
-        return [successors.get(index, seat).actor for index, seat in enumerate(self.seats)]
+        successors = self.ask_supervisor("successors")
+        return [successors.get(index, handle).actor for index, handle in enumerate(self.handles)]
 
-    def ask_keeper(self, method: str, *args: Any) -> Any:
+    def ask_supervisor(self, method: str, *args: Any) -> Any:
         """The keeper's reply. If the keeper is lost, this waits for Ray to restart it."""
         while True:
             try:
-                return ray.get(getattr(self.keeper, method).remote(*args))
+                return ray.get(getattr(self.supervisor, method).remote(*args))
             except RayTaskError as error:
                 raise error.cause from None
             except RayError as error:
@@ -99,7 +99,7 @@ class Roster:
 
         def send_each() -> dict[Any, int]:
             return {
-                self.seats[index].actor.call.remote(method, *args): index
+                self.handles[index].actor.call.remote(method, *args): index
                 for index, args in arguments.items()
             }
 
@@ -125,7 +125,7 @@ class Roster:
 
     def close(self) -> None:
         def end_all() -> None:
-            for actor in (self.keeper, *(seat.actor for seat in self.seats)):
+            for actor in (self.supervisor, *(handle.actor for handle in self.handles)):
                 ray.kill(actor)
             forget_records(self._key)
 
@@ -156,8 +156,8 @@ class Roster:
         """Pass a shard over until it, or its successor, answers."""
         if fate is Fate.DEAD:
             loss = self.held[index]
-            successor = self.ask_keeper("replace", self.seats[index].life, loss)
-            self.seats[index], self.held[index] = successor, Loss()
+            successor = self.ask_supervisor("replace", self.handles[index].generation, loss)
+            self.handles[index], self.held[index] = successor, ShardCounts()
             logger.warning(
                 "Replay shard %d died and is restarted empty. It lost the %d items that it held "
                 "when it last answered.", index, loss.items,

@@ -8,7 +8,7 @@ from ray.rllib.policy.sample_batch import SampleBatch
 
 from ..batches.policy_rows import label
 from ..compat.sample_batches import columns_of
-from ..core.columns.factory import Storage
+from ..core.columns.factory import ColumnFactory
 from ..core.columns.rows import Rows, copyable_infos
 from ..core.common.errors import Warner
 from ..core.common.nests import Array, Data, as_values, concatenate, map_leaves, select
@@ -39,7 +39,7 @@ def after_adding(policy_id: Hashable, stored: Data, new: Data, count: int) -> Da
 
     They pass through such a table, so the casts and the refusals are those of one buffer.
     """
-    rows, size = Rows(Storage(), label(policy_id)), max(1, count)
+    rows, size = Rows(ColumnFactory(), label(policy_id)), max(1, count)
     rows.commit(rows.stage(stored, 0, size))
     rows.commit(rows.stage(new, count, size))
     return rows.read(np.arange(count))

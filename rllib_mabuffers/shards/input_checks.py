@@ -5,19 +5,19 @@ from collections.abc import Callable, Hashable, Mapping
 
 from ray.rllib.policy.sample_batch import MultiAgentBatch
 
-from ..batches.policy_rows import read_fragments
+from ..batches.policy_rows import read_policy_rows
 from ..core.common.errors import Warner
 from ..core.common.nests import REQUIRED, Data, select
 from . import columns
-from .client import Arguments, Roster
-from .server import Stock
+from .client import Arguments, ShardClient
+from .server import HeldColumns
 
 
-class Intake:
+class InputChecks:
     """One user's checks. The shards are asked once for each layout of a policy's rows."""
 
-    def __init__(self, roster: Roster, warn: Warner) -> None:
-        self._roster, self._warn = roster, warn
+    def __init__(self, client: ShardClient, warn: Warner) -> None:
+        self._client, self._warn = client, warn
         self._conversions: dict[Hashable, dict[str, Data]] = collections.defaultdict(dict)
         """By policy and layout, the stored columns that have other dtypes than such rows."""
 
@@ -47,7 +47,7 @@ class Intake:
 
     def _check(self, batch: MultiAgentBatch) -> dict[Hashable, Data]:
         """For each policy with rows in `batch`, the stored columns that have other dtypes."""
-        if not (fragments := read_fragments(batch, self._warn)):
+        if not (fragments := read_policy_rows(batch, self._warn)):
             return {}
         given = {key: select(fragment.data, slice(0)) for key, fragment in fragments.items()}
         stocks, found = self._stocks_with_room(given), {}
@@ -66,22 +66,22 @@ class Intake:
             }
         return found
 
-    def _stocks_with_room(self, given: Mapping[Hashable, Data]) -> dict[int, Stock]:
+    def _stocks_with_room(self, given: Mapping[Hashable, Data]) -> dict[int, HeldColumns]:
         """What the shards hold, once it is clear that their nodes have room for new policies."""
-        stocks = self._roster.call_all("stock", list(given))
+        stocks = self._client.call_all("stock", list(given))
         while new := _unheld(given, stocks):
             try:
-                self._roster.call("check_room", _one_for_each_node(stocks, new))
+                self._client.call("check_room", _one_for_each_node(stocks, new))
                 break
             except ValueError:
                 # Another user may have brought these policies first, and so taken the disk.
-                stocks = self._roster.call_all("stock", list(given))
+                stocks = self._client.call_all("stock", list(given))
                 if len(_unheld(given, stocks)) == len(new):
                     raise
         return stocks
 
 
-def _one_for_each_node(stocks: Mapping[int, Stock], kinds: list[Data]) -> Arguments:
+def _one_for_each_node(stocks: Mapping[int, HeldColumns], kinds: list[Data]) -> Arguments:
     """The request to check the room for `kinds`, for one shard on each node."""
     nodes = collections.defaultdict(list)
     for index, stock in stocks.items():
@@ -89,6 +89,6 @@ def _one_for_each_node(stocks: Mapping[int, Stock], kinds: list[Data]) -> Argume
     return {indexes[0]: (len(indexes), kinds) for indexes in nodes.values()}
 
 
-def _unheld(given: Mapping[Hashable, Data], stocks: Mapping[int, Stock]) -> list[Data]:
+def _unheld(given: Mapping[Hashable, Data], stocks: Mapping[int, HeldColumns]) -> list[Data]:
     held = {key for stock in stocks.values() for key in stock.columns}
     return [data for key, data in given.items() if key not in held]

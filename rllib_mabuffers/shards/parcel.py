@@ -7,14 +7,14 @@ import numpy as np
 
 from ..core.common.nests import Array, Data, select
 from ..core.items.spans import expand
-from ..core.table import Items, Part, Table
+from ..core.table import GroupRows, Items, Table
 from .columns import joined
 
 ID_BITS = 40
 """An id is the shard's life, followed by this many bits of the id within the shard."""
 
 
-def lives_of(ids: Array) -> Array:
+def generations_of(ids: Array) -> Array:
     """The life of each id. The -1 of a padded row that was cut off goes with the id before."""
     return ids[np.maximum.accumulate(np.where(ids == -1, 0, np.arange(len(ids))))] >> ID_BITS
 
@@ -29,12 +29,12 @@ class Parcel(NamedTuple):
     """Each policy's rows, and how many of them each item has."""
 
     @classmethod
-    def read(cls, table: Table, life: int, ids: Array, values: Array) -> "Parcel":
+    def read(cls, table: Table, generation: int, ids: Array, values: Array) -> "Parcel":
         parts = {
             policy_id: (data, np.ones(len(ids), np.int64) if lengths is None else lengths)
             for policy_id, (data, lengths) in table.read(ids).items()
         }
-        return cls(ids | life << ID_BITS, table.clock.bounds(ids)[1], values, parts)
+        return cls(ids | generation << ID_BITS, table.clock.bounds(ids)[1], values, parts)
 
     @classmethod
     def join(cls, parcels: Sequence["Parcel"]) -> "Parcel":
@@ -62,7 +62,7 @@ class Parcel(NamedTuple):
     def as_items(self) -> Items:
         """For a table to store, with the values as priorities."""
         parts = {
-            policy_id: Part(data, int(lengths.sum()), lengths.copy())
+            policy_id: GroupRows(data, int(lengths.sum()), lengths.copy())
             for policy_id, (data, lengths) in self.parts.items()
             if lengths.any()
         }

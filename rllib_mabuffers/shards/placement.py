@@ -33,7 +33,7 @@ def this_node() -> Any:
     return NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
 
 
-def keeper_options() -> dict[str, Any]:
+def supervisor_options() -> dict[str, Any]:
     """The keeper stays beside this process, and Ray restarts it as often as it dies."""
     restarts = {"max_restarts": -1, "max_task_retries": -1}
     return _EVERY_ACTOR | restarts | {"scheduling_strategy": this_node()}

@@ -22,17 +22,17 @@ from ..core.common.dumps import Dump, freeze
 from ..core.common.errors import Warner, within_memory
 from ..core.snapshot import atomic, snapshots
 from . import routing, saving, updates
-from .client import Roster
+from .client import ShardClient
 from .columns import without_tensors
-from .input_checks import Intake
+from .input_checks import InputChecks
 from .sampling import Order, fill
-from .server import Holding, Status, Tally
+from .server import ShardServer, Status, TableStatus
 
 _DEFAULT_TYPE = "MultiAgentPrioritizedReplayBuffer"
 _SAVED_TYPES = (_DEFAULT_TYPE, "MultiAgentReplayBuffer", "MultiAgentMixInReplayBuffer")
 _SUMMED = ("added_count", "sampled_count", "est_size_bytes", "num_entries", "dropped_updates")
 _SHARED = (
-    "capacity", "_settings", "_options", "_own_keywords", "_prioritized", "_replay_ratio", "_roster"
+    "capacity", "_settings", "_options", "_own_keywords", "_prioritized", "_replay_ratio", "_client"
 )  # fmt: skip
 
 _Choice = Callable[[list[Hashable]], Collection[Hashable]]
@@ -88,14 +88,14 @@ class ShardedReplay(Buffer):
         self._prioritized = kind._prioritized
         self._replay_ratio: float = own.get("replay_ratio", 1.0)
         given["num_shards"] = count
-        recipe = functools.partial(Holding, kind, given, int(self._rng.integers(2**62)))
-        self._roster = Roster.started(cloudpickle.dumps(recipe), count, actor_options or {})
+        recipe = functools.partial(ShardServer, kind, given, int(self._rng.integers(2**62)))
+        self._client = ShardClient.started(cloudpickle.dumps(recipe), count, actor_options or {})
         self._turn = 0
         self._start_use()
 
     def _start_use(self) -> None:
         self._warn = Warner()
-        self._intake = Intake(self._roster, self._warn)
+        self._checks = InputChecks(self._client, self._warn)
         self._undelivered_updates = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -105,7 +105,7 @@ class ShardedReplay(Buffer):
     @property
     def shards(self) -> list[Any]:
         """The handles of the shards' actors. A restarted shard has a new one."""
-        return self._roster.actors()
+        return self._client.actors()
 
     @property
     def num_added(self) -> int:
@@ -133,12 +133,12 @@ class ShardedReplay(Buffer):
         if batch is None:
             return
         keywords = {} if self._own_keywords is None else kwargs
-        if weight is not None and self._options.ranking is None:
+        if weight is not None and self._options.priority_rule is None:
             warn_of_idle_weight("ShardedReplay")
         elif weight is not None:
             keywords["weight"] = without_tensors(weight)
         with self._lock:
-            self._intake.admit(as_multi_agent(batch), functools.partial(self._deliver, keywords))
+            self._checks.admit(as_multi_agent(batch), functools.partial(self._deliver, keywords))
 
     @within_memory("num_items")
     def sample(
@@ -169,7 +169,7 @@ class ShardedReplay(Buffer):
         if not isinstance(prio_dict, Mapping):
             raise ValueError("expected {policy_id: (batch_indexes, td_errors)}")
         with self._lock:
-            self._undelivered_updates += updates.update(self._roster, prio_dict)
+            self._undelivered_updates += updates.update(self._client, prio_dict)
 
     def stats(self, debug: bool = False) -> dict[str, Any]:
         """Totals, each policy's under ``policy_<id>``, and each shard's under ``shard_<i>``.
@@ -178,14 +178,14 @@ class ShardedReplay(Buffer):
         missed them. `stale_updates` counts errors that were meant for those items.
         """
         with self._lock:
-            replies = self._roster.call_all("stats", debug)
+            replies = self._client.call_all("stats", debug)
             for index, (held, _, _) in replies.items():
-                self._roster.held[index] = held
-            losses = self._roster.ask_keeper("losses")
+                self._client.held[index] = held
+            losses = self._client.ask_supervisor("losses")
             stale = self._undelivered_updates + sum(stale for _, stale, _ in replies.values())
         stats: dict[str, Any] = {
             "num_entries": sum(held.items for held, _, _ in replies.values()),
-            "num_shards": len(self._roster),
+            "num_shards": len(self._client),
             "num_shards_up": len(replies),
             "shard_restarts": len(losses),
             "lost_items": sum(loss.items for loss in losses),
@@ -195,7 +195,7 @@ class ShardedReplay(Buffer):
             stats[f"shard_{index}"] = own
             for name in (name for name in own if name.startswith("policy_")):
                 total = stats.setdefault(name, dict.fromkeys((*_SUMMED, "fill"), 0))
-                total["fill"] += own[name]["fill"] / len(self._roster)
+                total["fill"] += own[name]["fill"] / len(self._client)
                 for figure in _SUMMED:
                     total[figure] += own[name][figure]
         return stats
@@ -221,12 +221,12 @@ class ShardedReplay(Buffer):
         `ConnectionError` says whether the others have changed.
         """
         with self._lock:
-            self._roster.call_all("ping")  # That the buffer is closed is no fault of the state.
+            self._client.call_all("ping")  # That the buffer is closed is no fault of the state.
             super().set_state(state)
 
     def close(self) -> None:
         """End the actors now, for every user. Otherwise they end with the last reference."""
-        self._roster.close()
+        self._client.close()
 
     def _sample_for(self, policies: Collection[Hashable], number: int) -> MultiAgentBatch:
         """As `sample`, for those of `policies` that have items."""
@@ -235,15 +235,15 @@ class ShardedReplay(Buffer):
     def _discard(self, policy_id: Hashable) -> None:
         """Drop the items of a policy that is gone."""
         with self._lock:
-            self._intake.forget(policy_id)
-            self._roster.call_all("discard", policy_id)
+            self._checks.forget(policy_id)
+            self._client.call_all("discard", policy_id)
 
     def _sample(self, number: int, plan: options.Schedule, choose: _Choice) -> MultiAgentBatch:
         with self._lock:
             while True:  # Until no shard is lost on the way.
                 statuses = self._survey()
                 orders = self._orders(statuses, number, choose)
-                if fill(self._roster, orders):
+                if fill(self._client, orders):
                     break
             added = self._added(statuses) if isinstance(plan, list) else 0
             batches, count = {}, 0
@@ -263,23 +263,23 @@ class ShardedReplay(Buffer):
         return [policy_id]
 
     def _survey(self) -> dict[int, Status]:
-        statuses: dict[int, Status] = self._roster.call_all("status")
+        statuses: dict[int, Status] = self._client.call_all("status")
         for index, status in statuses.items():
-            self._roster.held[index] = status.held
+            self._client.held[index] = status.held
         return statuses
 
     def _added(self, statuses: Mapping[int, Status]) -> int:
-        counts = [*self._roster.ask_keeper("losses"), *(s.held for s in statuses.values())]
+        counts = [*self._client.ask_supervisor("losses"), *(s.held for s in statuses.values())]
         return sum(count.added for count in counts)
 
     def _deliver(self, keywords: dict[str, Any], batch: MultiAgentBatch) -> None:
-        parts = routing.route(batch, self._options, len(self._roster), self._warn)
-        self._turn = routing.deliver(self._roster, parts, keywords, self._turn)
+        parts = routing.route(batch, self._options, len(self._client), self._warn)
+        self._turn = routing.deliver(self._client, parts, keywords, self._turn)
 
     def _orders(
         self, statuses: Mapping[int, Status], number: int, choose: _Choice
     ) -> dict[Hashable, Order]:
-        tables: dict[Hashable, dict[int, Tally]] = collections.defaultdict(dict)
+        tables: dict[Hashable, dict[int, TableStatus]] = collections.defaultdict(dict)
         for index, status in statuses.items():
             for key, tally in status.tables.items():
                 tables[key][index] = tally
@@ -288,27 +288,27 @@ class ShardedReplay(Buffer):
         return {key: order for key, order in orders.items() if order.wanted}
 
     def _with_dump(self, use: Callable[[Dump], Any]) -> Any:
-        with self._lock, saving.transfer(self._roster) as ticket:
-            shards = saving.dump_shards(self._roster, ticket)
+        with self._lock, saving.transfer(self._client) as ticket:
+            shards = saving.dump_shards(self._client, ticket)
             return use(self._whole_dump() | {"shards": shards})
 
     def _dump(self) -> Dump:
         return {"turn": self._turn}
 
     def _adopt(self, dump: Dump) -> None:
-        with self._lock, saving.transfer(self._roster) as self._ticket:
+        with self._lock, saving.transfer(self._client) as self._ticket:
             super()._adopt(dump)
 
     def _restore(self, dump: Dump) -> Callable[[], None]:
         if "shards" not in dump:
             raise ValueError(f"it is the state of a {dump['class']}, not of a ShardedReplay")
-        roster, turn = self._roster, int(dump["turn"])
-        lives = saving.stage_shards(roster, self._ticket, dump["shards"])
+        client, turn = self._client, int(dump["turn"])
+        generations = saving.stage_shards(client, self._ticket, dump["shards"])
 
         def adopt() -> None:
             self._start_use()  # First, since the shards adopt even if the wait is interrupted.
-            saving.adopt_shards(roster, self._ticket, lives)
-            self._turn = turn % len(roster)
+            saving.adopt_shards(client, self._ticket, generations)
+            self._turn = turn % len(client)
 
         return adopt
 
@@ -334,7 +334,7 @@ def _another_user(kind: type[ShardedReplay], shared: dict[str, Any]) -> ShardedR
     vars(replay).update(shared)
     replay._lock, replay._rng = threading.RLock(), np.random.default_rng()
     replay._guard = replay._lock
-    replay._turn = int(replay._rng.integers(len(replay._roster)))  # Users do not move in step.
+    replay._turn = int(replay._rng.integers(len(replay._client)))  # Users do not move in step.
     replay._start_use()
     return replay
 

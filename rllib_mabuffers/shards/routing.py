@@ -9,11 +9,11 @@ import numpy as np
 from ray.rllib.policy.sample_batch import MultiAgentBatch
 
 from ..batches.output import plain_batch
-from ..batches.policy_rows import BEGINS, Fragment, flat_column, read_fragments
+from ..batches.policy_rows import BEGINS, PolicyRows, flat_column, read_policy_rows
 from ..batches.settings import Settings
 from ..core.common.errors import Warner
 from ..core.common.nests import Array, select
-from .client import Roster
+from .client import ShardClient
 
 
 class Delivery(NamedTuple):
@@ -27,41 +27,43 @@ class Delivery(NamedTuple):
 def route(batch: MultiAgentBatch, settings: Settings, shards: int, warn: Warner) -> list[Delivery]:
     """A batch stays whole, unless its episodes have homes or its steps overfill a shard."""
     if settings.storage_unit == "episodes":
-        return _by_episode(batch, read_fragments(batch, warn), shards)
+        return _by_episode(batch, read_policy_rows(batch, warn), shards)
     longest = max((rows.count for rows in batch.policy_batches.values()), default=0)
     single_steps = settings.storage_unit == "timesteps" and settings.replay_sequence_length == 1
     if longest > settings.capacity and single_steps and not settings.lockstep:
-        fragments = read_fragments(batch, warn)
+        fragments = read_policy_rows(batch, warn)
         if not any(BEGINS in fragment.data for fragment in fragments.values()):
             places = {key: np.arange(f.rows) // settings.capacity for key, f in fragments.items()}
             return [Delivery(piece) for piece in _split(batch, fragments, places).values()]
     return [Delivery(batch)]
 
 
-def deliver(roster: Roster, deliveries: list[Delivery], options: dict[str, Any], turn: int) -> int:
+def deliver(
+    client: ShardClient, deliveries: list[Delivery], options: dict[str, Any], turn: int
+) -> int:
     """Add the parts of one batch, all sent at once. Returns the shard whose turn is next.
 
     The parts that a lost shard did not confirm go to the next shard that serves.
     """
     while deliveries:
-        serving = roster.up(at_least=1)
+        serving = client.up(at_least=1)
         shares: dict[int, list[Delivery]] = collections.defaultdict(list)
         for delivery in deliveries:
             first = turn if delivery.home is None else delivery.home
             index = next((index for index in serving if index >= first), serving[0])
             shares[index].append(delivery)
             if delivery.home is None:
-                turn = (index + delivery.ends_turn) % len(roster)
+                turn = (index + delivery.ends_turn) % len(client)
         work = {index: ([part.batch for part in parts], options) for index, parts in shares.items()}
-        for index, held in roster.call("add", work).items():
-            roster.held[index] = held
+        for index, held in client.call("add", work).items():
+            client.held[index] = held
             del shares[index]
         deliveries = [part for parts in shares.values() for part in parts]
     return turn
 
 
 def _by_episode(
-    batch: MultiAgentBatch, fragments: Mapping[Hashable, Fragment], shards: int
+    batch: MultiAgentBatch, fragments: Mapping[Hashable, PolicyRows], shards: int
 ) -> list[Delivery]:
     """All pieces of an episode meet in one shard, which joins them."""
     places = {}
@@ -74,7 +76,7 @@ def _by_episode(
     return [Delivery(piece, home) for home, piece in _split(batch, fragments, places).items()]
 
 
-def _ends_episode(fragment: Fragment) -> bool:
+def _ends_episode(fragment: PolicyRows) -> bool:
     flags = [flat_column(fragment, name) for name in ("terminateds", "truncateds")]
     ends = [column[-1] for column in flags if column is not None]
     return not ends or any(ends)
@@ -82,7 +84,7 @@ def _ends_episode(fragment: Fragment) -> bool:
 
 def _split(
     batch: MultiAgentBatch,
-    fragments: Mapping[Hashable, Fragment],
+    fragments: Mapping[Hashable, PolicyRows],
     places: Mapping[Hashable, Array],
 ) -> dict[int, MultiAgentBatch]:
     """The rows of each place. The batch's env steps are shared out by rows."""

@@ -13,12 +13,12 @@ import numpy as np
 from ray.rllib.policy.sample_batch import SampleBatch
 
 from ..batches.mixing import mix
-from ..batches.output import dressed
+from ..batches.output import to_sample_batch
 from ..batches.settings import Settings
 from ..core.common.nests import Array
-from .client import Roster
+from .client import ShardClient
 from .parcel import Parcel
-from .server import Draw, Tally
+from .server import Draw, TableStatus
 
 
 class Order:
@@ -26,7 +26,7 @@ class Order:
 
     def __init__(
         self,
-        tallies: Mapping[int, Tally],
+        tallies: Mapping[int, TableStatus],
         number: int,
         settings: Settings,
         replay_ratio: float,
@@ -86,7 +86,9 @@ class Order:
         if self._limit is not None and steps > self._limit:
             last_steps, steps = int(parcel.steps[-1]) - steps + self._limit, self._limit
         batches = {
-            key: dressed(data, lengths, parcel.ids, parcel.values, last_steps, self._settings)
+            key: to_sample_batch(
+                data, lengths, parcel.ids, parcel.values, last_steps, self._settings
+            )
             for key, (data, lengths) in parcel.parts.items()
         }
         return {key: batch for key, batch in batches.items() if batch.count or not steps}, steps
@@ -111,14 +113,14 @@ class Order:
         return joined.take(index)
 
 
-def fill(roster: Roster, orders: Mapping[Hashable, Order]) -> bool:
+def fill(client: ShardClient, orders: Mapping[Hashable, Order]) -> bool:
     """Ask the shards until the orders are complete. Returns False if one fails to serve."""
     while orders:
         asked: dict[int, dict[Hashable, Any]] = collections.defaultdict(dict)
         for key, order in orders.items():
             for index, request in order.requests().items():
                 asked[index][key] = request
-        replies = roster.call("draw", {index: (a,) for index, a in asked.items()})
+        replies = client.call("draw", {index: (a,) for index, a in asked.items()})
         if any(len(replies.get(index, ())) < len(asked[index]) for index in asked):
             return False
         orders = {

@@ -11,9 +11,9 @@ import numpy as np
 
 from ..core.common.dumps import Dump
 from ..core.common.nests import Array
-from .client import Roster
+from .client import ShardClient
 from .parcel import Parcel
-from .transfer import CHUNK_BYTES, stowed, unstowed
+from .transfer import CHUNK_BYTES, spooled, unspooled
 
 _LEAST_TURNS = 32  # How finely the ages of the saved shards' items are interleaved.
 _NOT_SAVED = "while it was being saved, so nothing was saved"
@@ -24,82 +24,85 @@ _PARTLY_LOADED = (
 
 
 @contextlib.contextmanager
-def transfer(roster: Roster) -> Iterator[str]:
+def transfer(client: ShardClient) -> Iterator[str]:
     """A ticket, under which every shard keeps a transfer until the block ends."""
-    roster.call_all("ping")  # Finds the dead, so that their successors are waited for.
-    roster.up(at_least=len(roster))
+    client.call_all("ping")  # Finds the dead, so that their successors are waited for.
+    client.up(at_least=len(client))
     ticket = uuid.uuid4().hex
     try:
         yield ticket
     finally:
         # Nothing waits for the replies, so that an interrupt is not held up by a busy shard.
-        roster.send("end_transfer", dict.fromkeys(range(len(roster)), (ticket,)))
+        client.send("end_transfer", dict.fromkeys(range(len(client)), (ticket,)))
 
 
-def dump_shards(roster: Roster, ticket: str) -> list[Dump]:
+def dump_shards(client: ShardClient, ticket: str) -> list[Dump]:
     """Each shard's life and dump. The streams can be read while the ticket lasts."""
 
     def read(index: int, start: int, count: int) -> bytes:
-        content: bytes = _step(roster, ticket, index, "read", start, count, outcome=_NOT_SAVED)
+        content: bytes = _step(client, ticket, index, "read", start, count, outcome=_NOT_SAVED)
         return content
 
-    outlines = roster.insist("depart", dict.fromkeys(range(len(roster)), (ticket,)), _NOT_SAVED)
-    return [unstowed(node, functools.partial(read, index)) for index, node in outlines.items()]
+    outlines = client.insist("depart", dict.fromkeys(range(len(client)), (ticket,)), _NOT_SAVED)
+    return [unspooled(node, functools.partial(read, index)) for index, node in outlines.items()]
 
 
-def stage_shards(roster: Roster, ticket: str, nodes: list[Dump]) -> list[int]:
+def stage_shards(client: ShardClient, ticket: str, nodes: list[Dump]) -> list[int]:
     """Have the shards build their next contents. Returns the lives to adopt them under."""
-    count, lives = len(roster), [int(node["life"]) for node in nodes]
-    if not lives or any(life < 0 or life % len(lives) != i for i, life in enumerate(lives)):
+    count, generations = len(client), [int(node["life"]) for node in nodes]
+    if not generations or any(
+        generation < 0 or generation % len(generations) != i
+        for i, generation in enumerate(generations)
+    ):
         raise ValueError("its shards are missing or out of order")
-    roster.insist("arrive", dict.fromkeys(range(count), (ticket,)), _NOT_LOADED)
+    client.insist("arrive", dict.fromkeys(range(count), (ticket,)), _NOT_LOADED)
     size = 0
 
     def send(index: int, chunk: Array) -> None:
         nonlocal size
         size += chunk.nbytes
-        _step(roster, ticket, index, "write", chunk)
+        _step(client, ticket, index, "write", chunk)
 
     for place, node in enumerate(nodes):
-        outline = stowed(node["buffer"], functools.partial(send, place % count))
-        _step(roster, ticket, place % count, "unpack", outline, len(nodes) != count)
-    new_lives: list[int] = roster.ask_keeper("new_lives", max(lives))
+        outline = spooled(node["buffer"], functools.partial(send, place % count))
+        _step(client, ticket, place % count, "unpack", outline, len(nodes) != count)
+    new_generations: list[int] = client.ask_supervisor("new_generations", max(generations))
     if len(nodes) != count:
-        _deal(roster, ticket, max(_LEAST_TURNS, size // CHUNK_BYTES))
-    _check_room(roster, ticket)
-    return lives if len(nodes) == count else new_lives
+        _deal(client, ticket, max(_LEAST_TURNS, size // CHUNK_BYTES))
+    _check_room(client, ticket)
+    return generations if len(nodes) == count else new_generations
 
 
-def adopt_shards(roster: Roster, ticket: str, lives: list[int]) -> None:
+def adopt_shards(client: ShardClient, ticket: str, generations: list[int]) -> None:
     """Put the staged contents in place. An interrupt lets all shards do so, or none."""
-    work = {index: (ticket, life) for index, life in enumerate(lives)}
-    for index, held in roster.insist("adopt", work, _PARTLY_LOADED).items():
-        roster.held[index] = held
+    work = {index: (ticket, generation) for index, generation in enumerate(generations)}
+    for index, held in client.insist("adopt", work, _PARTLY_LOADED).items():
+        client.held[index] = held
 
 
 def _step(
-    roster: Roster, ticket: str, index: int, *request: Any, outcome: str = _NOT_LOADED
+    client: ShardClient, ticket: str, index: int, *request: Any, outcome: str = _NOT_LOADED
 ) -> Any:
     """One shard's reply to a method of its transfer."""
-    return roster.insist("transfer", {index: (ticket, *request)}, outcome)[index]
+    return client.insist("transfer", {index: (ticket, *request)}, outcome)[index]
 
 
-def _check_room(roster: Roster, ticket: str) -> None:
+def _check_room(client: ShardClient, ticket: str) -> None:
     """Refuse the staged contents if the shards on some node could not all be filled with such."""
-    stocks = roster.insist("stock", dict.fromkeys(range(len(roster)), ([],)), _NOT_LOADED)
+    stocks = client.insist("stock", dict.fromkeys(range(len(client)), ([],)), _NOT_LOADED)
     neighbours = collections.Counter(stock.node for stock in stocks.values())
     work = {index: (neighbours[stock.node], ticket) for index, stock in stocks.items()}
-    roster.insist("check_staged_room", work, _NOT_LOADED)
+    client.insist("check_staged_room", work, _NOT_LOADED)
 
 
-def _deal(roster: Roster, ticket: str, turns: int) -> None:
+def _deal(client: ShardClient, ticket: str, turns: int) -> None:
     """Deal the saved items out like cards, oldest first, so that the shards end up even."""
-    count = len(roster)
+    count = len(client)
     dealt: collections.Counter[Hashable] = collections.Counter()
     for turn in range(turns):
         piles: dict[Hashable, list[Any]] = collections.defaultdict(list)
         for index in range(count):
-            for key, *pile in _step(roster, ticket, index, "deal", turn, turns):
+            for key, *pile in _step(client, ticket, index, "deal", turn, turns):
                 piles[key].append(pile)
         hands: dict[int, dict[Hashable, tuple[Parcel, float]]] = collections.defaultdict(dict)
         for key, pile in piles.items():
@@ -110,4 +113,4 @@ def _deal(roster: Roster, ticket: str, turns: int) -> None:
                 hands[(dealt[key] + first) % count][key] = hand, max(largest)
             dealt[key] += len(deck.ids)
         for index, hand_by_key in hands.items():
-            _step(roster, ticket, index, "take", hand_by_key)
+            _step(client, ticket, index, "take", hand_by_key)

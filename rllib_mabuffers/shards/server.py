@@ -16,14 +16,14 @@ from ..core.common.dumps import Dump
 from ..core.common.errors import located
 from ..core.common.nests import Array, Data, map_leaves
 from ..core.table import Table
-from .actors import Loss
-from .parcel import ID_BITS, Parcel, lives_of
-from .transfer import Arrival, Spool, stowed
+from .actors import ShardCounts
+from .parcel import ID_BITS, Parcel, generations_of
+from .transfer import Arrival, Spool, spooled
 
 Updates = Mapping[Hashable, tuple[Array, Array]]
 
 
-class Tally(NamedTuple):
+class TableStatus(NamedTuple):
     """One table of one shard. `mass` is the sum of p ** alpha, and `least` its minimum."""
 
     items: int
@@ -36,11 +36,11 @@ class Tally(NamedTuple):
 
 
 class Status(NamedTuple):
-    held: Loss
-    tables: dict[Hashable, Tally]
+    held: ShardCounts
+    tables: dict[Hashable, TableStatus]
 
 
-class Stock(NamedTuple):
+class HeldColumns(NamedTuple):
     """A shard's node, and the columns that it has for some policies, without rows."""
 
     node: str
@@ -55,13 +55,13 @@ class Draw(NamedTuple):
     least: float
 
 
-class Holding:
+class ShardServer:
     """One shard's buffer. Its methods are the requests, which arrive one at a time."""
 
-    def __init__(self, kind: Any, options: dict[str, Any], seed: int, life: int) -> None:
-        self._new = functools.partial(kind, **options, seed=seed + life)
+    def __init__(self, kind: Any, options: dict[str, Any], seed: int, generation: int) -> None:
+        self._new = functools.partial(kind, **options, seed=seed + generation)
         self._buffer: MultiAgentReplayBuffer = self._new()
-        self._life = life
+        self._generation = generation
         self._stale_updates = 0
         self._transfers: dict[str, Any] = {}
 
@@ -75,18 +75,20 @@ class Holding:
                 mixes = isinstance(buffer, MultiAgentMixInReplayBuffer)
                 fresh = len(buffer._fresh(source)) if mixes else 0
                 mass, least = table.selector.mass()
-                tables[key] = Tally(len(table), table.steps, fresh, mass, least, _checksum(table))
+                tables[key] = TableStatus(
+                    len(table), table.steps, fresh, mass, least, _checksum(table)
+                )
         return Status(self._held(), tables)
 
-    def stats(self, debug: bool) -> tuple[Loss, int, dict[str, Any]]:
+    def stats(self, debug: bool) -> tuple[ShardCounts, int, dict[str, Any]]:
         return self._held(), self._stale_updates, self._buffer.stats(debug)
 
-    def stock(self, policies: list[Hashable]) -> Stock:
+    def stock(self, policies: list[Hashable]) -> HeldColumns:
         held: dict[Hashable, Data] = {}
         for source in self._buffer.replay_buffers.values():
             groups = source._table.groups
             held |= {key: groups[key].rows.read(NO_SLOTS) for key in policies if key in groups}
-        return Stock(ray.get_runtime_context().get_node_id(), held)
+        return HeldColumns(ray.get_runtime_context().get_node_id(), held)
 
     def check_room(self, shards: int, kinds: list[Data]) -> None:
         """Refuse new policies with rows like `kinds`, if `shards` shards here cannot hold them."""
@@ -99,7 +101,7 @@ class Holding:
             if kinds := [group.rows.read(NO_SLOTS) for group in source._table.groups.values()]:
                 self._check_room(shards, kinds, allocated=True)
 
-    def add(self, batches: list[Any], options: dict[str, Any]) -> Loss:
+    def add(self, batches: list[Any], options: dict[str, Any]) -> ShardCounts:
         for batch in batches:
             self._buffer.add(batch, **options)
         return self._held()
@@ -115,9 +117,11 @@ class Holding:
                 waiting = buffer._fresh(source)[:new]
                 buffer._served[key] = waiting.stop
                 ids = np.arange(waiting.start, waiting.stop)
-                fresh = Parcel.read(table, self._life, ids, np.ones(len(ids)))
+                fresh = Parcel.read(table, self._generation, ids, np.ones(len(ids)))
                 source._sampled += int(fresh.steps.sum())
-            drawn = Parcel.read(table, self._life, *table.selector.draw(buffer._rng, old, 1.0))
+            drawn = Parcel.read(
+                table, self._generation, *table.selector.draw(buffer._rng, old, 1.0)
+            )
             source._sampled += int(drawn.steps.sum())
             source._reports.samples += 1
             draws[key] = Draw(fresh, drawn, table.selector.mass()[1])
@@ -139,7 +143,10 @@ class Holding:
     def depart(self, ticket: str) -> Dump:
         """The outline of a dump, whose bytes `transfer` reads."""
         spool = self._transfers[ticket] = Spool()
-        return {"life": self._life, "buffer": stowed(self._buffer._whole_dump(), spool.write)}
+        return {
+            "life": self._generation,
+            "buffer": spooled(self._buffer._whole_dump(), spool.write),
+        }
 
     def arrive(self, ticket: str) -> None:
         """Start on new contents, which `transfer` builds and `adopt` puts in place."""
@@ -148,8 +155,8 @@ class Holding:
     def transfer(self, ticket: str, method: str, *args: Any) -> Any:
         return getattr(self._transfers[ticket], method)(*args)
 
-    def adopt(self, ticket: str, life: int) -> Loss:
-        self._buffer, self._life = self._transfers[ticket].buffer, life
+    def adopt(self, ticket: str, generation: int) -> ShardCounts:
+        self._buffer, self._generation = self._transfers[ticket].buffer, generation
         return self._held()
 
     def end_transfer(self, ticket: str) -> None:
@@ -165,15 +172,15 @@ class Holding:
         except ValueError as error:
             raise located(f"a node with {shards} of the shards", error) from None
 
-    def _held(self) -> Loss:
-        return Loss(self._buffer.num_added, len(self._buffer))
+    def _held(self) -> ShardCounts:
+        return ShardCounts(self._buffer.num_added, len(self._buffer))
 
     def _own(self, updates: Updates) -> Updates:
         """The updates for items of this life, under the buffer's own ids."""
         own = {}
         for policy_id, (ids, errors) in updates.items():
-            if (current := lives_of(ids) == self._life).any():
-                local = np.where(ids == -1, -1, ids - (self._life << ID_BITS))
+            if (current := generations_of(ids) == self._generation).any():
+                local = np.where(ids == -1, -1, ids - (self._generation << ID_BITS))
                 own[policy_id] = local[current], errors[current]
         return own
 

@@ -27,7 +27,7 @@ class _Extent(NamedTuple):
     may_hold_pickles: bool
 
 
-def stowed(dump: Dump, write: Callable[[Array], Any]) -> Dump:
+def spooled(dump: Dump, write: Callable[[Array], Any]) -> Dump:
     """`dump` without its streams, whose bytes go to `write`, end to end."""
     size = 0
 
@@ -43,8 +43,8 @@ def stowed(dump: Dump, write: Callable[[Array], Any]) -> Dump:
     return outline
 
 
-def unstowed(outline: Dump, read: Callable[[int, int], bytes]) -> Dump:
-    """The dump that `stowed` was given. `read` takes a start and a count of bytes."""
+def unspooled(outline: Dump, read: Callable[[int, int], bytes]) -> Dump:
+    """The dump that `spooled` was given. `read` takes a start and a count of bytes."""
 
     def stream(extent: _Extent) -> Stream:
         start, dtype, (length, *row), may_hold_pickles = extent
@@ -99,7 +99,7 @@ class Arrival(Spool):
 
     def unpack(self, outline: Dump, as_guest: bool) -> None:
         """Open the saved shard that was written. A guest is only kept to be dealt out."""
-        dump = unstowed(outline, self.read)
+        dump = unspooled(outline, self.read)
         with reading("a shard"):
             if as_guest:
                 guest = self._new_buffer(capacity=dump["options"]["capacity"], num_shards=1)

@@ -14,7 +14,7 @@ from ray.rllib.examples.rl_modules.classes.intrinsic_curiosity_model_rlm import 
 
 from rllib_mabuffers import SAC, ApexDQNConfig, DQNConfig, SACConfig
 from rllib_mabuffers.compat import unread_settings as unread
-from rllib_mabuffers.compat.learners import columnar_is_same
+from rllib_mabuffers.compat.learners import can_skip_connector
 
 from ..batches.helpers import P
 from .helpers import Counting, EchoLearner, brief, old_stack, trained, two_policies
@@ -69,7 +69,7 @@ def test_the_built_connector_decides_whether_the_learner_gets_columns():
     config = two_policies(brief(DQNConfig(), Counting)).rl_module(model_config=SMALL)
     with trained(config.training(learner_class=Builds)) as (algo, _):
         learner = algo.learner_group._learner
-        assert columnar_is_same(learner)
+        assert can_skip_connector(learner)
         learner._learner_connector.remove("AddTimeDimToBatchAndZeroPad")
         assert "learner_connector" in algo.train()["learners"]["__all_modules__"]
 

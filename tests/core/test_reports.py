@@ -2,13 +2,13 @@ import numpy as np
 import pytest
 
 from rllib_mabuffers.core.common.dumps import freeze, thaw
-from rllib_mabuffers.core.selection.pending_errors import PATIENCE, Reports
-from rllib_mabuffers.core.selection.selector import PrioritySelector, Ranking
+from rllib_mabuffers.core.selection.pending_errors import PATIENCE, PendingErrors
+from rllib_mabuffers.core.selection.selector import PriorityRule, PrioritySelector
 
 
 def priority_after(events, restoring):
     """Of one item. An event is a number of samples, or each policy's error."""
-    selector, reports = PrioritySelector(Ranking(1, 0)), Reports()
+    selector, reports = PrioritySelector(PriorityRule(1, 0)), PendingErrors()
     selector = selector.resized(1)
     selector.advance(0, 1)
     for event in events:
@@ -19,7 +19,7 @@ def priority_after(events, restoring):
                 selector, {p: (np.array([0]), np.array([e], float)) for p, e in event.items()}
             )
         if restoring:
-            reports = Reports.restored(thaw(freeze(reports.dump())), 1)
+            reports = PendingErrors.restored(thaw(freeze(reports.dump())), 1)
     return selector.priorities()[0]
 
 
@@ -44,7 +44,7 @@ def test_errors_combine_until_a_policy_reports_again(events, expected, restoring
 
 
 def test_what_is_kept_grows_with_neither_time_nor_the_square_of_the_policies():
-    selector, reports = PrioritySelector(Ranking(1, 0)), Reports()
+    selector, reports = PrioritySelector(PriorityRule(1, 0)), PendingErrors()
     selector = selector.resized(1000)
     selector.advance(0, 1000)
     for policy in range(1000):

@@ -12,21 +12,21 @@ from ray import cloudpickle
 
 from rllib_mabuffers import ShardedReplay
 from rllib_mabuffers.shards import actors
-from rllib_mabuffers.shards.actors import Seat
-from rllib_mabuffers.shards.client import Roster
+from rllib_mabuffers.shards.actors import ShardHandle
+from rllib_mabuffers.shards.client import ShardClient
 
 
-def _host(shard, recipe, life):
-    type(shard).__init__(shard, recipe, life)
+def _host(shard, recipe, generation):
+    type(shard).__init__(shard, recipe, generation)
 
 
-def _keep(keeper, recipe, key, shards):
-    def start_in_place(recipe, life, _):
-        actor = shards[life % len(shards)]
-        ray.get(actor.__ray_call__.remote(_host, recipe, life))
-        return Seat(actor, life)
+def _keep(supervisor, recipe, key, shards):
+    def start_in_place(recipe, generation, _):
+        actor = shards[generation % len(shards)]
+        ray.get(actor.__ray_call__.remote(_host, recipe, generation))
+        return ShardHandle(actor, generation)
 
-    type(keeper).__init__(keeper, recipe, len(shards), {}, key)
+    type(supervisor).__init__(supervisor, recipe, len(shards), {}, key)
     actors.start_shard = start_in_place
 
 
@@ -46,17 +46,17 @@ def warm(_actors, monkeypatch):
 
     So does the successor of a shard that is taken for dead.
     """
-    monkeypatch.setattr(Roster, "started", functools.partial(_take_over, _actors))
-    monkeypatch.setattr(Roster, "close", lambda _: None)
+    monkeypatch.setattr(ShardClient, "started", functools.partial(_take_over, _actors))
+    monkeypatch.setattr(ShardClient, "close", lambda _: None)
 
 
 def _take_over(pools, recipe, count, _):
-    keeper, key = pools[count]._roster.keeper, uuid.uuid4().bytes
-    shards = [seat.actor for seat in pools[count]._roster.seats]
-    seats = [Seat(actor, life) for life, actor in enumerate(shards)]
-    calls = [actor.__ray_call__.remote(_host, recipe, life) for actor, life in seats]
-    ray.get([*calls, keeper.__ray_call__.remote(_keep, recipe, key, shards)])
-    return Roster(keeper, seats, key)
+    supervisor, key = pools[count]._client.supervisor, uuid.uuid4().bytes
+    shards = [handle.actor for handle in pools[count]._client.handles]
+    handles = [ShardHandle(actor, generation) for generation, actor in enumerate(shards)]
+    calls = [actor.__ray_call__.remote(_host, recipe, generation) for actor, generation in handles]
+    ray.get([*calls, supervisor.__ray_call__.remote(_keep, recipe, key, shards)])
+    return ShardClient(supervisor, handles, key)
 
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])

@@ -15,10 +15,10 @@ from ray.util import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from rllib_mabuffers import ShardedReplay
-from rllib_mabuffers.shards.client import Roster
+from rllib_mabuffers.shards.client import ShardClient
 from rllib_mabuffers.shards.placement import shard_options
 from tests.batches.helpers import P
-from tests.shards.helpers import EXACT, kill, ranked, sharded, until, weight_of
+from tests.shards.helpers import EXACT, kill, prioritized, sharded, until, weight_of
 
 
 @pytest.mark.usefixtures("ray_running")
@@ -34,7 +34,7 @@ def test_producers_add_directly_wait_for_slow_shards_and_outlive_dead_ones(caplo
 
     replay = sharded()
     producer = Producer.remote(replay)
-    ray.get(producer.add.remote([ranked(2, 5), ranked(5, 8)]))
+    ray.get(producer.add.remote([prioritized(2, 5), prioritized(5, 8)]))
     assert sorted(weight_of(replay)) == list(range(2, 8))
     old_ids = np.unique(replay.sample(500)[P]["batch_indexes"])
 
@@ -46,7 +46,7 @@ def test_producers_add_directly_wait_for_slow_shards_and_outlive_dead_ones(caplo
         while not go.exists():
             time.sleep(0.01)
 
-    replay.add(ranked(8, 9))
+    replay.add(prioritized(8, 9))
     replay.shards[1].__ray_call__.remote(stall)
     until(stalled.exists)
     sent = []
@@ -54,7 +54,7 @@ def test_producers_add_directly_wait_for_slow_shards_and_outlive_dead_ones(caplo
     def produce():
         for first in (9, 10):
             sent.append(first)
-            replay.add(ranked(first, first + 1))
+            replay.add(prioritized(first, first + 1))
 
     thread = threading.Thread(target=produce)
     thread.start()
@@ -76,7 +76,7 @@ def test_producers_add_directly_wait_for_slow_shards_and_outlive_dead_ones(caplo
 
     # The producer finds the successor by itself, whose ids start over.
     def refilled():
-        ray.get(producer.add.remote([ranked(20, 23)]))
+        ray.get(producer.add.remote([prioritized(20, 23)]))
         return replay.stats().get("shard_1", {}).get(f"policy_{P}")
 
     until(lambda: replay.stats()["num_shards_up"] == 2)
@@ -87,18 +87,19 @@ def test_producers_add_directly_wait_for_slow_shards_and_outlive_dead_ones(caplo
     assert (stats["shard_restarts"], stats["lost_items"], stats["stale_updates"]) == (1, 4, 3)
 
     # The keeper takes the successor with it, but neither the first shard nor the counts.
-    successor, first, second = replay._roster.seats[1], stats["shard_0"], stats["shard_1"]
+    successor, first, second = replay._client.handles[1], stats["shard_0"], stats["shard_1"]
     os.kill(
-        ray.get(replay._roster.keeper.__ray_call__.remote(lambda _: os.getpid())), signal.SIGKILL
+        ray.get(replay._client.supervisor.__ray_call__.remote(lambda _: os.getpid())),
+        signal.SIGKILL,
     )
     until(lambda: replay.stats()["shard_restarts"] == 2)
     assert replay.stats()["lost_items"] == 4 + second[f"policy_{P}"]["num_entries"]
-    assert replay._roster.seats[1].life > successor.life
-    ray.get(producer.add.remote([ranked(30, 31), ranked(31, 32)]))
+    assert replay._client.handles[1].generation > successor.generation
+    ray.get(producer.add.remote([prioritized(30, 31), prioritized(31, 32)]))
     assert len(replay) == first[f"policy_{P}"]["num_entries"] + 2
 
     replay.close()
-    kill(replay._roster.keeper)
+    kill(replay._client.supervisor)
     with pytest.raises(RuntimeError, match="closed"):
         replay.stats()
     with pytest.raises(RuntimeError, match="closed"):
@@ -113,20 +114,20 @@ def test_named_shards_in_a_placement_group(monkeypatch):
     options = {"name": "r", "get_if_exists": True, "scheduling_strategy": strategy}
     with pytest.warns(UserWarning, match="'get_if_exists'"):
         replay = ShardedReplay(EXACT, 2, actor_options=options)
-    replay.add(ranked(2, 5))
+    replay.add(prioritized(2, 5))
     assert len(replay) == 3
     assert [ray.get_actor(name) for name in ("r-0", "r-1")] == replay.shards
     with pytest.raises(ValueError, match="r-0"):
         ShardedReplay(EXACT, 2, actor_options={"name": "r"})
 
-    state, send = replay.get_state(), Roster.send
+    state, send = replay.get_state(), ShardClient.send
 
-    def kill_before_adopting(roster, method, arguments):
+    def kill_before_adopting(client, method, arguments):
         if method == "adopt":
-            kill(roster.seats[0].actor)
-        return send(roster, method, arguments)
+            kill(client.handles[0].actor)
+        return send(client, method, arguments)
 
-    monkeypatch.setattr(Roster, "send", kill_before_adopting)
+    monkeypatch.setattr(ShardClient, "send", kill_before_adopting)
     with pytest.raises(ConnectionError, match=r"shard 0 was lost.*load it again"):
         replay.set_state(state)
     assert ray.get_actor(f"r-{replay._roster.seats[0].life}") == replay.shards[0]
@@ -139,7 +140,7 @@ def test_a_shard_with_nowhere_to_start_is_an_error():
     class Empty:
         """A shard that needs no RLlib, and so starts quickly."""
 
-        def __init__(self, life):
+        def __init__(self, generation):
             pass
 
         def ping(self):
@@ -147,12 +148,12 @@ def test_a_shard_with_nowhere_to_start_is_an_error():
 
     group = placement_group([{"CPU": 1}])
     options = {"scheduling_strategy": PlacementGroupSchedulingStrategy(group)}
-    roster = Roster.started(cloudpickle.dumps(Empty), 1, options)
-    assert roster.call_all("ping") == {0: None}
+    client = ShardClient.started(cloudpickle.dumps(Empty), 1, options)
+    assert client.call_all("ping") == {0: None}
     remove_placement_group(group)
     with pytest.raises(ray.exceptions.RayError, match="placement group"):
-        until(lambda: roster.call_all("ping") is None)
-    roster.close()
+        until(lambda: client.call_all("ping") is None)
+    client.close()
 
 
 @pytest.mark.parametrize(
@@ -176,9 +177,9 @@ def test_calls_leave_no_task_events():
         events = ray._private.state.state._connect_and_get_accessor().get_task_events()
         return {TaskEvents.FromString(event).task_id.hex() for event in events}
 
-    roster = ray.get(ray.put(sharded()))._roster
-    calls = [*roster.send("status", {0: (), 1: ()}), roster.keeper.losses.remote()]
+    client = ray.get(ray.put(sharded()))._client
+    calls = [*client.send("status", {0: (), 1: ()}), client.supervisor.losses.remote()]
     ray.get(calls)
-    later = roster.keeper.losses.options(enable_task_events=True).remote()
+    later = client.supervisor.losses.options(enable_task_events=True).remote()
     until(lambda: later.task_id().hex() in task_ids())
     assert not task_ids() & {call.task_id().hex() for call in calls}

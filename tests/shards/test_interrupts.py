@@ -83,7 +83,7 @@ def test_interrupts_at_random_moments_tear_nothing(tmp_path):
             replay.save(path)
         first, second = saved_shards(path)
         assert first == second
-    transfers = [s.__ray_call__.remote(lambda s: len(s._holding._transfers)) for s in replay.shards]
+    transfers = [s.__ray_call__.remote(lambda s: len(s._server._transfers)) for s in replay.shards]
     assert ray.get(transfers) == [0, 0]
     thread = threading.Thread(target=add)  # No lock has stayed with this thread.
     thread.start()

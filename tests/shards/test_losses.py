@@ -8,10 +8,10 @@ import ray
 from ray import exceptions
 
 from rllib_mabuffers import load
-from rllib_mabuffers.shards.client import Roster
+from rllib_mabuffers.shards.client import ShardClient
 from rllib_mabuffers.shards.failures import Fate, fate_of
 from tests.batches.helpers import P
-from tests.shards.helpers import ranked, sharded, until, weight_of
+from tests.shards.helpers import prioritized, sharded, until, weight_of
 
 DEATHS = ["ActorDiedError", "OutOfMemoryError", "NodeDiedError", "WorkerCrashedError"]
 LOST_REPLIES = [
@@ -40,10 +40,10 @@ def error_named(name):
 @pytest.fixture
 def lose(warm, monkeypatch):
     """`lose(method, name)` makes shard 0's next reply to `method` fail with that error."""
-    planned, doomed, send, get = {}, {}, Roster.send, ray.get
+    planned, doomed, send, get = {}, {}, ShardClient.send, ray.get
 
-    def sending(roster, method, arguments):
-        calls = send(roster, method, arguments)
+    def sending(client, method, arguments):
+        calls = send(client, method, arguments)
         for call, index in calls.items():
             if index == 0 and method in planned:
                 doomed[call] = planned.pop(method)
@@ -54,15 +54,15 @@ def lose(warm, monkeypatch):
             raise error_named(doomed.pop(call))
         return get(call, **options)
 
-    monkeypatch.setattr(Roster, "send", sending)
+    monkeypatch.setattr(ShardClient, "send", sending)
     monkeypatch.setattr(ray, "get", getting)
     return planned.__setitem__
 
 
 def filled():
     replay = sharded()
-    replay.add(ranked(2, 5))
-    replay.add(ranked(5, 7))
+    replay.add(prioritized(2, 5))
+    replay.add(prioritized(5, 7))
     return replay
 
 
@@ -106,10 +106,10 @@ def test_a_lost_reply_costs_a_shard_only_if_that_is_dead(lose, name):
 def test_adds_and_updates_go_on_whenever_a_shard_dies(lose, method):
     replay = sharded()
     lose(method, "OutOfMemoryError")
-    replay.add(ranked(2, 3))
+    replay.add(prioritized(2, 3))
     settled(replay)
-    replay.add(ranked(3, 4))
-    replay.add(ranked(4, 5))
+    replay.add(prioritized(3, 4))
+    replay.add(prioritized(4, 5))
     assert len(replay) == 3
     ids = np.unique(replay.sample(200)[P]["batch_indexes"])
     replay.update_priorities({P: (ids, np.ones(3))})
@@ -135,7 +135,7 @@ def test_a_lost_keeper_is_asked_again(warm, monkeypatch, name):
         return get(call)
 
     monkeypatch.setattr(ray, "get", getting)
-    assert replay._roster.ask_keeper("losses") == []
+    assert replay._client.ask_supervisor("losses") == []
 
 
 @pytest.mark.parametrize("method", ["arrive", "transfer", "stock", "check_staged_room", "adopt"])

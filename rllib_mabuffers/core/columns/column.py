@@ -146,8 +146,8 @@ class ObjectColumn(Column):
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         self._shape = shape
-        self._cells: list[bytes] = []
-        self._cell_bytes = 0
+        self._encoded: list[bytes] = []
+        self._encoded_bytes = 0
 
     @classmethod
     def replacing(cls, column: Column, live: list[slice]) -> "ObjectColumn":
@@ -170,19 +170,19 @@ class ObjectColumn(Column):
         return list(map(object_codec.encode, rows))
 
     def reserve(self, slots: int) -> None:
-        if slots > len(self._cells):
-            self._cells += [b""] * (slots - len(self._cells))
+        if slots > len(self._encoded):
+            self._encoded += [b""] * (slots - len(self._encoded))
 
     def put(self, slots: slice, admitted: Any) -> None:
         self.reserve(slots.stop)
-        if self._cell_bytes or any(admitted):
-            self._cell_bytes += sum(map(len, admitted)) - sum(map(len, self._cells[slots]))
-            self._cells[slots] = admitted
+        if self._encoded_bytes or any(admitted):
+            self._encoded_bytes += sum(map(len, admitted)) - sum(map(len, self._encoded[slots]))
+            self._encoded[slots] = admitted
 
     def take(self, slots: Array) -> Any:
-        if not self._cell_bytes and not self._shape:
+        if not self._encoded_bytes and not self._shape:
             return np.fromiter(iter(dict, None), object, len(slots))
-        rows = [object_codec.decode(self._cells[slot]) for slot in slots.tolist()]
+        rows = [object_codec.decode(self._encoded[slot]) for slot in slots.tolist()]
         if self._shape:
             return objects([value for row in rows for value in row]).reshape(-1, *self._shape)
         return objects(rows)
@@ -190,17 +190,17 @@ class ObjectColumn(Column):
     def resized(self, size: int, moves: Moves) -> Column:
         column = ObjectColumn(self._shape)
         for old, new in moves:
-            held = self._cells[old]
+            held = self._encoded[old]
             column.put(slice(new.start, new.start + len(held)), held)
         return column
 
     def nbytes(self, rows: int, spare: list[slice]) -> int:
-        evicted = self._cell_bytes and sum(sum(map(len, self._cells[run])) for run in spare)
-        return 8 * rows + self._cell_bytes - evicted
+        evicted = self._encoded_bytes and sum(sum(map(len, self._encoded[run])) for run in spare)
+        return 8 * rows + self._encoded_bytes - evicted
 
     def dump(self, live: list[slice]) -> Dump:
         streams = object_streams.to_dump(
-            lambda: (self._cells[run] for run in ring.chunks(live, 256))
+            lambda: (self._encoded[run] for run in ring.chunks(live, 256))
         )
         return {"kind": "objects", "shape": list(self._shape), **streams}
 

@@ -35,7 +35,7 @@ def storage_options(given: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-class Storage:
+class ColumnFactory:
     """What all the tables of one buffer share."""
 
     def __init__(

@@ -20,7 +20,7 @@ from .column import (
     ObjectColumn,
     new_column,
 )
-from .factory import Storage
+from .factory import ColumnFactory
 
 
 class StagedRows(NamedTuple):
@@ -38,11 +38,11 @@ class Rows:
     Columns are made, widened and filled in as the data demands.
     """
 
-    def __init__(self, storage: Storage, label: str, may_grow: bool = True) -> None:
+    def __init__(self, factory: ColumnFactory, label: str, may_grow: bool = True) -> None:
         self.head = self.tail = self.size = 0
         self.label = label
         self.columns: dict[str, Column] = {}
-        self._storage, self._may_grow = storage, may_grow
+        self._factory, self._may_grow = factory, may_grow
 
     def __len__(self) -> int:
         return self.tail - self.head
@@ -75,7 +75,7 @@ class Rows:
             except ValueError as error:
                 raise self._refusal(name, error) from None
         if changed and self.columns and (shown := sorted(n for n in changed if n[:1] != PRIVATE)):
-            self._storage.warn(
+            self._factory.warn(
                 "columns",
                 f"{self.label}: not every batch has the columns {shown}. Rows without them "
                 "read as 1 for 'weights' and 'n_step', as {} for 'infos', and otherwise as zeros.",
@@ -166,7 +166,7 @@ class Rows:
         if node["kind"] == "frames":
             if position + len(node["numbers"]) != self.tail:
                 raise ValueError("has the wrong number of rows")
-            return self._storage.restored_frames(node, self.size, position)
+            return self._factory.restored_frames(node, self.size, position)
         if node["kind"] == "objects":
             column = ObjectColumn(tuple(node["shape"]))
             batches: Iterable[Any] = object_streams.from_dump(node)
@@ -192,10 +192,10 @@ class Rows:
         except object_codec.Uncopyable:
             if name != "infos":
                 raise
-        return column.encoded(copyable_infos(given, self.label, self._storage.warn))
+        return column.encoded(copyable_infos(given, self.label, self._factory.warn))
 
     def _maker(self, name: str, size: int) -> Maker:
-        return lambda like: self._storage.column(name, size, like, self._may_grow)
+        return lambda like: self._factory.column(name, size, like, self._may_grow)
 
     def _refusal(self, name: str, error: Exception) -> ValueError:
         return ValueError(f"{self.label}: column {name!r} {error}")
@@ -254,7 +254,7 @@ def _put(column: Column, size: int, position: int, admitted: Any, count: int) ->
 
 
 def _loose_rows(data: Data, count: int) -> Rows:
-    rows = Rows(Storage(), "an unfinished item")
+    rows = Rows(ColumnFactory(), "an unfinished item")
     rows.commit(rows.stage(data, count, count))
     return rows
 
@@ -271,6 +271,6 @@ def dump_data(data: Data, count: int) -> Dump:
 
 def restore_data(dump: Dump) -> tuple[Data, int]:
     """The rows that `dump_data` was given, and their count."""
-    rows = Rows(Storage(), "an unfinished item")
+    rows = Rows(ColumnFactory(), "an unfinished item")
     rows.restore(dump, 0, dump["tail"])
     return rows.read(np.arange(rows.tail)), rows.tail

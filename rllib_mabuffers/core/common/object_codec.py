@@ -67,25 +67,27 @@ def without_uncopyable(value: Any, dropped: list[Any]) -> Any:
     return kept
 
 
-def decode(cell: bytes) -> Any:
-    """A fresh copy of the value in `cell`. Whoever takes cells from a file checks `is_pickled`."""
-    if not cell:
+def decode(encoded: bytes) -> Any:
+    """A fresh copy of the value in `encoded`. Whoever takes cells from a file checks `is_pickled`."""
+    if not encoded:
         return {}
-    return pickle.loads(cell[1:]) if is_pickled(cell) else _unpack(cell, 0)
+    return pickle.loads(encoded[1:]) if is_pickled(encoded) else _unpack(encoded, 0)
 
 
-def is_pickled(cell: bytes) -> bool:
-    """Whether decoding `cell` can run code."""
-    return cell.startswith(_PICKLE)
+def is_pickled(encoded: bytes) -> bool:
+    """Whether decoding `encoded` can run code."""
+    return encoded.startswith(_PICKLE)
 
 
 def _pack(value: Any, depth: int) -> bytes:
     return bytes(msgpack.packb(value, default=functools.partial(_extend, depth), strict_types=True))
 
 
-def _unpack(cell: bytes, depth: int) -> Any:
+def _unpack(encoded: bytes, depth: int) -> Any:
     decoder = msgpack if depth < _MOST_NATIVE_NESTING else msgpack.fallback
-    return decoder.unpackb(cell, ext_hook=functools.partial(_restore, depth), strict_map_key=False)
+    return decoder.unpackb(
+        encoded, ext_hook=functools.partial(_restore, depth), strict_map_key=False
+    )
 
 
 def _extend(depth: int, value: Any) -> Any:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..columns.column import NO_SLOTS
-from ..columns.factory import Storage
+from ..columns.factory import ColumnFactory
 from ..columns.rows import Rows, StagedRows
 from ..common import ring
 from ..common.dumps import Dump, Stream
@@ -21,7 +21,7 @@ from .owners import ROWS_ADDED, ROWS_EVICTED, RUNS_ADDED, RUNS_EVICTED, RUNS_HEL
 
 LINKS = PRIVATE + "links"
 """A row's neighbours (-1 for none), its run's slot, its step in the run's episode, its item."""
-NEXT, PREVIOUS, RUN, T, ITEM = range(5)
+NEXT, PREVIOUS, RUN, STEP, ITEM = range(5)
 
 ABOUT = PRIVATE + "about"
 """A run's newest row (-1 for a free slot), its owner's number, and two of the front's choosing."""
@@ -38,8 +38,8 @@ class StagedRuns(NamedTuple):
 class Runs:
     """The runs of one group of a table."""
 
-    def __init__(self, storage: Storage, label: str) -> None:
-        self.ends = Rows(storage, label)
+    def __init__(self, factory: ColumnFactory, label: str) -> None:
+        self.ends = Rows(factory, label)
         self._free: list[int] = []
 
     def __len__(self) -> int:
@@ -60,7 +60,7 @@ class Runs:
         if not (0 <= slot < self.ends.tail and rows.head <= self.last(slot) < rows.tail):
             return None
         about, links = self.ends.array(ABOUT)[slot], rows.array(LINKS)[self.last(slot) % rows.size]
-        return about.item(OWNER), about.item(EPISODE), links.item(T) + 1, links.item(ITEM)
+        return about.item(OWNER), about.item(EPISODE), links.item(STEP) + 1, links.item(ITEM)
 
     def stage(self, ends: Data, slots: list[int], opened: int, new_rows: Array) -> StagedRuns:
         """Check the `ends` of the runs in `slots`, of which `opened` are new.
@@ -141,7 +141,7 @@ def unlinked(run: int, t: int, items: Array) -> Array:
     """The `LINKS` column for a run's next rows, from step `t` on. `Runs.commit` links them."""
     links = np.full((len(items), 5), -1, np.int64)
     for i in range(len(items)):
-        links[i, RUN], links[i, T], links[i, ITEM] = run, t + i, items[i]
+        links[i, RUN], links[i, STEP], links[i, ITEM] = run, t + i, items[i]
     return links
 
 

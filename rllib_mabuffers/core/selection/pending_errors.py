@@ -22,7 +22,7 @@ _FIRST_CALL, _MOST, _MEAN, _COUNT = range(4)
 _POLICY_WIDTH, _ITEM_WIDTH = 3, 11
 
 
-class Reports:
+class PendingErrors:
     """Combines the errors that different policies report on one item, in time linear in them.
 
     Nothing says which sample an error belongs to, and a learner may be several samples behind.
@@ -51,7 +51,7 @@ class Reports:
         }
 
     @classmethod
-    def restored(cls, dump: Dump | list[Dump], issued: int) -> "Reports":
+    def restored(cls, dump: Dump | list[Dump], issued: int) -> "PendingErrors":
         """The reports in a dump, on items with ids below `issued`."""
         reports = cls()
         if isinstance(dump, list):  # Format 1 has each policy's errors since the latest sample.

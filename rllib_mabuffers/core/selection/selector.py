@@ -18,7 +18,7 @@ _INT64, _FLOAT64 = np.dtype(np.int64), np.dtype(np.float64)
 _NO_PRIORITIES = np.empty(0)
 
 
-class Ranking(NamedTuple):
+class PriorityRule(NamedTuple):
     """P(i) = p_i ** alpha / sum, where an update sets p = |error| + eps."""
 
     alpha: float
@@ -151,10 +151,10 @@ class Selector:
 class PrioritySelector(Selector):
     """Items drawn in proportion to p ** alpha. Each operation is O(log size) an item."""
 
-    def __init__(self, ranking: Ranking) -> None:
+    def __init__(self, priority_rule: PriorityRule) -> None:
         super().__init__()
         self.largest = 1.0
-        self._alpha, self._eps = ranking
+        self._alpha, self._eps = priority_rule
         self._highest = masses.MOST_MASS ** (1 / max(self._alpha, 0.5))
         self._priorities = np.zeros(0)
         self._nodes, self._levels = tree.new_tree(0)
@@ -248,9 +248,9 @@ def priority_bytes(items: int) -> int:
     return items * 8 + items * 72 // 7
 
 
-def new_selector(ranking: Ranking | None) -> Selector:
-    """A selector that draws by `ranking`, or evenly if there is none."""
-    return Selector() if ranking is None else PrioritySelector(ranking)
+def new_selector(priority_rule: PriorityRule | None) -> Selector:
+    """A selector that draws by `priority_rule`, or evenly if there is none."""
+    return Selector() if priority_rule is None else PrioritySelector(priority_rule)
 
 
 def check_priorities(values: Any, name: str) -> Array:

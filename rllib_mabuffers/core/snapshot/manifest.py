@@ -33,10 +33,10 @@ def to_json(node: Any, name_array: Callable[[Stream, str], str], allow_pickle: b
             if all(type(key) is str and not key.startswith("$") for key in node):
                 return dict(zip(node, values, strict=True))
             return {"$dict": [[convert(k, place), v] for k, v in zip(node, values, strict=True)]}
-        cell = object_codec.encode(node)
-        if object_codec.is_pickled(cell) and not allow_pickle:
+        encoded = object_codec.encode(node)
+        if object_codec.is_pickled(encoded) and not allow_pickle:
             raise PickleRefused(f"the entry {place.field!r}")
-        return {"$cell": base64.b64encode(cell).decode()}
+        return {"$cell": base64.b64encode(encoded).decode()}
 
     return convert(node, _Place())
 
@@ -59,12 +59,12 @@ def from_json(
         if "$range" in node:
             return range(*node["$range"])
         if "$cell" in node:
-            cell = base64.b64decode(node["$cell"], validate=True)
-            if object_codec.is_pickled(cell) and not pickles:
+            encoded = base64.b64decode(node["$cell"], validate=True)
+            if object_codec.is_pickled(encoded) and not pickles:
                 if pickles is None:
                     return "<a pickled object>"
                 raise PickleRefused(f"the entry {place.field!r}")
-            return object_codec.decode(cell)
+            return object_codec.decode(encoded)
         if "$dict" in node:
             node = {convert(key, place): child for key, child in node["$dict"]}
         place = place.entering(node, pickles is None or pickles)
