@@ -3,8 +3,6 @@
 import importlib
 from typing import Any
 
-from .core.snapshot import snapshots
-
 
 def load(path: snapshots.Path, *, allow_pickle: bool = False, **options: Any) -> Any:
     """The buffer that `buffer.save(path)` wrote.
@@ -16,6 +14,10 @@ def load(path: snapshots.Path, *, allow_pickle: bool = False, **options: Any) ->
     package = importlib.import_module(__name__.rpartition(".")[0])
     with snapshots.opened(path, allow_pickle) as dump:
         kind = getattr(package, dump["class"]) if dump["class"] in package.__all__ else None
-        if kind is None or not hasattr(kind, "_from_dump"):
+        if not (isinstance(kind, type) and issubclass(kind, Buffer)):
             raise ValueError(f"{dump['class']!r} is not one of this package's buffers")
-        return kind._from_dump(dump, options)
+        if dump["class"] == "ShardedReplay":
+            from .shards.replay import sharded_from_dump  # Only this needs Ray.
+
+            return sharded_from_dump(dump, options)
+        return from_dump(kind, dump, options)

@@ -7,7 +7,7 @@ import numpy as np
 from ..core.common.errors import Warner
 from ..core.common.kernel import kernel
 from ..core.common.nests import Array, assign, map_leaves, select, spread
-from ..core.items.spans import Lengths, expand
+from ..core.items.spans import Array | None, ranges
 from ..core.selection.selector import mean_priorities
 from ..core.table import GroupRows, Items
 from .policy_rows import BEGINS, REAL, STATE_IN, PolicyRows, check_states, flat_column, row_weights
@@ -64,7 +64,7 @@ def cut(policy_id: Hashable, fragment: PolicyRows, settings: Settings, warn: War
 
 
 def as_items(
-    policy_id: Hashable, fragment: PolicyRows, lengths: Lengths, settings: Settings
+    policy_id: Hashable, fragment: PolicyRows, lengths: Array | None, settings: Settings
 ) -> Items:
     """The fragment's rows as they are, in items of `lengths`."""
     number = fragment.rows if lengths is None else len(lengths)
@@ -74,7 +74,7 @@ def as_items(
     )
 
 
-def _mean_weights(fragment: PolicyRows, lengths: Lengths, settings: Settings) -> Array | None:
+def _mean_weights(fragment: PolicyRows, lengths: Array | None, settings: Settings) -> Array | None:
     if "weights" not in fragment.data or settings.priority_rule is None:
         return None
     weights = row_weights(fragment)
@@ -106,8 +106,8 @@ def _sequences(
         run_starts = np.flatnonzero(begins)[begins.cumsum()[starts] - 1]
         firsts = np.maximum(starts - burn_in, run_starts)
         real = starts + own - firsts
-        data = select(data | {REAL: np.ones(fragment.rows, bool)}, expand(firsts, real))
-        data = spread(data, expand(lengths.cumsum() - real, real), rows)
+        data = select(data | {REAL: np.ones(fragment.rows, bool)}, ranges(firsts, real))
+        data = SCHEMA.spread(data, ranges(lengths.cumsum() - real, real), rows)
     for name in data:
         if name.startswith(STATE_IN):
             data[name] = map_leaves(np.zeros_like, data[name])
@@ -116,3 +116,20 @@ def _sequences(
                 assign(data[name], lengths.cumsum() - lengths, select(fragment.data[name], firsts))
     priorities = _mean_weights(fragment, own, settings)
     return Items(len(own), {policy_id: GroupRows(data, rows, lengths)}, lengths, priorities)
+
+
+def episode_pieces(rows: PolicyRows) -> Iterator[tuple[Hashable, Data, int, bool]]:
+    """Each agent's steps in each episode, as `UnfinishedEpisodes` takes them."""
+    starts, lengths = split(run_begins(rows), rows.rows)
+    names = [flat_column(rows, name) for name in ("eps_id", "agent_index")]
+    for start, length in zip(starts.tolist(), lengths.tolist(), strict=True):
+        key = tuple(None if column is None else column.item(start) for column in names)
+        piece = PolicyRows(select(rows.data, slice(start, start + length)), length)
+        yield key, piece.data, length, ends_episode(piece)
+
+
+def ends_episode(rows: PolicyRows) -> bool:
+    """Whether the last row has an end flag. Rows with no such columns count as a whole episode."""
+    flags = [flat_column(rows, name) for name in ("terminateds", "truncateds")]
+    ends = [column[-1] for column in flags if column is not None]
+    return not ends or any(ends)

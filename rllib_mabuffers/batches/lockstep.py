@@ -42,7 +42,7 @@ def timeslices(batch: MultiAgentBatch | SampleBatch, k: int) -> list[MultiAgentB
     items = cut_lockstep(fragments, options.integer("k", k), False, warn)
     assert items.steps is not None
     slices = [MultiAgentBatch({}, steps) for steps in items.steps.tolist()]
-    for policy_id, part in items.parts.items():
+    for policy_id, part in items.by_group.items():
         assert part.lengths is not None
         part.data.pop(OFFSET, None)
         ends = part.lengths.cumsum()

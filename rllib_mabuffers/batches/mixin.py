@@ -34,9 +34,14 @@ class MultiAgentMixInReplayBuffer(
 
     Args:
         replay_ratio: The share of a sample that is replayed, from 0 to 1.
-    """
 
-    _draws_only = False
+    Example:
+        >>> from ray.rllib.policy.sample_batch import SampleBatch
+        >>> buffer = MultiAgentMixInReplayBuffer(replay_ratio=0.5)
+        >>> buffer.add(SampleBatch({"obs": [1.0, 2.0, 3.0]}))
+        >>> buffer.sample(4)["default_policy"]["obs"][:2]
+        array([1., 2.])
+    """
 
     def __init__(
         self,
@@ -58,19 +63,29 @@ class MultiAgentMixInReplayBuffer(
         given = arguments(locals())
         ratio = options.number("replay_ratio", given.pop("replay_ratio"), 0.0, 1.0)
         super().__init__(**given)
-        self.replay_ratio = self._settings["replay_ratio"] = ratio
+        self.replay_ratio = ratio
         self._empty_samples = 0
+
+    @property
+    def replay_ratio(self) -> float:
+        """The share of a sample that is replayed. It may be changed at any time."""
+        return self._backend.replay_ratio
+
+    @replay_ratio.setter
+    def replay_ratio(self, ratio: float) -> None:
+        ratio = options.number("replay_ratio", ratio, 0.0, 1.0)
+        self._backend.replay_ratio = self._backend.options["replay_ratio"] = ratio
 
     @property
     def last_added_batches(self) -> dict[Hashable, list[Any]]:
         """A copy of each policy's fresh items, oldest first, as one batch each."""
-        fresh = collections.defaultdict(list)
-        with self._guard.lock:
-            for key, source in self.replay_buffers.items():
-                for item in self._fresh(source):
-                    batches, steps = source._read(Picks(np.array([item]), np.ones(1)))
-                    lockstep = self._options.lockstep
-                    fresh[key].append(MultiAgentBatch(batches, steps) if lockstep else batches[key])
+        fresh, settings = collections.defaultdict(list), self._backend.settings
+        with self._backend.guard.lock:
+            for key, store in self._backend.stores.items():
+                for item in store.table.fresh_ids:
+                    sample = store.table.read(Draw(np.array([item]), np.ones(1)))
+                    batch = MultiAgentBatch(to_sample_batches(sample, settings), sample.total_steps)
+                    fresh[key].append(batch if settings.lockstep else batch[key])
         return fresh
 
     @last_added_batches.setter
@@ -78,61 +93,20 @@ class MultiAgentMixInReplayBuffer(
         """RLlib's constructor assigns an empty dict: nothing held counts as fresh any more."""
         if any(value.values()):
             raise ValueError("last_added_batches can only be emptied; use add to add batches")
-        self._served = {key: b._table.selector.tail for key, b in self.replay_buffers.items()}
+        for store in self._backend.stores.values():
+            store.table.first_fresh = store.table.ids.stop
 
     def sample(
         self, num_items: int, policy_id: Hashable | None = None, beta: Any = None, **kwargs: Any
     ) -> MultiAgentBatch:
         """Up to `num_items` items for each policy, mixed by `replay_ratio`."""
-        with self._guard:
+        with self._backend.guard:
             batch = super().sample(num_items, policy_id, beta, **kwargs)
             self._empty_samples += bool(not batch.count and num_items and len(self))
             if self._empty_samples == _EMPTY_SAMPLES:
-                self._storage_rules.warn(
+                self._backend.factory.warn(
                     "empty",
                     "The mix-in buffer keeps giving empty samples, because nothing fresh is "
                     "left. Set min_sample_size to the train batch size, to fill up by replay.",
                 )
             return batch
-
-    def _discard(self, policy_id: Hashable) -> None:
-        super()._discard(policy_id)
-        self._served.pop(policy_id, None)
-
-    def _fresh(self, source: PolicyBuffer) -> range:
-        selector = source._table.selector
-        return range(max(selector.head, self._served.get(source._key, 0)), selector.tail)
-
-    def _pick(self, source: PolicyBuffer, number: int, beta: float) -> Picks | None:
-        ratio, table, fresh = self.replay_ratio, source._table, self._fresh(source)
-        if ratio == 1 or not number or not len(table):
-            return super()._pick(source, number, beta)
-        least = self._options.min_sample_size
-        if not fresh and not least:
-            return None
-        for_least = math.ceil(least * len(table) / table.steps) if least else 0
-        new, old, enlarged = mix(number, len(fresh), ratio, for_least, self._rng)
-        ids, weights = source._draw_items(old, beta)
-        picks = Picks(
-            np.append(np.arange(fresh.start, fresh.start + new), ids),
-            np.append(np.ones(new), weights),
-        )
-        if least and (enlarged or source._steps(picks) < least):
-            picks = source._fill(picks, least, beta)
-        self._served[source._key] = fresh.start + min(new, len(picks.ids))
-        return picks
-
-    def _dump(self) -> Dump:
-        fresh = {key: self._fresh(source) for key, source in self.replay_buffers.items()}
-        return super()._dump() | {"last_added_batches": fresh}
-
-    def _restore(self, dump: Dump) -> Callable[[], None]:
-        adopt_tables = super()._restore(dump)
-        fresh = {k: int(ids[0]) for k, ids in dump.get("last_added_batches", {}).items() if ids}
-
-        def adopt() -> None:
-            adopt_tables()
-            self.last_added_batches = {}
-            self._served |= fresh
-
-        return adopt

@@ -5,36 +5,38 @@ from ray.rllib.policy.sample_batch import SampleBatch
 
 from ..compat.sample_batches import make_batch
 from ..core.common.nests import Array, Data, map_leaves, select, spread
-from ..core.items.spans import Lengths, expand
+from ..core.items.spans import Lengths, ranges
 from .policy_rows import BEGINS, OFFSET, REAL, STATE_IN
 from .settings import Settings
 
 
-def to_sample_batch(
-    data: Data, lengths: Lengths, ids: Array, weights: Array, last_steps: int, settings: Settings
-) -> SampleBatch:
-    """One policy's rows of the items `ids`. The last is cut to `last_steps`, unless that is 0."""
-    rows, offsets = (
-        np.ones(len(ids), np.int64) if lengths is None else lengths,
-        data.pop(OFFSET, None),
-    )
-    if last_steps:
-        others = int(rows[:-1].sum())
+def to_sample_batches(sample: Sample, settings: Settings) -> dict[Hashable, SampleBatch]:
+    """A batch for each policy that has rows in `sample`. An empty sample has all policies."""
+    batches = {key: _to_sample_batch(sample, key, settings) for key in sample.by_group}
+    return {key: batch for key, batch in batches.items() if batch.count or not len(sample.ids)}
+
+
+def _to_sample_batch(sample: Sample, key: Hashable, settings: Settings) -> SampleBatch:
+    data, rows = sample.by_group[key].data, sample.lengths(key).copy()
+    offsets = data.pop(OFFSET, None)
+    if sample.excess:
+        last_steps, others = int(sample.steps[-1]) - sample.excess, int(rows[:-1].sum())
         kept = last_steps if offsets is None else int((offsets[others:] < last_steps).sum())
         rows[-1] = min(rows[-1], kept)
         data = select(data, slice(others + rows[-1]))
     if prioritized := settings.priority_rule is not None:
-        data["weights"], data["batch_indexes"] = weights.repeat(rows), ids.repeat(rows)
+        data["weights"] = sample.weights.repeat(rows)
+        data["batch_indexes"] = sample.ids.repeat(rows)
     if settings.storage_unit != "sequences":
         return plain_batch(data, int(rows.sum()), rows)
     width = settings.replay_sequence_length
-    row_ids = ids.repeat(width)
-    if last_steps:  # These rows would pass for real ones when their errors come back.
+    row_ids = sample.ids.repeat(width)
+    if sample.excess:  # These rows would pass for real ones when their errors come back.
         row_ids[len(row_ids) - width + last_steps :] = -1
     return _padded_batch(data, rows, width, row_ids if prioritized else None)
 
 
-def plain_batch(data: Data, count: int, lengths: Lengths) -> SampleBatch:
+def plain_batch(data: Data, count: int, lengths: Array | None) -> SampleBatch:
     """Rows end to end, with `seq_lens` if they came with it."""
     if BEGINS in data:
         begins = data.pop(BEGINS)
@@ -55,7 +57,7 @@ def _padded_batch(data: Data, lengths: Array, width: int, ids: Array | None) -> 
     data = {"weights": np.ones(count, np.float32), REAL: np.ones(count, bool)} | data
     if count < len(lengths) * width:
         rows = {name: values for name, values in data.items() if name not in states}
-        data = spread(rows, expand(np.arange(len(lengths)) * width, lengths), len(lengths) * width)
+        data = SCHEMA.spread(rows, ranges(np.arange(len(lengths)) * width, lengths), len(lengths) * width)
     padding = ~data.pop(REAL)
     map_leaves(lambda weights: weights.__setitem__(padding, 0), data["weights"])
     if ids is not None:

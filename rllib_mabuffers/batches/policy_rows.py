@@ -16,7 +16,7 @@ from ray.rllib.policy.sample_batch import (
 from ..compat.sample_batches import columns_of
 from ..core.common.errors import Warner, located
 from ..core.common.nests import PRIVATE, Array, Data, assign, blank, leaves, map_leaves, select
-from ..core.items.spans import expand
+from ..core.items.spans import ranges
 from ..core.selection.selector import informative
 
 BEGINS = PRIVATE + "begins"
@@ -123,7 +123,7 @@ def _take_apart(data: Data, seq_lens: Array, padded_to: int | None) -> Data:
     if padded_to:
         if seq_lens.max() > padded_to:
             raise ValueError(f"column 'seq_lens' exceeds the padded length, {padded_to}")
-        real = expand(np.arange(len(seq_lens)) * int(padded_to), seq_lens)
+        real = ranges(np.arange(len(seq_lens)) * int(padded_to), seq_lens)
         for name, values in data.items():
             if _length(values) == len(seq_lens) * padded_to:
                 data[name] = select(values, real)
@@ -146,7 +146,7 @@ def _cut_to(count: int, name: str, values: Any, warn: Warner) -> Any:
 
 def _spread_state(data: Data, name: str, values: Any, count: int) -> bool:
     """Give every row its state: its sequence's, or else what the row before put out."""
-    states = data[name] = blank(name, values, count)
+    states = data[name] = SCHEMA.blank(name, values, count)
     outputs = data.get(name.replace("_in_", "_out_", 1))
     if outputs is not None:
         assign(states, slice(1, None), select(outputs, slice(-1)))
@@ -181,4 +181,4 @@ def row_weights(fragment: PolicyRows) -> Array | None:
     """
     if "weights" not in fragment.data or "batch_indexes" in fragment.data:
         return None
-    return informative(flat_column(fragment, "weights"))
+    return weights_as_priorities(flat_column(fragment, "weights"))

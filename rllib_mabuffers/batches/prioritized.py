@@ -60,8 +60,8 @@ class MultiAgentPrioritizedReplayBuffer(
         **kwargs: Any,
     ) -> None:
         super().__init__(**arguments(locals()))
-        self.prioritized_replay_eps = self._options.eps
-        self.update_priorities_timer = Durations()
+        self.prioritized_replay_eps = self._backend.settings.eps
+        self.update_priorities_timer = self._backend.update_timer
 
     def update_priorities(self, prio_dict: Mapping[Hashable, tuple[Any, Any]]) -> None:
         """Set priorities from ``{policy_id: (batch_indexes, td_errors)}``.
@@ -72,21 +72,4 @@ class MultiAgentPrioritizedReplayBuffer(
         """
         if not hasattr(prio_dict, "items"):
             raise ValueError("expected {policy_id: (batch_indexes, td_errors)}")
-        # One table's update is one call of a kernel, which no signal handler can come between.
-        with self._guard if len(prio_dict) > 1 or self._options.lockstep else self._guard.lock:
-            start, updates = perf_counter(), {}
-            for policy_id, update in prio_dict.items():
-                try:
-                    ids, errors = update
-                except (TypeError, ValueError):
-                    message = f"{label(policy_id)}: expected (batch_indexes, td_errors)"
-                    raise ValueError(message) from None
-                target = self._policy_buffer(policy_id)
-                updates[policy_id] = target._check_update(policy_id, ids, errors)
-            if not self._options.lockstep:
-                for policy_id, update in updates.items():
-                    self.replay_buffers[policy_id]._table.selector.update(*update)
-            elif updates:
-                target = self.replay_buffers[ALL_POLICIES]
-                target._reports.apply(target._table.selector, updates)
-            self.update_priorities_timer.append(perf_counter() - start)
+        self._backend.update(prio_dict)

@@ -49,8 +49,14 @@ class Settings:
     def single_steps(self) -> bool:
         return self.storage_unit == "timesteps" and self.replay_sequence_length == 1
 
-    def new_storage(self, guard: Guard) -> ColumnFactory:
-        return ColumnFactory(self.frame_stack, self.storage_dir, guard)
+    def check_same_items(self, saved: Mapping[str, Any]) -> None:
+        """Refuse the options of a saved buffer whose items would mean something else here."""
+        same = ["replay_mode"]
+        if "sequences" in (saved["storage_unit"], self.storage_unit):
+            same += ["storage_unit", "replay_sequence_length", "replay_burn_in"]
+        for name in same:
+            if saved[name] != (ours := getattr(self, name)):
+                raise ValueError(f"it has {name}={saved[name]!r}, expected {ours!r}")
 
     def as_arguments(self) -> dict[str, Any]:
         return asdict(self)
@@ -85,7 +91,7 @@ def parse(owner: str, given: dict[str, Any], prioritized: bool) -> Settings:
             "min_sample_size", given["min_sample_size"], 0, options.MOST_ITEMS
         ),
         underlying_buffer_config={"type": kind},
-        **storage_options(given),
+        **options.storage(given),
         replay_sequence_override=flag("replay_sequence_override"),
         replay_zero_init_states=flag("replay_zero_init_states"),
         # RLlib's PrioritizedReplayBuffer, when it is named, has another default alpha.

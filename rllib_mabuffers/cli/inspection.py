@@ -31,21 +31,21 @@ def inspect(path: snapshots.Path) -> Contents:
     values = {}
     with snapshots.opened(path, allow_pickle=None) as dump:
         buffers = [shard["buffer"] for shard in dump.get("shards", ())] or [dump]
-        for buffer in buffers:
-            for key, figures, own_values in _policies(buffer):
-                name, copies = str(key), 1
-                while name in policies:  # Each shard has its own.
-                    copies += 1
-                    name = f"{key} ({copies})"
-                policies[name], values[name] = figures, own_values
-        clocks = [(_spans(t, t["clock"]), t["capacity"]) for b in buffers for t in _tables(b)]
+        tables = [table for buffer in buffers for table in _tables(buffer)]
+        for key, figures, own_values in (group for table in tables for group in table.groups_held):
+            name, copies = str(key), 1
+            while name in policies:  # Each shard has its own.
+                copies += 1
+                name = f"{key} ({copies})"
+            policies[name] = figures | {n: _spread(own) for n, own in own_values.items()}
+            values[name] = own_values
         for stream in _streams(dump):
             for _ in stream.chunks():
                 pass
-    capacity = sum(own for _, own in clocks)
+    capacity = sum(table.capacity for table in tables)
     summary = {key: dump[key] for key in ("class", "format_version", "options")} | {
         "capacity": capacity,
-        "fill": sum(steps_taken(clock, clock) for clock, _ in clocks) / max(1, capacity),
+        "fill": sum(table.steps for table in tables) / max(1, capacity),
         "policies": policies,
         "frame_bytes": sum(pool.nbytes for buffer in buffers for pool in buffer.get("frames", ())),
     }
@@ -60,64 +60,16 @@ def _streams(node: Any) -> Iterator[Stream]:
             yield from _streams(child)
 
 
-def _tables(buffer: Dump) -> list[Dump]:
+def _tables(buffer: Dump) -> list[Any]:
+    """The summaries of one buffer's tables, wherever its front keeps them."""
     holders = buffer["policies"] if "policies" in buffer else [buffer.get("episodes", buffer)]
-    return [holder["table"] for holder in holders]
-
-
-def _spans(table: Dump, spans: Dump) -> Spans:
-    return Spans.restored(spans, table["selector"]["head"], table["selector"]["tail"])
-
-
-def _policies(buffer: Dump) -> Iterator[tuple[Any, dict[str, Any], dict[str, Array]]]:
-    """(id, figures, values) of each policy that has rows."""
-    waiting = {policy["key"]: policy["unfinished"] for policy in buffer.get("policies", ())}
-    tables, modules = _tables(buffer), buffer.get("episodes", {}).get("modules", ())
-    run_ends = {module["key"]: module["runs"]["ends"] for module in modules}
-    sizes = Footprint([*(g["rows"] for t in tables for g in t["groups"]), *run_ends.values()])
-    for table in tables:
-        clock = _spans(table, table["clock"])
-        groups = [g for g in table["groups"] if g["rows"]["tail"] > g["rows"]["head"]]
-        for group in groups:
-            spans = _spans(table, group["spans"])
-            rows = [group["rows"], *([run_ends[group["key"]]] if run_ends else [])]
-            episodes = waiting.get(group["key"], {}).get("episodes", ())
-            rows += [episode["rows"] for episode in episodes if episode["rows"]]
-            figures = {
-                "rows": spans.tail - spans.start(spans.oldest),
-                "items": len(spans),
-                "capacity": table["capacity"],
-                "fill": steps_taken(spans, clock) / table["capacity"],
-                "bytes": sum(map(sizes.of_rows, rows))
-                + sizes.of_selector(group["selector"])
-                + sizes.of_selector(table["selector"]) // len(groups),
-                "columns": {
-                    path: _layout(column) | {"bytes": sizes.of_column(column)}
-                    for path, column in leaf_columns(group["rows"])
-                    if not path.startswith(PRIVATE)
-                },
-            }
-            values = _values(table, group, spans, clock)
-            yield group["key"], figures | {n: _spread(v) for n, v in values.items()}, values
-
-
-def _values(table: Dump, group: Dump, spans: Spans, clock: Spans) -> dict[str, Array]:
-    values, items = {}, spans.taking()
-    if "priorities" in group["selector"]:
-        values["priorities"] = group["selector"]["priorities"].read()
-    if "priorities" in table["selector"]:
-        values["priorities"] = table["selector"]["priorities"].read()[items - clock.oldest]
-    rewards = group["rows"]["columns"].get("rewards", {}).get("values")
-    if rewards is not None and rewards.dtype.kind in "biuf":
-        values["rewards"] = rewards.read().astype(np.float64).ravel()
-    values["ages"] = (clock.tail - np.add(*clock.bounds(items))).repeat(spans.bounds(items)[1])
-    return values
-
-
-def _layout(column: Dump) -> dict[str, Any]:
-    if column["kind"] == "array":
-        return {"dtype": str(column["values"].dtype), "shape": list(column["values"].shape[1:])}
-    return {"dtype": str(np.dtype(column.get("dtype", object))), "shape": column["shape"]}
+    other_rows = {
+        policy["key"]: [own["rows"] for own in policy["unfinished"]["episodes"] if own["rows"]]
+        for policy in buffer.get("policies", ())
+    }
+    for module in buffer.get("episodes", {}).get("modules", ()):
+        other_rows[module["key"]] = [module["runs"]["ends"]]
+    return summarize([holder["table"] for holder in holders], other_rows, "rewards")
 
 
 def _spread(values: Array) -> dict[str, Any]:

@@ -32,6 +32,15 @@ class StoredModules(NamedTuple):
             return module
         return self.store_others_as
 
+    def rehomed(self, chunks: list[EpisodeChunk]) -> list[EpisodeChunk]:
+        """`chunks`, with each agent's steps in the group that they are stored in."""
+        if self.store_others_as is None:
+            return chunks
+        return [
+            chunk._replace(agents=[own._replace(group=self.home_of(own.group)) for own in chunk.agents])
+            for chunk in chunks
+        ]
+
     def check_spaces(self, module: Hashable, own: Sequence[Any], home: Sequence[Any]) -> None:
         """Refuse the rows of `module` unless its spaces, where known, are those of their home."""
         for kind, given, expected in zip(("observation", "action"), own, home, strict=True):

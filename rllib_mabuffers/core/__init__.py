@@ -1,18 +1,58 @@
-"""Arrays in, arrays out: storing, evicting, drawing, weighting and saving.
+"""The core of every buffer: it stores, evicts, draws, reads, updates and saves arrays.
 
-The package speaks of four things:
+A front imports these names and nothing else from the core. The core imports neither Ray nor torch,
+and knows a front's column names only through its `Schema`. It uses these words:
 
 row
     One agent's one step, across all columns. Its *position* is its number in order of arrival.
+group
+    Rows that have the same columns, such as one policy's.
 item
-    The run of rows that is drawn as one and has one priority.
+    The rows that are drawn and evicted as one: a step, a sequence, an episode or an env step.
 id
-    An item's number in order of arrival, from 0, never reused.
+    An item's number in order of arrival. Ids start from 0 and are never reused.
 table
-    Rows, the items that they form, and the items' priorities.
+    Groups of rows, the items that they form, and the priorities.
+run
+    One agent's consecutive steps in one episode.
+dump
+    A buffer's contents as plain values and streams of arrays, from which states and snapshots
+    are made.
 
-Every change is made in two steps. ``stage`` checks and allocates, and changes nothing;
+Every change has two steps. ``stage`` checks and allocates, and changes nothing that can be seen.
 ``commit`` cannot fail. That is how one call is all or nothing across several tables.
-
-This package is private, and never imports Ray or torch.
 """
+
+from .buffer import Backend, Buffer, backend_of, from_dump
+from .columns.factory import ColumnFactory
+from .columns.loose_rows import as_stored
+from .columns.schema import Schema
+from .common import dumps, nests, options, refusals, subclasses
+from .common.dumps import Dump
+from .common.guard import signals_waiting
+from .common.kernel import kernel, prefetch
+from .common.nests import Array, Data
+from .common.refusals import Warner
+from .items.values import GroupRows, Items, Sample
+from .mixture import Mixture
+from .runs import ragged
+from .runs.chunks import AgentSteps, EpisodeChunk
+from .runs.transition_stream import TransitionStream
+from .runs.unfinished import UnfinishedEpisodes
+from .runs.window import Window
+from .selection.priorities import PriorityRule, check_priorities, flat_update, mean_priorities
+from .selection.quota import Draw, Mass
+from .snapshot import snapshots
+from .snapshot.summary import summarize
+from .table import Share, Table
+from .trajectories import Trajectories
+from .windows import WindowSample
+
+__all__ = [
+    "AgentSteps", "Array", "Backend", "Buffer", "ColumnFactory", "Data", "Draw", "Dump",
+    "EpisodeChunk", "GroupRows", "Items", "Mass", "Mixture", "PriorityRule", "Sample", "Schema",
+    "Share", "Table", "Trajectories", "TransitionStream", "UnfinishedEpisodes", "Warner", "Window",
+    "WindowSample", "as_stored", "backend_of", "check_priorities", "dumps", "flat_update",
+    "from_dump", "kernel", "mean_priorities", "nests", "options", "prefetch", "ragged", "refusals",
+    "signals_waiting", "snapshots", "subclasses", "summarize",
+]  # fmt: skip

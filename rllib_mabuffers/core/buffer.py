@@ -1,58 +1,122 @@
-"""What every buffer has: a lock, a random generator, and a state."""
+"""What every public buffer has: a lock, a random generator, the beta clock and a state.
+
+Pickles of released versions name `_rebuild` and `_blank` by this module's path.
+"""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from .common import options
-from .common.dumps import Dump, freeze, thaw
-from .common.errors import reading
-from .common.guard import Guard, signals_waiting
-from .snapshot import atomic, snapshots
 
+class Backend:
+    """All that a public buffer holds. Each front extends this class, and users never see it.
 
-class Buffer:
-    """The base of every front. A front dumps and restores its contents; the rest is here."""
+    The public class only checks and translates arguments. That keeps its methods few, and leaves
+    its attribute names to users' subclasses.
 
-    def _start(self, settings: dict[str, Any], seed: Any) -> None:
-        """Set up. `settings` are plain constructor arguments that rebuild this buffer."""
+    Args:
+        kind: The class of the buffer.
+        settings: Plain constructor arguments that rebuild the buffer, except for the seed.
+    """
+
+    def __init__(self, kind: type, settings: Mapping[str, Any], seed: Any) -> None:
         seed = options.optional_integer("seed", seed, low=0)
-        self._settings = settings | {"seed": seed}
-        self._guard = Guard()
-        """Entered for every change. Reading needs only its lock."""
+        self.class_name: str = own_class(kind).__name__
+        self.options = {**settings, "seed": seed}
+        self.guard: Any = Guard()
+        """Entered for every change. Reading needs only `guard.lock`."""
         # The global generator is what RLlib's `debugging(seed=...)` seeds.
         entropy = np.random.randint(2**31, size=4) if seed is None else seed  # noqa: NPY002
-        self._rng = np.random.default_rng(entropy)
+        self.rng = np.random.default_rng(entropy)
 
-    def _dump(self) -> Dump:
-        """The contents, under names other than those of `_whole_dump`."""
-        raise NotImplementedError
+    def beta(self, given: Any = None) -> float:
+        """The exponent of importance weights now: by `given` if there is one, else by the option."""
+        plan = self.options["beta"] if given is None else options.schedule("beta", given)
+        return options.value_at(plan, self._steps_added()) if type(plan) is list else plan
 
-    def _restore(self, dump: Dump) -> Callable[[], None]:
-        """Read the contents of `dump`, changing nothing; return the step that adopts them."""
-        raise NotImplementedError
+    def dump(self) -> Dump:
+        """All that is held. It refers to live storage, so use it under the lock."""
+        return {
+            "format_version": snapshots.FORMAT_VERSION,
+            "class": self.class_name,
+            "options": self.options,
+            "random": self._dump_generator(),
+            **self._dump_contents(),
+        }
 
-    @classmethod
-    def _public_name(cls) -> str:
-        """The name of this package's class that `cls` is or extends."""
-        package = __name__.partition(".")[0] + "."
-        return next(base.__name__ for base in cls.__mro__ if base.__module__.startswith(package))
+    def restore(self, dump: Dump) -> None:
+        """Replace the contents with those of `dump`, or refuse it and change nothing."""
+        snapshots.check_version(dump)
+        bits: Any = np.random.PCG64(0)
+        counters = {key: int(value, 16) for key, value in dump["random"]["state"].items()}
+        bits.state = dump["random"] | {"state": counters}
+        commit = self._stage_contents(dump)
+        with self.guard:
+            commit()
+            self.rng.bit_generator.state = bits.state
+
+    def resume(self, dump: Dump, *, keep_seed: bool) -> None:
+        """As `restore`, for a new buffer. With `keep_seed`, it draws by its own seed."""
+        if keep_seed:
+            dump = dump | {"random": self._dump_generator()}
+        else:
+            self.options["seed"] = dump["options"]["seed"]
+        self.restore(dump)
 
     def get_state(self) -> dict[str, Any]:
-        """A copy of everything held, as plain values and bytes."""
-        with self._guard:
-            state: dict[str, Any] = freeze(self._whole_dump())
+        with self.guard:
+            state: dict[str, Any] = freeze(self.dump())
         return state
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        """Replace the contents with those of `state`; of more than fit, the newest.
+        with reading("the state"):
+            self.restore(thaw(dict(state)))
+
+    def save(self, path: snapshots.Path, allow_pickle: bool) -> None:
+        with signals_waiting(), atomic.replacing(path) as file, self.guard:
+            snapshots.write(file, self.dump(), allow_pickle)
+
+    def load(self, path: snapshots.Path, allow_pickle: bool) -> None:
+        with snapshots.opened(path, allow_pickle) as dump:
+            self.restore(dump)
+
+    def _steps_added(self) -> int:
+        """The clock that a schedule of beta follows."""
+        raise NotImplementedError
+
+    def _dump_contents(self) -> Dump:
+        """The front's own entries of a dump."""
+        raise NotImplementedError
+
+    def _stage_contents(self, dump: Dump) -> Callable[[], None]:
+        """Read those entries, changing nothing. Returns the step that puts them in place."""
+        raise NotImplementedError
+
+    def _dump_generator(self) -> Dump:
+        state = dict(self.rng.bit_generator.state)
+        return state | {"state": {key: hex(value) for key, value in state["state"].items()}}
+
+
+B = TypeVar("B", bound=Backend)
+
+
+class Buffer(Generic[B]):
+    """The base of every public buffer."""
+
+    _backend: B
+
+    def get_state(self) -> dict[str, Any]:
+        """A copy of everything held, as plain values and bytes."""
+        return self._backend.get_state()
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        """Replace the contents with those of `state`. If it has more than fit, the newest stay.
 
         The buffer keeps its own options. If the state is refused, nothing changes.
         """
-        with reading("the state"):
-            self._adopt(thaw(dict(state)))
+        self._backend.set_state(state)
 
     def save(self, path: snapshots.Path, *, allow_pickle: bool = False) -> None:
         """Write a snapshot that `rllib_mabuffers.load` opens.
@@ -61,76 +125,57 @@ class Buffer:
         while rows are written, and so do signal handlers. Objects with no plain encoding need
         `allow_pickle`.
         """
-        with signals_waiting(), atomic.replacing(path) as file, self._guard:
-            snapshots.write(file, self._whole_dump(), allow_pickle)
+        self._backend.save(path, allow_pickle)
 
-    def _load(self, path: snapshots.Path, *, allow_pickle: bool = False) -> None:
-        """As `set_state`, from a snapshot."""
-        with snapshots.opened(path, allow_pickle) as dump:
-            self._adopt(dump)
-
-    @classmethod
-    def _from_dump(cls, dump: Dump, overrides: Mapping[str, Any]) -> "Buffer":
-        """The buffer in `dump`, with the options in `overrides` replaced."""
-        cls._check_options(overrides)
-        buffer = cls(**options_for_loading(dump["options"], overrides))
-        buffer._adopt_loaded(dump, overrides)
-        return buffer
-
-    @classmethod
-    def _check_options(cls, names: Iterable[str]) -> None:
-        """Refuse those that the constructor neither takes nor warns about itself."""
-        known = inspect.signature(cls).parameters
-        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values()):
-            for name in names:
-                if name not in known:
-                    raise ValueError(f"{cls.__name__} has no option {name!r}; it has {list(known)}")
-
-    def _adopt_loaded(self, dump: Dump, overrides: Mapping[str, Any]) -> None:
-        """Fill a buffer that `options_for_loading` made. A new seed replaces the random state."""
-        if "seed" in overrides:
-            dump = dump | {"random": self._whole_dump()["random"]}
-        else:
-            self._settings["seed"] = dump["options"]["seed"]
-        self._adopt(dump)
-
-    def _whole_dump(self) -> Dump:
-        random = dict(self._rng.bit_generator.state)
-        random["state"] = {key: hex(value) for key, value in random["state"].items()}
-        return {
-            "format_version": snapshots.FORMAT_VERSION,
-            "class": self._public_name(),
-            "options": self._settings,
-            "random": random,
-            **self._dump(),
-        }
-
-    def _adopt(self, dump: Dump) -> None:
-        snapshots.check_version(dump)
-        bits: Any = np.random.PCG64(0)
-        counters = {key: int(value, 16) for key, value in dump["random"]["state"].items()}
-        bits.state = dump["random"] | {"state": counters}
-        adopt = self._restore(dump)
-        with self._guard:
-            adopt()
-            self._rng.bit_generator.state = bits.state
+    def __backend__(self) -> B:
+        """The protocol behind `backend_of`."""
+        return self._backend
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _rebuild, (type(self), self.get_state())
+        """A pickle has the options, the state, and any attributes that a user has added."""
+        recipe = type(self), dict(self._backend.options)
+        ours = vars(_blank(own_class(type(self)), recipe[1]))
+        added = {name: value for name, value in vars(self).items() if name not in ours}
+        return _blank, recipe, (added, self.get_state())
+
+    def __setstate__(self, pickled: tuple[dict[str, Any], Any]) -> None:
+        attributes, state = pickled
+        vars(self).update(attributes)
+        if state is not None:
+            self.set_state(state)
 
 
-def options_for_loading(saved: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """Saved options with `overrides`, in either spelling, in their place."""
-    kept = {k: v for k, v in saved.items() if f"prioritized_replay_{k}" not in overrides}
-    return {**kept, "seed": 0, **overrides}  # A seed of None would draw on the global generator.
+def backend_of(buffer: Buffer[B]) -> B:
+    """The one way for the rest of this package, such as an algorithm, to get inside a buffer."""
+    return buffer.__backend__()
 
 
-def with_capacity_as(name: str, overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """`load` calls the size `capacity` for every class. This gives it the constructor's `name`."""
-    if "capacity" in overrides and name in overrides:
-        raise ValueError(f"capacity and {name} are the same option; give one of them")
-    return {name if key == "capacity" else key: value for key, value in overrides.items()}
+def from_dump(kind: Any, dump: Dump, overrides: Mapping[str, Any]) -> Any:
+    """A buffer of class `kind` with the contents of `dump`, and its options but for `overrides`.
+
+    `capacity` among them stands for the constructor's first argument, whatever its name.
+    """
+    known = inspect.signature(kind).parameters
+    size = next(iter(inspect.signature(own_class(kind)).parameters))
+    if size != "capacity" and {size, "capacity"} <= overrides.keys():
+        raise ValueError(f"capacity and {size} are the same option; give one of them")
+    overrides = {size if name == "capacity" else name: own for name, own in overrides.items()}
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values()):
+        for name in overrides.keys() - known.keys():
+            raise ValueError(f"{kind.__name__} has no option {name!r}; it has {list(known)}")
+    buffer = kind(**options.for_loading(dump["options"], overrides))
+    backend_of(buffer).resume(dump, keep_seed="seed" in overrides)
+    return buffer
 
 
-def _rebuild(kind: type[Buffer], state: dict[str, Any]) -> Buffer:
-    return kind._from_dump(thaw(state), {})
+def _blank(kind: Any, settings: Mapping[str, Any]) -> Any:
+    """An empty buffer. As with any pickle, the constructor of a user's subclass is not called."""
+    buffer = kind.__new__(kind)
+    own_class(kind).__init__(buffer, **options.for_loading(settings, {}))
+    backend_of(buffer).options["seed"] = settings["seed"]
+    return buffer
+
+
+def _rebuild(kind: Any, state: dict[str, Any]) -> Any:
+    """Opens a pickle of format 1."""
+    return from_dump(kind, thaw(state), {})

@@ -1,317 +1,289 @@
-"""The table: items that are stored, evicted and drawn as one."""
+"""The table: items that are stored, evicted, drawn, read and updated as one."""
 
-from collections.abc import Callable, Container, Hashable, Mapping
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from .columns.column import NO_SLOTS
-from .columns.factory import ColumnFactory
-from .columns.rows import Rows, StagedRows
-from .common import ring
-from .common.dumps import Dump
-from .common.nests import Array, Data
-from .items.group import Group
-from .items.spans import Lengths, Spans, positions_of
-from .selection.selector import PriorityRule, Selector, new_selector
+Updates = dict[Hashable, tuple[Array, Array]]
+"""For each of some groups, flat ids and their errors."""
 
 
-class GroupRows(NamedTuple):
-    """One group's share of some new items."""
+class Share(NamedTuple):
+    """What one table gives to a sample of a `Mixture`."""
 
-    data: Data
-    rows: int
-    lengths: Lengths = None
-    """The rows of each item, which may be 0."""
-    priorities: Array | None = None
-    """One for each row, in a table that ranks rows."""
+    fresh: Sample | None
+    replayed: Sample
+    """Its weights are `least` / p ** alpha, with no beta applied yet."""
+    least: float
 
 
-class Items(NamedTuple):
-    """New items."""
+class Table(ItemRing):
+    """Draws, reads and updates the items that `ItemRing` stores, and takes its arguments.
 
-    number: int
-    parts: Mapping[Hashable, GroupRows]
-    steps: Lengths = None
-    """How much of the capacity each item takes, at least 1."""
-    priorities: Array | None = None
-
-
-class StagedItems(NamedTuple):
-    """Items that have passed every check, and the id that will be the oldest."""
-
-    items: Items
-    head: int
-    groups: dict[Hashable, tuple[Group, StagedRows, Selector]]
-    losing: dict[Hashable, Group]
-    """The groups that hold rows of items before `head`."""
-
-
-class Table:
-    """The newest items that fit in `capacity` steps. An item has rows in one or more groups.
-
-    A step is whatever the front counts: a row, an env step of all policies, a whole game.
-    Adding is amortised O(rows added), plus O(log capacity) an item where they are ranked.
-    A group's memory follows its rows, and one that loses its last row is retired.
-
-    Args:
-        capacity: The steps that may be held.
-        storage: Shared by the buffer's tables.
-        label: Names a group in messages.
-        ranking: How items are prioritized, if they are.
-        row_ranking: How the single rows of each group are prioritized, if they are.
-        row_per_step: Every step is one row, so a group's size is known from the start.
-            Otherwise groups grow towards what they turn out to need.
+    Where a method takes a `group`, it is about that group's single rows if the table is `by_row`.
+    No method takes a lock: the buffer does.
     """
 
-    def __init__(
-        self,
-        capacity: int,
-        factory: ColumnFactory,
-        label: Callable[[Hashable], str],
-        *,
-        priority_rule: PriorityRule | None = None,
-        row_priority_rule: PriorityRule | None = None,
-        row_per_step: bool = False,
-    ) -> None:
-        self.capacity = capacity
-        self.selector = new_selector(priority_rule)
-        self.groups: dict[Hashable, Group] = {}
-        self.retired: dict[Hashable, Selector] = {}
-        """All that is kept of a group with no rows left: its counters, so that no id is reused."""
-        self.clock = Spans()
-        """Maps items to steps, so its tail is the number of steps ever added."""
-        self._factory = factory
-        self._label = label
-        self._row_priority_rule = row_priority_rule
-        self._row_per_step = row_per_step
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.sampled_steps = 0
+        self.sampled_rows: Counter[Hashable] = Counter()
+        """By group, where rows are counted instead of the items' steps."""
+        self.first_fresh = 0
+        """The mix-in has served the items before this one."""
+        self._pending = PendingErrors()
+        self._is_shared = not (self._by_row or self._row_per_step)
 
-    def __len__(self) -> int:
-        return self.selector.tail - self.selector.head
+    # What is held.
 
     @property
-    def steps(self) -> int:
-        """The steps held."""
-        return self.clock.tail - self.clock.start(self.selector.head)
+    def ids(self) -> range:
+        return range(self.selector.head, self.selector.tail)
 
     @property
-    def nbytes(self) -> int:
-        return sum(map(self.bytes_of, self.groups))
+    def fresh_ids(self) -> range:
+        return range(max(self.selector.head, self.first_fresh), self.selector.tail)
 
-    def row_selector(self, key: Hashable) -> Selector | None:
-        """The selector of a group's rows, retired or not. None if there never was such a group."""
-        return self.groups[key].selector if key in self.groups else self.retired.get(key)
+    @property
+    def steps_added(self) -> int:
+        return self.clock.tail
 
-    def bytes_of(self, key: Hashable) -> int:
-        """What a group takes, with an equal share of the items' priorities."""
-        return self.groups[key].nbytes + self.selector.nbytes // len(self.groups)
+    @property
+    def held_groups(self) -> list[Hashable]:
+        return list(self.groups)
 
-    def read(
-        self, ids: Array, keys: Container[Hashable] | None = None
-    ) -> dict[Hashable, tuple[Data, Lengths]]:
-        """The rows that each group, or each of `keys`, has in the items `ids`, and their counts.
+    @property
+    def known_groups(self) -> list[Hashable]:
+        """The groups that have rows, or have had some."""
+        return [*self.groups, *self.retired]
 
-        With no ids, retired groups are listed too, without columns.
+    def positions(self, group: Hashable) -> range:
+        """The positions of the rows that a group holds."""
+        rows = self.row_selector(group)
+        return range(0) if rows is None else range(rows.head, rows.tail)
+
+    def bounds(self, group: Hashable, ids: Array) -> tuple[Array, Array]:
+        """The position of a group's first row in each of the items `ids`, and its rows in each."""
+        return self.groups[group].spans.bounds(ids)
+
+    def steps_of(self, ids: Array) -> Array:
+        return self.clock.bounds(ids)[1]
+
+    def layout(self) -> dict[Hashable, Data]:
+        """Each group's columns, without rows."""
+        return {key: group.rows.read(NO_SLOTS) for key, group in self.groups.items()}
+
+    def mass(self) -> Mass:
+        return Mass(len(self), self.steps, len(self.fresh_ids), *self.selector.mass())
+
+    def priorities(self, group: Hashable = None) -> Array:
+        """The priorities before the exponent, oldest first."""
+        return self._selector(group).priorities()
+
+    @property
+    def largest_priority(self) -> float:
+        """What a new item gets by default. Setting it never lowers it."""
+        return self.selector.largest
+
+    @largest_priority.setter
+    def largest_priority(self, priority: float) -> None:
+        self.selector.largest = max(self.selector.largest, priority)
+
+    def stats(self, debug: bool = False) -> dict[str, Any]:
+        """The table's figures. `debug` adds the spread of the priorities, in O(items held)."""
+        size = sum(map(self._bytes_of, self.groups))
+        counts = self.steps_added, self.sampled_steps, len(self), self.steps
+        return self._figures(*counts, size) | self.selector.health(debug)
+
+    def group_stats(self, group: Hashable, debug: bool = False) -> dict[str, Any]:
+        """The same figures for one group, in rows."""
+        held, rows = group in self.groups, self.positions(group)
+        steps, size = (self.groups[group].steps, self._bytes_of(group)) if held else (0, 0)
+        figures = self._figures(rows.stop, self.sampled_rows[group], len(rows), steps, size)
+        return figures | self._selector(group).health(debug and held)
+
+    # Drawing and reading.
+
+    def draw(
+        self, rng: np.random.Generator, count: int, beta: float, group: Hashable = None
+    ) -> Draw:
+        """`count` independent draws, with replacement."""
+        return Draw(*self._selector(group).draw(rng, count, beta))
+
+    def read(self, draw: Draw, groups: Container[Hashable] | None = None) -> Sample:
+        """The rows that each group, or each of `groups`, has in the drawn items.
+
+        An empty sample lists the retired groups too, without columns.
         """
-        found: dict[Hashable, tuple[Data, Lengths]] = {}
+        by_group: dict[Hashable, GroupRows] = {}
         for key, group in self.groups.items():
-            if keys is None or key in keys:
-                positions, lengths = group.locate(ids)
-                found[key] = group.rows.read(positions), lengths
-        return found if len(ids) else found | {key: ({}, None) for key in self.retired}
+            if groups is None or key in groups:
+                positions, lengths = group.locate(draw.ids)
+                by_group[key] = GroupRows(group.rows.read(positions), len(positions), lengths)
+        if not len(draw.ids):
+            by_group |= {key: GroupRows({}, 0) for key in self.retired}
+        return Sample(*draw, self.steps_of(draw.ids), by_group)
 
-    def add(self, items: Items) -> None:
-        """Stage, commit and tidy."""
-        staged = self.stage(items)
-        self.commit(staged)
-        self.tidy(staged)
+    def read_rows(
+        self, group: Hashable, positions: Array, names: Iterable[str] | None = None
+    ) -> Data:
+        """A copy of the rows at `positions`, in all columns or those named."""
+        return self.groups[group].rows.read(positions, names)
 
-    def add_rows(
-        self, key: Hashable, data: Data, count: int, priorities: Array | None = None
+    def column(self, group: Hashable, name: str) -> Array:
+        """The ring of a plain column itself, for a front's kernels. It lasts until the next add.
+
+        The row at position p is in slot ``p % len(ring)``.
+        """
+        return self.groups[group].rows.array(name)
+
+    def scan(self, blocks: int) -> Iterator[Sample]:
+        """All items, oldest first, in so many blocks. Their priorities stand in for weights."""
+        first, priorities = self.selector.head, self.priorities()
+        for block in range(blocks):
+            places = np.arange(len(self) * block // blocks, len(self) * (block + 1) // blocks)
+            yield self.read(Draw(first + places, priorities[places]))
+
+    def sample(
+        self,
+        rng: np.random.Generator,
+        count: int,
+        beta: float,
+        *,
+        min_steps: int = 0,
+        replay_ratio: float = 1.0,
+        groups: Container[Hashable] | None = None,
+    ) -> Sample:
+        """Draw and read `count` items, or as many as give exactly `min_steps` if that is more.
+
+        Args:
+            replay_ratio: Below 1, the sample starts with fresh items, oldest first.
+            groups: Read only these groups, and draw only items in which one of them has rows.
+        """
+        quota, fresh = Quota(count, min_steps, self.mass()), self.fresh_ids
+        quota.mix_in(replay_ratio, rng)
+        fresh = fresh[: quota.fresh]
+
+        def draw_round(quota: Quota) -> Draw:
+            replayed = self._draw_for(groups, rng, quota.replayed, beta)
+            if not quota.fresh:
+                return replayed
+            return Draw(*map(np.concatenate, zip(_undrawn(fresh), replayed, strict=True)))
+
+        draw, excess = draw_to_quota(quota, draw_round, self.steps_of)
+        if fresh:
+            self.first_fresh = fresh[: len(draw.ids)].stop
+        sample = self.read(draw, groups)._replace(excess=excess)
+        self.count_sample(sample.total_steps)
+        return sample
+
+    def sample_steps(
+        self, group: Hashable, rng: np.random.Generator, count: int, beta: float
+    ) -> tuple[Data, Array, Array] | None:
+        """The direct path for `sample`, as (rows, ids, weights). It goes with `add_rows`.
+
+        It is for a table with a row per step. It returns None unless each item is one row.
+        """
+        if group not in self.groups or not (self.clock.one_each and self.clock.tail):
+            return None
+        ids, weights = self.selector.draw(rng, count, beta)
+        self.sampled_steps += count
+        return self.groups[group].rows.read(ids), ids, weights
+
+    def share(self, rng: np.random.Generator, fresh: int, replayed: int) -> Share:
+        """Serve one round of a `Mixture`. Drawing and reading are one call, so nothing is evicted
+        between them."""
+        first = None
+        if fresh:
+            served = self.fresh_ids[:fresh]
+            first, self.first_fresh = self.read(_undrawn(served)), served.stop
+        rest = self.read(self.draw(rng, replayed, 1.0))
+        self.count_sample(rest.total_steps + (0 if first is None else first.total_steps))
+        return Share(first, rest, self.selector.mass()[1])
+
+    def count_sample(self, steps: int) -> None:
+        self.sampled_steps += steps
+        self._pending.samples += 1
+
+    # Updating.
+
+    def update(
+        self, updates: Mapping[Hashable, Any], counted: Callable[[Array], Any] | None = None
     ) -> None:
-        """As `add`, for items of one row each in a table with one group and a row per step."""
-        group, clock = self.groups.get(key), self.clock
-        if group is None or not clock.one_each:
-            self.add(Items(count, {key: GroupRows(data, count)}, None, priorities))
+        """Set priorities from ``{group: (ids, errors)}``, for all groups or none."""
+        self.commit_update(self.stage_update(updates, counted))
+
+    def stage_update(
+        self, updates: Mapping[Hashable, Any], counted: Callable[[Array], Any] | None = None
+    ) -> Updates:
+        """Check an update. `counted` maps flat ids to an index of the errors that are not ignored."""
+        staged = {}
+        for group, update in updates.items():
+            try:
+                ids, errors = flat_update(update)
+                if counted is not None:
+                    index = counted(ids)
+                    ids, errors = ids[index], errors[index]
+                (self._selector(group) if self._by_row else self.selector).check_update(ids, errors)
+            except ValueError as error:
+                raise located(self._label(group), error) from None
+            staged[group] = ids, errors
+        return staged
+
+    def commit_update(self, staged: Updates) -> None:
+        """Where groups share their items, the errors of different groups are combined."""
+        if self._is_shared:
+            self._pending.apply(self.selector, staged)
             return
-        # Ids, steps and positions are all the same here, so there is nothing to look up.
-        rows, spans = group.rows, group.spans
-        if priorities is not None:
-            _watch(self.selector, priorities)
-        rows.commit(rows.stage(data, count, rows.size))
-        tail = clock.items = clock.tail = spans.items = spans.tail = group.selector.tail = rows.tail
-        head = max(rows.head, tail - self.capacity)
-        clock.oldest = spans.oldest = rows.head = group.selector.head = head
-        self.selector.advance(head, tail, priorities)
+        for group, (ids, errors) in staged.items():
+            (self._selector(group) if self._by_row else self.selector).update(ids, errors)
 
-    def stage(self, items: Items) -> StagedItems:
-        """Check new items and make room for them. Nothing that can be seen is changed."""
-        number, parts, steps, _ = items
-        if parts and not self.groups and not self.retired:
-            self._reserve([part.data for part in parts.values()], False)
-            if not self._row_per_step:
-                # A ring may end up an eighth larger than its rows.
-                scale = 1.125 / positions_of(number, steps)
-                self._factory.forecast(
-                    self.capacity, [(p.data, p.rows * scale) for p in parts.values()]
-                )
-        added = positions_of(number, steps)
-        if steps is not None and added > self.capacity and steps.max() > self.capacity:
-            raise ValueError(
-                f"{', '.join(map(self._label, parts))}: an item of {steps.max()} steps is "
-                f"longer than the capacity, {self.capacity}"
-            )
-        head = self.clock.first_from(self.clock.tail + added - self.capacity)
-        if (excess := added - self.capacity) > 0:  # Some of the new items go at once.
-            head += excess if steps is None else 1 + int(steps.cumsum().searchsorted(excess))
-        groups = {}
-        for key, part in parts.items():
-            group = self.groups.get(key) or self._new_group(key)
-            size = self.capacity if self._row_per_step else self._size(group, part, items, head)
-            rows = group.rows.stage(part.data, part.rows, size)
-            groups[key] = group, rows, group.selector.resized(size)
-            group.spans.reserve(self.selector.tail, number, part.lengths)
-            _watch(group.selector, part.priorities)
-        self.clock.reserve(self.selector.tail, number, steps)
-        _watch(self.selector, items.priorities)
-        losing = {key: group for key, group in self.groups.items() if group.spans.oldest < head}
-        return StagedItems(items, head, groups, losing)
+    def set_priorities(self, staged: Updates) -> None:
+        """Commit an update whose values are the priorities themselves, with no eps added."""
+        for group, (ids, values) in staged.items():
+            self._selector(group).update(ids, check_priorities(values, "priorities"), eps=0.0)
 
-    def commit(self, staged: StagedItems) -> None:
-        """Store staged items, and evict the oldest to make room. It cannot fail; `tidy` follows."""
-        (number, parts, steps, priorities), head, groups, losing = staged
-        first = self.selector.tail
-        for key, (group, staged_rows, selector) in groups.items():
-            self.groups[key], group.selector = group, selector
-            self.retired.pop(key, None)
-            group.rows.commit(staged_rows)
-            group.spans.append(first, number, parts[key].lengths)
-            _evict(group, head, parts[key].priorities)
-        for key, group in losing.items():
-            if key not in groups:
-                _evict(group, head, None)
-        self.clock.append(first, number, steps)
-        self.clock.evict(head)
-        self.selector.advance(head, first + number, priorities)
+    def dump_pending_errors(self) -> Dump:
+        return self._pending.dump()
 
-    def tidy(self, staged: StagedItems) -> None:
-        """After a commit, give back what evicted rows took, and retire groups that have none."""
-        if self._row_per_step:
-            return
-        for key in staged.losing | staged.groups:
-            group = self.groups[key]
-            if not len(group.rows):
-                group.rows.release()
-                self.retired[key] = self.groups.pop(key).selector.resized(0)
-            elif key in staged.losing:
-                group.trim()
+    def restore_pending_errors(self, dump: Any) -> None:
+        self._pending = PendingErrors.restored(dump, self.selector.tail)
 
-    def release(self) -> None:
-        """Let go of the frames that this table shares with others. It is not used again."""
-        for group in self.groups.values():
-            group.rows.release()
+    def _selector(self, group: Hashable) -> Selector:
+        if not self._by_row:
+            return self.selector
+        rows = self.row_selector(group)
+        return Selector() if rows is None else rows
 
-    def dump(self) -> Dump:
-        ids = self.selector.head, self.selector.tail
+    def _draw_for(
+        self, groups: Container[Hashable] | None, rng: np.random.Generator, count: int, beta: float
+    ) -> Draw:
+        """Items in which one of `groups` has rows. One of them must have some."""
+        if groups is None or all(key in groups for key in self.groups):
+            return self.draw(rng, count, beta)
+
+        def has_rows(ids: Array) -> Array:
+            lengths = (self.bounds(key, ids)[1] for key in self.groups if key in groups)
+            return np.minimum(1, sum(lengths))
+
+        return draw_useful(self.selector, rng, beta, count, 1, has_rows)
+
+    def _bytes_of(self, group: Hashable) -> int:
+        """What a group takes, with an equal share of the items' priorities."""
+        return self.groups[group].nbytes + self.selector.nbytes // len(self.groups)
+
+    def _figures(self, added: int, sampled: int, held: int, steps: int, size: int) -> dict[str, Any]:
         return {
-            "capacity": self.capacity,
-            "selector": self.selector.dump(),
-            "clock": self.clock.dump(*ids),
-            "groups": [{"key": key, **group.dump(*ids)} for key, group in self.groups.items()],
-            "retired": [{"key": key, "selector": s.dump()} for key, s in self.retired.items()],
+            "added_count": added,
+            "sampled_count": sampled,
+            "est_size_bytes": size,
+            "num_entries": held,
+            "fill": steps / self.capacity,
         }
 
-    def restore(self, dump: Dump) -> None:
-        """Fill this new table from a dump: the newest items that fit, under their own ids."""
-        first, tail = int(dump["selector"]["head"]), int(dump["selector"]["tail"])
-        if not 0 <= first <= tail:
-            raise ValueError("the items' ids are out of order")
-        self.clock = Spans.restored(dump["clock"], first, tail)
-        if len(self.clock) != tail - first:
-            raise ValueError("an item has no steps")
-        head = self.clock.first_from(self.clock.tail - self.capacity)
-        if head == tail > first:
-            raise ValueError(f"the newest item is longer than the capacity, {self.capacity}")
-        self.clock.evict(head)
-        for node in dump.get("retired", ()):  # Format 1 has them among the groups.
-            self._restore_retired(node)
-        for node in dump["groups"]:
-            spans = Spans.restored(node["spans"], first, tail)
-            if spans.tail != node["rows"]["tail"]:
-                raise ValueError(f"{self._label(node['key'])}: the rows do not match the items")
-            spans.evict(head)
-            if len(spans) or self._row_per_step:
-                # The same size puts rows in the same slots, so that the same draws follow.
-                size = node["rows"]["size"] * self.capacity // dump["capacity"]
-                self._restore_group(node, spans, size)
-            else:
-                self._restore_retired(node)
-        if self.groups:
-            self._reserve([group.rows.read(NO_SLOTS) for group in self.groups.values()], True)
-        _restore_selector(self.selector, dump["selector"], head, tail)
 
-    def _restore_group(self, node: Dump, spans: Spans, size: int) -> None:
-        group = self.groups[node["key"]] = self._new_group(node["key"])
-        group.spans, start = spans, spans.start(spans.oldest)
-        size = self.capacity if self._row_per_step else max(size, spans.tail - start)
-        group.rows.restore(node["rows"], start, size)
-        group.selector = group.selector.resized(size)
-        _restore_selector(group.selector, node["selector"], start, group.rows.tail)
-
-    def _restore_retired(self, node: Dump) -> None:
-        selector = self.retired[node["key"]] = new_selector(self._row_priority_rule)
-        rows = int(node["selector"]["tail"])
-        _restore_selector(selector, node["selector"], rows, rows)
-
-    def _size(self, group: Group, part: GroupRows, items: Items, head: int) -> int:
-        """The size of a group's ring once it has taken `part`, and `head` is the oldest item."""
-        rows, first = group.rows, self.selector.tail
-        start = group.spans.start(head) + positions_of(head - first, part.lengths)
-        needed = max(1, rows.tail + part.rows - start)
-        if needed <= rows.size:
-            return rows.size
-
-        def steps_from(item: int) -> int:
-            end = self.clock.tail + positions_of(items.number, items.steps)
-            return max(1, end - self.clock.start(item) - positions_of(item - first, items.steps))
-
-        held, own = steps_from(head), steps_from(max(head, group.spans.oldest))
-        # A newcomer may be taking the table over, or may be gone soon. So its ring only doubles.
-        step = 2 if 2 * own < held else 8
-        return ring.room(needed, -(-needed * self.capacity // own), rows.size, step)
-
-    def _reserve(self, kinds: list[Data], allocated: bool) -> None:
-        """A step takes at least one row of the lightest of `kinds`."""
-        self._factory.check_room(
-            self.capacity, [min(kinds, key=self._factory.row_bytes)], allocated
-        )
-        self.selector = self.selector.resized(self.capacity)
-
-    def _new_group(self, key: Hashable) -> Group:
-        """A group with no rows yet. If it was retired, its positions go on from where they were."""
-        selector = (
-            self.retired[key] if key in self.retired else new_selector(self._row_priority_rule)
-        )
-        rows = Rows(self._factory, self._label(key), may_grow=not self._row_per_step)
-        rows.head = rows.tail = selector.tail
-        return Group(rows, Spans(self.selector.tail, rows.tail), selector, self.clock)
-
-
-def _watch(selector: Selector, priorities: Array | None) -> None:
-    if priorities is not None and len(priorities):
-        selector.watch(np.fmax.reduce(priorities))
-
-
-def _evict(group: Group, head: int, new_priorities: Array | None) -> None:
-    """Evict a group's rows of the items before `head`, and let its selector draw the new ones."""
-    rows, spans = group.rows, group.spans
-    if spans.oldest < head:
-        rows.head = spans.start(head)
-        spans.evict(head)
-    group.selector.advance(rows.head, rows.tail, new_priorities)
-
-
-def _restore_selector(selector: Selector, dump: Dump, head: int, tail: int) -> None:
-    if not dump["head"] <= head <= tail == dump["tail"]:
-        raise ValueError("the priorities do not match the items")
-    selector.restore(dump, head)
+def _undrawn(ids: range) -> Draw:
+    """Items that are served in order and not drawn, so that their importance weights are 1."""
+    return Draw(np.arange(ids.start, ids.stop), np.ones(len(ids)))

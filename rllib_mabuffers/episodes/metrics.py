@@ -14,7 +14,6 @@ from .sampling import Drawn
 from .store import Store
 
 _CHANGES = ("steps_added", "episodes_added", "steps_evicted", "episodes_evicted")
-_NOTHING = (0, 0, 0, 0)
 
 
 class Metrics:
@@ -25,75 +24,66 @@ class Metrics:
     and modules that have rows, and the modules that had some at the last report.
     """
 
-    def __init__(self, store: Store) -> None:
-        self._store = store
-        self._env_reported = self._env_totals()
-        self._reported = {module: store.totals(module) for module in store.runs_added}
-        self._held = list(store.runs)
+    def __init__(self, trajectories: Trajectories) -> None:
+        self._trajectories = trajectories
+        self._env_reported = trajectories.counts()
+        self._reported = {m: trajectories.group_counts(m) for m in trajectories.known_groups}
+        self._held = trajectories.table.held_groups
         self._sampled: Counter[Hashable] = Counter()
-        self._latest: dict[Hashable, Drawn] = {}
+        self._latest: dict[Hashable, WindowSample] = {}
 
-    def count(self, sample: dict[Hashable, Drawn]) -> None:
-        """Note a sample. Only arrays that the caller never gets are kept."""
-        self._latest = {
-            module: drawn._replace(
-                data={"n_step": drawn.data.get("n_step", drawn.lengths > 0).copy()}, earlier=None
-            )
-            for module, drawn in sample.items()
-        }
-        for module, drawn in sample.items():
-            self._sampled[module] += int(drawn.lengths.sum())
-            by_owner = np.bincount(drawn.about[:, OWNER], drawn.lengths).astype(np.int64)
-            self._store.owners.counts[: len(by_owner), ROWS_SAMPLED] += by_owner
+    def count(self, samples: dict[Hashable, WindowSample]) -> None:
+        """Note a sample. Only arrays that the caller never gets are used later."""
+        self._latest = {}
+        for module, sample in samples.items():
+            self._latest[module] = sample._replace(data={}, following={}, earlier=None)
+            self._sampled[module] += int(sample.lengths.sum())
+            self._trajectories.count_by_agent(sample)
 
     def report(self) -> tuple[dict[str, Any], dict[str, Any] | None]:
         """The arguments for adding, and those for sampling if there has been a sample."""
-        store = self._store
+        trajectories, held = self._trajectories, self._trajectories.table.held_groups
         agents: dict[str, Array] = {}
-        for agent, counts in store.owners.take_counts().items():
+        sampled: Counter[str] = Counter()
+        for agent, counts in trajectories.take_agent_counts().items():
             agents[_name(agent)] = agents.get(_name(agent), 0) + np.array(counts)
+            sampled[_name(agent)] += counts.steps_sampled
         modules = {}
-        for module in dict.fromkeys([*self._held, *store.runs]):
-            before, self._reported[module] = self._reported.get(module), store.totals(module)
-            modules[str(module)] = np.subtract(self._reported[module], before or _NOTHING)
-        self._held = list(store.runs)
-        before, self._env_reported = self._env_reported, self._env_totals()
+        for module in dict.fromkeys([*self._held, *held]):
+            now = trajectories.group_counts(module)
+            modules[str(module)] = np.subtract(now, self._reported.get(module, 0))
+            self._reported[module] = now
+        self._held = held
+        before, self._env_reported = self._env_reported, trajectories.counts()
         adding: dict[str, Any] = {}
         for index, change in enumerate(_CHANGES):
             count = self._env_reported[index] - before[index]
             adding["num_" + change.replace("steps", "env_steps")] = count
             for kind, changes in (("agent", agents), ("module", modules)):
                 adding[f"{kind}_to_num_{change}"] = {n: int(c[index]) for n, c in changes.items()}
-        sampled = {name: int(c[ROWS_SAMPLED]) for name, c in agents.items() if c[ROWS_SAMPLED]}
-        return adding, self._of_sampling(sampled) if self._latest else None
-
-    def _env_totals(self) -> tuple[int, int, int, int]:
-        store = self._store
-        evicted = store.table.selector.head, store.episodes_added - store.episodes
-        return store.steps_added, store.episodes_added, *evicted
+        return adding, self._of_sampling(dict(+sampled)) if self._latest else None
 
     def _of_sampling(self, by_agent: dict[str, int]) -> dict[str, Any]:
         by_module, latest = {str(m): steps for m, steps in self._sampled.items()}, self._latest
         self._sampled, self._latest = Counter(), {}
-        links, about, n_step = (
-            np.concatenate(arrays)
-            for arrays in zip(
-                *((d.links, d.about, d.data["n_step"]) for d in latest.values()), strict=True
-            )
+        fields = ("runs", "t", "episodes", "env_steps", "owners", "horizons")
+        runs, t, episodes, env_steps, owners, n_step = (
+            np.concatenate([getattr(sample, field) for sample in latest.values()]) for field in fields
         )
-        modules = np.arange(len(latest)).repeat([len(d.links) for d in latest.values()])
-        runs = links[:, RUN] * len(latest) + modules
-        steps = runs + (links[:, STEP] << 32)
+        modules = np.arange(len(latest)).repeat([len(sample.ids) for sample in latest.values()])
+        runs = runs * len(latest) + modules
+        steps = runs + (t << 32)
         report: dict[str, Any] = {
             "num_env_steps_sampled": sum(by_module.values()),
-            "num_episodes_per_sample": len(np.unique(about[:, EPISODE])),
-            "num_env_steps_per_sample": len(np.unique(links[:, ITEM])),
+            "num_episodes_per_sample": len(np.unique(episodes)),
+            "num_env_steps_per_sample": len(np.unique(env_steps)),
             "sampled_n_step": float(n_step.mean()),
             "num_resamples": 0,
         }
-        # An agent that has left since the sample is not in `by_agent`, nor is its number's heir.
-        owners, agents = about[:, OWNER], self._store.owners.agents
-        names = {_name(agents[owner]): owner for owner in np.unique(owners).tolist()}
+        # An agent that has left since the sample is not in `by_agent`. Nor is a new agent that has
+        # been given the same number.
+        distinct = np.unique(owners)
+        names = dict(zip(map(_name, self._trajectories.agents(distinct)), distinct, strict=True))
         selections = {
             "agent": {name: owners == owner for name, owner in names.items() if name in by_agent},
             "module": {str(module): modules == index for index, module in enumerate(latest)},

@@ -17,19 +17,13 @@ def is_synchronized(replay_mode: Any) -> bool:
 
 @dataclass
 class Request:
-    """Checked arguments. `length` is 0 where transitions are asked for, not sequences."""
+    """Checked arguments."""
 
     count: int
-    length: int
-    lookback: int
-    burn_in: int
-    n_step: tuple[int, int]
-    gamma: float
-    beta: options.Schedule
-    synchronized: bool
+    window: Window
+    beta: Any
     modules: list[Hashable] | None
     infos: bool
-    outputs: bool
     ids: bool
     to_numpy: bool
 
@@ -44,7 +38,7 @@ def parse(
     gamma: Any = 0.99,
     beta: Any = None,
     include_infos: bool = False,
-    include_extra_model_outputs: bool = False,
+    include_extra_model_outputs: bool | None = None,
     include_ids: bool = False,
     replay_mode: Any = None,
     modules_to_sample: Iterable[Hashable] | None = None,
@@ -79,18 +73,24 @@ def parse(
         raise ValueError(f"n_step must be 1 when sequences are sampled, got {n_step!r}")
     elif burn_in >= length:
         raise ValueError(f"min_batch_length_T must be less than {length}, got {burn_in}")
+    infos = options.flag("include_infos", include_infos or False)
+    name = "include_extra_model_outputs"
+    outputs = defaults[name] if include_extra_model_outputs is None else include_extra_model_outputs
+    outputs = options.flag(name, outputs)
+
+    def reads(column: str) -> bool:
+        if column.startswith(OUTPUT):
+            return outputs or (column == STATE_OUT and bool(length or lookback))
+        return infos and column == "infos"
+
+    gamma = options.number("gamma", gamma)
+    synchronized = is_synchronized(replay_mode or defaults["replay_mode"])
     return Request(
         count=options.count("num_items", defaults["batch_size_B"] if count is None else count, 0),
-        length=length,
-        lookback=lookback,
-        burn_in=burn_in,
-        n_step=horizons,
-        gamma=options.number("gamma", gamma),
-        beta=defaults["beta"] if beta is None else options.schedule("beta", beta),
-        synchronized=is_synchronized(replay_mode or defaults["replay_mode"]),
+        window=Window(horizons, gamma, length, burn_in, lookback, synchronized, reads),
+        beta=beta,
         modules=options.optional_ids("modules_to_sample", modules_to_sample),
-        infos=options.flag("include_infos", include_infos or False),
-        outputs=options.flag("include_extra_model_outputs", include_extra_model_outputs or False),
+        infos=infos,
         ids=options.flag("include_ids", include_ids),
         to_numpy=options.flag("to_numpy", to_numpy or False),
     )

@@ -67,7 +67,7 @@ def run(args: argparse.Namespace) -> int:
         path, seconds = _saving(args)
         given = {name: getattr(args, name) for name in _REPLAY_OPTIONS}
         replay = _replay({name: value for name, value in given.items() if value is not None}, path)
-        if args.beta is not None and not replay._settings["alpha"]:
+        if args.beta is not None and not backend_of(replay).options["alpha"]:
             _say("--beta has no effect, since --alpha is 0 and so every weight is 1")
         if args.allow_unauthenticated and where.token:
             _say("--allow-unauthenticated has no effect, since a token is set")
@@ -132,9 +132,9 @@ def _replay(settings: dict[str, Any], path: str | None) -> GameReplay:
     if path and os.path.exists(path):
         with snapshots.opened(path, False) as dump:
             # A restart carries on with the saved random state, unless it brings a new seed.
-            seed = replay._settings["seed"]
+            seed = backend_of(replay).options["seed"]
             is_new = seed not in (None, dump["options"]["seed"])
-            replay._adopt_loaded(dump, {"seed": seed} if is_new else {})
+            backend_of(replay).resume(dump, keep_seed=is_new)
     elif path:
         replay.save(path)  # A path that cannot be written shows now, with nothing to lose.
     return replay

@@ -52,7 +52,8 @@ class EnsembleReplayBuffer(PathReplayBuffer):
         super().__init__(
             max_replay_buffer_size, observation_dim, action_dim, env_info_sizes, seed, **kwargs
         )
-        self._settings |= {"num_ensemble": self._members, "mask_probability": self._probability}
+        self._backend.options |= {"num_ensemble": self._members, "mask_probability": self._probability}
+        self._backend.widths["masks"] = self._members
 
     def add_sample(
         self,
@@ -84,20 +85,18 @@ class EnsembleReplayBuffer(PathReplayBuffer):
             self._store_all([(data, count)])
 
     def _store_all(self, pieces: list[tuple[Data, int]]) -> None:
-        with self._guard:
-            before = self._rng.bit_generator.state
+        rng = self._backend.rng
+        with self._backend.guard:
+            before = rng.bit_generator.state
             for data, count in pieces:
                 if "masks" not in data:
-                    uniforms = self._rng.random((count, self._members + 1))
+                    uniforms = rng.random((count, self._members + 1))
                     data["masks"] = _masks_from(uniforms, self._probability)
             try:
                 super()._store_all(pieces)
             except BaseException:  # A refused call must not change later draws either.
-                self._rng.bit_generator.state = before
+                rng.bit_generator.state = before
                 raise
-
-    def _widths(self) -> dict[str, int | None]:
-        return super()._widths() | {"masks": self._members}
 
 
 def _checked(masks: Array) -> Array:

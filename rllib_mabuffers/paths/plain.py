@@ -17,11 +17,10 @@ from .fields import Field
 
 _Self = TypeVar("_Self", bound="PathReplayBuffer")
 
-_GROUP = "transitions"
 _PATH_KEYS = ("observations", "actions", "rewards", "next_observations", "terminals")
 
 
-class PathReplayBuffer(Buffer):
+class PathReplayBuffer(Buffer[PathBackend]):
     """Uniform replay of transitions, behind rlkit's `ReplayBuffer` interface.
 
     Args:
@@ -57,7 +56,7 @@ class PathReplayBuffer(Buffer):
         one_hot: Mapping[str, int] | None = None,
         **unknown: Any,
     ) -> None:
-        self._capacity = options.integer("max_replay_buffer_size", max_replay_buffer_size)
+        capacity = options.integer("max_replay_buffer_size", max_replay_buffer_size)
         observation_dim = options.optional_integer("observation_dim", observation_dim)
         action_dim = options.optional_integer("action_dim", action_dim)
         sizes = _integers("env_info_sizes", env_info_sizes, 1)
@@ -84,17 +83,16 @@ class PathReplayBuffer(Buffer):
             Field("terminals", 1, "flag"),
         )
         self._info_fields = [Field(key, size, "float") for key, size in sizes.items()]
-        self._storage = ColumnFactory()
-        self._table = self._new_table()
         settings = {
-            "max_replay_buffer_size": self._capacity,
+            "max_replay_buffer_size": capacity,
             "observation_dim": observation_dim,
             "action_dim": action_dim,
             "env_info_sizes": sizes,
             "one_hot": firsts,
         }
-        self._start(settings, seed)
-        options.warn_of_unknown(self._public_name(), unknown, [*self._settings, *self._own_options])
+        widths = {field.name: field.width for field in (*self._fields, *self._info_fields)}
+        backend = self._backend = PathBackend(type(self), settings, seed, widths)
+        options.warn_of_unknown(backend.class_name, unknown, [*backend.options, *self._own_options])
 
     @classmethod
     def for_env(
@@ -168,18 +166,12 @@ class PathReplayBuffer(Buffer):
     @within_memory("batch_size")
     def random_batch(self, batch_size: int) -> dict[str, Array]:
         """`batch_size` transitions, drawn uniformly with replacement."""
-        count = options.count("batch_size", batch_size, 0)
-        with self._guard.lock:
-            table = self._table
-            if not table.groups:
-                raise ValueError("the buffer is empty: add steps before calling random_batch")
-            return table.groups[_GROUP].rows.read(table.selector.draw(self._rng, count, 0.0)[0])
+        return self._backend.sample(options.count("batch_size", batch_size, 0))
 
     def num_steps_can_sample(self, **kwargs: Any) -> int:
         """The steps held."""
         options.warn_of_unknown("num_steps_can_sample", kwargs, ())
-        with self._guard.lock:
-            return len(self._table)
+        return len(self._backend)
 
     def get_diagnostics(self) -> OrderedDict[str, int]:
         """Figures for rlkit's log: `size`, the steps held."""
@@ -191,9 +183,6 @@ class PathReplayBuffer(Buffer):
 
     def end_epoch(self, epoch: int) -> None:
         """Nothing is counted by epoch, so the end of one changes nothing."""
-
-    def _new_table(self) -> Table:
-        return Table(self._capacity, self._storage, str, row_per_step=True)
 
     def _read_step(self, given: tuple[Any, ...], keywords: dict[str, Any]) -> Data:
         options.warn_of_unknown("add_sample", keywords, ("env_info", "agent_info"))
@@ -222,41 +211,11 @@ class PathReplayBuffer(Buffer):
         return data, count
 
     def _store(self, data: Data, count: int) -> None:
-        with self._guard:
-            self._table.add_rows(_GROUP, data, count)
+        self._backend.add(data, count)
 
     def _store_all(self, pieces: list[tuple[Data, int]]) -> None:
-        data = pieces[0][0] if len(pieces) == 1 else concatenate(pieces)
+        data = pieces[0][0] if len(pieces) == 1 else Schema().merge(pieces)
         self._store(data, sum(count for _, count in pieces))
-
-    def _widths(self) -> dict[str, int | None]:
-        """The columns that are stored, and the width that each must have."""
-        return {field.name: field.width for field in (*self._fields, *self._info_fields)}
-
-    @classmethod
-    def _from_dump(cls, dump: Dump, overrides: Mapping[str, Any]) -> Buffer:
-        return super()._from_dump(dump, with_capacity_as("max_replay_buffer_size", overrides))
-
-    def _dump(self) -> Dump:
-        return {"table": self._table.dump()}
-
-    def _restore(self, dump: Dump) -> Callable[[], None]:
-        if dump["class"] != self._public_name():
-            raise ValueError(f"it is from {dump['class']}, expected {self._public_name()}")
-        table, widths = self._new_table(), self._widths()
-        table.restore(dump["table"])
-        if table.groups or len(table):
-            shapes = row_shape(table.groups[_GROUP].rows.read(NO_SLOTS))
-            if shapes.keys() != widths.keys():
-                raise ValueError(f"it has the columns {list(shapes)}, expected {list(widths)}")
-            for key, width in widths.items():
-                if width is not None and shapes[key] != [width]:
-                    raise ValueError(f"{key!r} has rows of shape {shapes[key]}, expected [{width}]")
-
-        def adopt() -> None:
-            self._table = table
-
-        return adopt
 
 
 def _integers(name: str, given: Any, low: int) -> dict[str, int]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..core.common.nests import Array, Data, select
-from ..core.items.spans import expand
+from ..core.items.spans import ranges
 from ..core.table import GroupRows, Items, Table
 from .columns import joined
 
@@ -55,7 +55,7 @@ class Parcel(NamedTuple):
         """The items at `index`."""
         parts = {}
         for policy_id, (data, lengths) in self.parts.items():
-            rows = expand((lengths.cumsum() - lengths)[index], lengths[index])
+            rows = ranges((lengths.cumsum() - lengths)[index], lengths[index])
             parts[policy_id] = select(data, rows), lengths[index]
         return Parcel(self.ids[index], self.steps[index], self.values[index], parts)
 

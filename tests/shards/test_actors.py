@@ -18,7 +18,7 @@ from rllib_mabuffers import ShardedReplay
 from rllib_mabuffers.shards.client import ShardClient
 from rllib_mabuffers.shards.placement import shard_options
 from tests.batches.helpers import P
-from tests.shards.helpers import EXACT, kill, prioritized, sharded, until, weight_of
+from tests.shards.helpers import EXACT, kill, ranked, sharded, until, weight_of
 
 
 @pytest.mark.usefixtures("ray_running")
@@ -34,7 +34,7 @@ def test_producers_add_directly_wait_for_slow_shards_and_outlive_dead_ones(caplo
 
     replay = sharded()
     producer = Producer.remote(replay)
-    ray.get(producer.add.remote([prioritized(2, 5), prioritized(5, 8)]))
+    ray.get(producer.add.remote([ranked(2, 5), ranked(5, 8)]))
     assert sorted(weight_of(replay)) == list(range(2, 8))
     old_ids = np.unique(replay.sample(500)[P]["batch_indexes"])
 
@@ -46,7 +46,7 @@ def test_producers_add_directly_wait_for_slow_shards_and_outlive_dead_ones(caplo
         while not go.exists():
             time.sleep(0.01)
 
-    replay.add(prioritized(8, 9))
+    replay.add(ranked(8, 9))
     replay.shards[1].__ray_call__.remote(stall)
     until(stalled.exists)
     sent = []
@@ -54,7 +54,7 @@ def test_producers_add_directly_wait_for_slow_shards_and_outlive_dead_ones(caplo
     def produce():
         for first in (9, 10):
             sent.append(first)
-            replay.add(prioritized(first, first + 1))
+            replay.add(ranked(first, first + 1))
 
     thread = threading.Thread(target=produce)
     thread.start()
@@ -76,7 +76,7 @@ def test_producers_add_directly_wait_for_slow_shards_and_outlive_dead_ones(caplo
 
     # The producer finds the successor by itself, whose ids start over.
     def refilled():
-        ray.get(producer.add.remote([prioritized(20, 23)]))
+        ray.get(producer.add.remote([ranked(20, 23)]))
         return replay.stats().get("shard_1", {}).get(f"policy_{P}")
 
     until(lambda: replay.stats()["num_shards_up"] == 2)
@@ -95,7 +95,7 @@ def test_producers_add_directly_wait_for_slow_shards_and_outlive_dead_ones(caplo
     until(lambda: replay.stats()["shard_restarts"] == 2)
     assert replay.stats()["lost_items"] == 4 + second[f"policy_{P}"]["num_entries"]
     assert replay._client.handles[1].generation > successor.generation
-    ray.get(producer.add.remote([prioritized(30, 31), prioritized(31, 32)]))
+    ray.get(producer.add.remote([ranked(30, 31), ranked(31, 32)]))
     assert len(replay) == first[f"policy_{P}"]["num_entries"] + 2
 
     replay.close()
@@ -114,7 +114,7 @@ def test_named_shards_in_a_placement_group(monkeypatch):
     options = {"name": "r", "get_if_exists": True, "scheduling_strategy": strategy}
     with pytest.warns(UserWarning, match="'get_if_exists'"):
         replay = ShardedReplay(EXACT, 2, actor_options=options)
-    replay.add(prioritized(2, 5))
+    replay.add(ranked(2, 5))
     assert len(replay) == 3
     assert [ray.get_actor(name) for name in ("r-0", "r-1")] == replay.shards
     with pytest.raises(ValueError, match="r-0"):

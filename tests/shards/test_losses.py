@@ -11,7 +11,7 @@ from rllib_mabuffers import load
 from rllib_mabuffers.shards.client import ShardClient
 from rllib_mabuffers.shards.failures import Fate, fate_of
 from tests.batches.helpers import P
-from tests.shards.helpers import prioritized, sharded, until, weight_of
+from tests.shards.helpers import ranked, sharded, until, weight_of
 
 DEATHS = ["ActorDiedError", "OutOfMemoryError", "NodeDiedError", "WorkerCrashedError"]
 LOST_REPLIES = [
@@ -61,8 +61,8 @@ def lose(warm, monkeypatch):
 
 def filled():
     replay = sharded()
-    replay.add(prioritized(2, 5))
-    replay.add(prioritized(5, 7))
+    replay.add(ranked(2, 5))
+    replay.add(ranked(5, 7))
     return replay
 
 
@@ -106,10 +106,10 @@ def test_a_lost_reply_costs_a_shard_only_if_that_is_dead(lose, name):
 def test_adds_and_updates_go_on_whenever_a_shard_dies(lose, method):
     replay = sharded()
     lose(method, "OutOfMemoryError")
-    replay.add(prioritized(2, 3))
+    replay.add(ranked(2, 3))
     settled(replay)
-    replay.add(prioritized(3, 4))
-    replay.add(prioritized(4, 5))
+    replay.add(ranked(3, 4))
+    replay.add(ranked(4, 5))
     assert len(replay) == 3
     ids = np.unique(replay.sample(200)[P]["batch_indexes"])
     replay.update_priorities({P: (ids, np.ones(3))})

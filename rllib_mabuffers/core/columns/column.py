@@ -104,7 +104,7 @@ class ArrayColumn(TypedColumn):
         super().__init__(like.shape[1:], like.dtype)
         self.usual = self.dtype, self.shape
         self._allocate = allocate
-        self._unsettled: tuple[int, int, int] | None = None
+        self.unsettled: tuple[int, int, int] | None = None
         """While its rows still lie as in a smaller ring: that size, and the oldest row's slots."""
         self.array = allocate((size, *self.shape), self.dtype)
 
@@ -112,22 +112,22 @@ class ArrayColumn(TypedColumn):
         self.array[slots] = admitted
 
     def take(self, slots: Array) -> Any:
-        if self._unsettled:
-            old_size, old_first, first = self._unsettled
+        if self.unsettled:
+            old_size, old_first, first = self.unsettled
             slots = (old_first + (slots - first) % len(self.array)) % old_size
         return self.array.take(slots, 0)
 
     def settle(self) -> None:
-        if self._unsettled:
-            growth.spread_ring(self.array, *self._unsettled)
-            self._unsettled = None
+        if self.unsettled:
+            growth.spread_ring(self.array, *self.unsettled)
+            self.unsettled = None
 
     def resized(self, size: int, moves: Moves) -> "ArrayColumn":
         if size > len(self.array) and moves and (both := growth.grown(self.array, size)):
             column, (old, new) = copy.copy(self), moves[0]
             self.array, column.array = both
             if old.start or new.start:
-                column._unsettled = len(self.array), old.start, new.start
+                column.unsettled = len(self.array), old.start, new.start
             return column
         column = ArrayColumn(self._allocate, size, self.array)
         for old, new in moves:

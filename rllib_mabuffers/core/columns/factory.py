@@ -19,31 +19,28 @@ from .column import ArrayColumn, Column
 from .frame_pool import FramePool
 from .frames import FrameColumn, frame_words, is_stack
 
-_STACKED = ("obs", "new_obs")
-_DEEPEST_STACK = 1000  # Numba builds no longer tuples.
 _LARGE_ROW = 64
 """From this many bytes a row, a column goes into `storage_dir`."""
 
 
-def storage_options(given: Mapping[str, Any]) -> dict[str, Any]:
-    """`frame_stack` and `storage_dir`, checked."""
-    return {
-        "frame_stack": options.optional_integer(
-            "frame_stack", given.get("frame_stack"), 1, _DEEPEST_STACK
-        ),
-        "storage_dir": options.optional_path("storage_dir", given.get("storage_dir")),
-    }
-
-
 class ColumnFactory:
-    """What all the tables of one buffer share."""
+    """Makes the columns of all the tables of one buffer, which share frames and warnings.
+
+    Args:
+        schema: What the front's columns mean.
+        frame_stack: Observations are stacks of this many frames, each of which is stored once.
+        storage_dir: Large columns go into memory-mapped files in this directory.
+        guard: The buffer's, which has to know whether there are such files.
+    """
 
     def __init__(
         self,
+        schema: Schema,
         frame_stack: int | None = None,
         storage_dir: str | None = None,
         guard: Guard | None = None,
     ) -> None:
+        self.schema = schema
         self.warn = Warner()
         self._guard = guard
         self._cleared = False
@@ -70,7 +67,8 @@ class ColumnFactory:
         """
         kinds = list(kinds)
         for data in kinds:
-            stacks = (self._stacks("obs", leaf) for leaf in leaves(data.get("obs", ())))
+            name = self.schema.observation
+            stacks = (self._stacks(name, leaf) for leaf in leaves(data.get(name, ())))
             if self._depth and not any(stacks):
                 self.warn(
                     "frame_stack",
@@ -117,7 +115,7 @@ class ColumnFactory:
 
     @contextlib.contextmanager
     def restoring(self, dump: list[Stream]) -> Iterator[None]:
-        """Fill this new storage from a dump. The block restores the tables that use it."""
+        """Take in the frames in a dump. The block restores the tables that refer to them."""
         streams: dict[int, Stream] = {}
         for frames in dump:
             _, words = frames.shape
@@ -125,16 +123,18 @@ class ColumnFactory:
                 raise ValueError("the frames are malformed")
             if streams.setdefault(words, frames) is not frames:
                 raise ValueError("the frames are there twice")
-        self._saved_pools = {w: FramePool(w, self._allocator(8 * w)) for w in streams}
-        yield
-        for words, pool in self._saved_pools.items():
-            columns = [column for column in self._restored if column.pool is pool]
+        self._saved_pools = pools = {w: FramePool(w, self._allocator(8 * w)) for w in streams}
+        try:
+            yield
+        finally:
+            restored, self._restored, self._saved_pools = self._restored, [], {}
+        for words, pool in pools.items():
+            columns = [column for column in restored if column.pool is pool]
             pool.restore(streams[words], [column.numbers for column in columns])
             # Stacks that were saved as plain arrays may have started a pool of their own.
             if (shared := self._pools.setdefault(words, pool)) is not pool:
                 for column in columns:
                     column.move_to(shared)
-        self._restored, self._saved_pools = [], {}
 
     def restored_frames(self, dump: Dump, size: int, position: int) -> FrameColumn:
         """The column in `dump`, whose first row is at `position`. It stays one of frames."""
@@ -155,7 +155,8 @@ class ColumnFactory:
         return self._pools[words]
 
     def _stacks(self, name: str, like: Array) -> bool:
-        return self._depth is not None and name in _STACKED and is_stack(like, self._depth)
+        observations = self.schema.observation, self.schema.next_observation
+        return self._depth is not None and name in observations and is_stack(like, self._depth)
 
     def _widths(self, data: Data) -> Iterator[int]:
         """A step brings at least one new frame."""
@@ -163,7 +164,7 @@ class ColumnFactory:
             for leaf in leaves(values):
                 if not self._stacks(name, leaf):
                     yield _width(leaf)
-                elif name == "obs":
+                elif name == self.schema.observation:
                     yield _width(leaf) // (self._depth or 1)
 
     def _allocator(self, width: int, may_grow: bool = False) -> Callable[..., Array]:

@@ -42,7 +42,7 @@ class Rows:
         self.head = self.tail = self.size = 0
         self.label = label
         self.columns: dict[str, Column] = {}
-        self._factory, self._may_grow = factory, may_grow
+        self._factory, self.schema, self._may_grow = factory, factory.schema, may_grow
 
     def __len__(self) -> int:
         return self.tail - self.head
@@ -78,7 +78,7 @@ class Rows:
             self._factory.warn(
                 "columns",
                 f"{self.label}: not every batch has the columns {shown}. Rows without them "
-                "read as 1 for 'weights' and 'n_step', as {} for 'infos', and otherwise as zeros.",
+                f"read {self.schema.defaults}.",
             )
         return StagedRows(staged, values, count, size)
 
@@ -190,9 +190,9 @@ class Rows:
         try:
             return column.encoded(given)
         except object_codec.Uncopyable:
-            if name != "infos":
+            if name != self.schema.infos:
                 raise
-        return column.encoded(copyable_infos(given, self.label, self._factory.warn))
+        return column.encoded(self.schema.copyable_infos(given, self.label, self._factory.warn))
 
     def _maker(self, name: str, size: int) -> Maker:
         return lambda like: self._factory.column(name, size, like, self._may_grow)
@@ -220,9 +220,9 @@ class Rows:
         missing = [name for name in columns if name not in data]
         new = [name for name in data if name not in columns]
         for name in missing:
-            if name in REQUIRED:
+            if name in self.schema.required:
                 raise self._refusal(name, ValueError("is missing, but earlier rows have it"))
-            data[name] = blank(name, columns[name].take(NO_SLOTS), count)
+            data[name] = self.schema.blank(name, columns[name].take(NO_SLOTS), count)
         for name in new:
             try:
                 columns[name] = self._blank_column(name, data[name], size)
@@ -235,42 +235,11 @@ class Rows:
         column = new_column(like, make)
         width = sum(leaf[:1].nbytes for leaf in leaves(like))
         for run in ring.chunks(ring.slots(self.head, self.tail, size), width):
-            column.put(run, column.admit(blank(name, like, run.stop - run.start), [], make)[1])
+            blanks = self.schema.blank(name, like, run.stop - run.start)
+            column.put(run, column.admit(blanks, [], make)[1])
         return column
-
-
-def copyable_infos(infos: Iterable[Any], label: str, warn: Warner) -> Array:
-    """`infos` less the entries that cannot be copied, which a warning names."""
-    dropped: list[Any] = []
-    kept = objects([object_codec.without_uncopyable(info, dropped) for info in infos])
-    if keys := list(dict.fromkeys(dropped)):
-        warn("infos", f"{label}: the infos under {keys} cannot be copied, and are left out.")
-    return kept
 
 
 def _put(column: Column, size: int, position: int, admitted: Any, count: int) -> None:
     for run, source in ring.placements(position, count, size):
         column.put(run, select(admitted, source))
-
-
-def _loose_rows(data: Data, count: int) -> Rows:
-    rows = Rows(ColumnFactory(), "an unfinished item")
-    rows.commit(rows.stage(data, count, count))
-    return rows
-
-
-def copy_data(data: Data, count: int) -> Data:
-    """A deep copy of rows that are in no table."""
-    return _loose_rows(data, count).read(np.arange(count))
-
-
-def dump_data(data: Data, count: int) -> Dump:
-    """A dump of rows that are in no table."""
-    return _loose_rows(data, count).dump()
-
-
-def restore_data(dump: Dump) -> tuple[Data, int]:
-    """The rows that `dump_data` was given, and their count."""
-    rows = Rows(ColumnFactory(), "an unfinished item")
-    rows.restore(dump, 0, dump["tail"])
-    return rows.read(np.arange(rows.tail)), rows.tail

@@ -6,18 +6,18 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-Array = npt.NDArray[Any]
+_Array = npt.NDArray[Any]
 
 _NUMBERS = "biuf"
 
 
-def holding(stored: np.dtype[Any], values: Array) -> np.dtype[Any]:
+def holding(stored: np.dtype[Any], values: _Array) -> np.dtype[Any]:
     """`stored` if `values` fit in it, else the wider dtype that holds both."""
     _check_kind(stored, values.dtype)
     return stored if fits(values, stored) else np.promote_types(stored, values.dtype)
 
 
-def common(arrays: Sequence[Array]) -> np.dtype[Any]:
+def common(arrays: Sequence[_Array]) -> np.dtype[Any]:
     """The widest dtype among `arrays`, unless a column would refuse one after the others."""
     dtype = arrays[0].dtype
     if dtype.kind == "O":
@@ -30,7 +30,7 @@ def common(arrays: Sequence[Array]) -> np.dtype[Any]:
     return dtype
 
 
-def fits(values: Array, dtype: np.dtype[Any]) -> bool:
+def fits(values: _Array, dtype: np.dtype[Any]) -> bool:
     """Whether `values` survive a cast. Floats may round to another width, but not overflow."""
     with np.errstate(all="ignore"):
         cast = values.astype(dtype)

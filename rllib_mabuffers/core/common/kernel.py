@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 import numba
 from llvmlite import ir
 from numba.core import cgutils
+from numba.core.registry import CPUDispatcher
 from numba.extending import intrinsic
 
 from .kernel_cache import KernelCache
@@ -14,11 +15,19 @@ from .kernel_cache import KernelCache
 F = TypeVar("F", bound=Callable[..., Any])
 
 
+class _Kernel(CPUDispatcher):
+    """What `numba.njit` returns, with our own cache."""
+
+    def enable_caching(self) -> None:
+        self._cache = KernelCache(self.py_func)
+
+
 def kernel(function: F) -> F:
     """Compile `function` on first use. It releases the GIL and checks no bounds."""
-    compiled = numba.njit(nogil=True, error_model="numpy")(function)
+    settings = {"nopython": True, "nogil": True, "error_model": "numpy", "boundscheck": None}
+    compiled = _Kernel(function, targetoptions=settings)
     with contextlib.suppress(RuntimeError):  # Raised where no cache directory can be written.
-        compiled._cache = KernelCache(function)
+        compiled.enable_caching()
     return cast(F, compiled)
 
 
@@ -39,20 +48,19 @@ prefetch: Callable[[Any, int], None] = intrinsic(_prefetch)
 """In a kernel, start loading the cache line of a contiguous array's flat element."""
 
 
-def _array_at(_typing_context: Any, address: Any, length: Any, like: Any) -> Any:
-    kind = numba.types.Array(like.dtype, 1, "C")
+def _typed_pointer(_typing_context: Any, address: Any, like: Any) -> Any:
+    kind = numba.types.CPointer(like.dtype)
 
     def generate(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
-        array = context.make_array(kind)(context, builder)
-        width = context.get_constant(numba.intp, like.dtype.bitwidth // 8)
-        data = builder.inttoptr(args[0], array.data.type)
-        context.populate_array(
-            array, data=data, shape=[args[1]], strides=[width], itemsize=width, meminfo=None
-        )
-        return array._getvalue()
+        return builder.inttoptr(args[0], context.get_value_type(kind))
 
-    return kind(numba.int64, numba.intp, like), generate
+    return kind(numba.int64, like), generate
 
 
-array_at: Callable[[int, int, Any], Any] = intrinsic(_array_at)
-"""In a kernel, the `length` elements at `address`, with the dtype of the array `like`."""
+_pointer = intrinsic(_typed_pointer)
+
+
+@numba.njit(inline="always")  # type: ignore[untyped-decorator]
+def array_at(address: int, length: int, like: Any) -> Any:
+    """In a kernel, the `length` elements at `address`, with the dtype of the array `like`."""
+    return numba.carray(_pointer(address, like), length)

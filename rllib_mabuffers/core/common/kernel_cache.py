@@ -16,7 +16,7 @@ class KernelCache(FunctionCache):
 
     def __init__(self, function: Any) -> None:
         super().__init__(function)
-        stamp = self._cache_file._source_stamp, _core_digest()
+        stamp = self._impl.locator.get_source_stamp(), _core_digest()
         self._cache_file = _Files(self.cache_path, self._impl.filename_base, stamp)
 
     def load_overload(self, *args: Any) -> Any:

@@ -14,11 +14,6 @@ Data = dict[str, Any]
 PRIVATE = "@"
 """Starts the name of a column that a front keeps for itself."""
 
-REQUIRED = frozenset({"obs", "new_obs", "actions", "rewards", "terminateds"})
-"""Columns that every batch must have, once one has had them."""
-
-_READ_AS_ONE = frozenset({"weights", "n_step"})  # 0 would silence the row in the loss.
-
 
 def as_values(raw: Any) -> Any:
     """One column as arrays, without copying what is an array already."""
@@ -35,7 +30,7 @@ def as_values(raw: Any) -> Any:
     if type(raw) is list and values.dtype.kind in "USf" and len(set(map(type, raw))) > 1:
         # NumPy would make text of a number, or round a large one. Rows that come one by one
         # are refused for that, so these are too.
-        _join([as_array(row)[None] for row in raw])
+        join([as_array(row)[None] for row in raw])
     return values
 
 
@@ -98,53 +93,28 @@ def row_shape(values: Any) -> Any:
     return list(values.shape[1:]) if type(values) is np.ndarray else map_leaves(row_shape, values)
 
 
-def blank(name: str, like: Any, count: int) -> Any:
-    """`count` rows of what column `name` reads as in rows that never had it."""
-
-    def fill(leaf: Array) -> Array:
-        if name == "infos" and leaf.dtype == object and leaf.ndim == 1:
-            return np.fromiter(iter(dict, None), object, count)
-        make = np.ones if name in _READ_AS_ONE else np.zeros
-        return make((count, *leaf.shape[1:]), leaf.dtype)
-
-    return map_leaves(fill, like)
-
-
 def assign(target: Any, index: Any, values: Any) -> None:
     """``target[index] = values``, for nests."""
     map_leaves(lambda into, leaf: into.__setitem__(index, leaf), target, values)
 
 
-def spread(data: Data, places: Array, count: int) -> Data:
-    """`count` rows: those of `data` at `places`, and blank ones elsewhere."""
-    padded = {name: blank(name, values, count) for name, values in data.items()}
-    assign(padded, places, data)
-    return padded
-
-
-def concatenate(pieces: Sequence[tuple[Data, int]]) -> Data:
-    """Join (rows, row count) pairs, whose extra columns may differ."""
-    joined = {}
-    for name, like in {n: v for data, _ in reversed(pieces) for n, v in data.items()}.items():
-        if name in REQUIRED and name not in pieces[-1][0]:
-            raise ValueError(f"column {name!r} is missing, but earlier rows have it")
-        parts = [data[name] if name in data else blank(name, like, n) for data, n in pieces]
-        shape = row_shape(like)
-        for part in parts:
-            if row_shape(part) != shape:
-                raise ValueError(
-                    f"column {name!r} has rows of shape {row_shape(part)}, expected {shape}"
-                )
-        try:
-            joined[name] = map_leaves(lambda *arrays: _join(arrays), *parts)
-        except ValueError as error:
-            raise ValueError(f"column {name!r} {error}") from None
-    return joined
-
-
-def _join(arrays: Sequence[Array]) -> Array:
+def join(arrays: Sequence[Array]) -> Array:
     """Concatenate. What a column would refuse if it came piece by piece is refused here too."""
     dtype = arrays[0].dtype
     if all(array.dtype == dtype for array in arrays):
         return np.concatenate(arrays)
     return np.concatenate(arrays, dtype=casting.common(arrays), casting="unsafe")
+
+
+@kernel
+def ranges(starts: Array, lengths: Array) -> Array:
+    """The ranges with these starts and lengths, end to end."""
+    positions = np.empty(lengths.sum(), np.int64)
+    done = 0
+    for i in range(len(starts)):
+        for offset in range(lengths[i]):
+            positions[done] = starts[i] + offset
+            done += 1
+    return positions
+
+

@@ -68,7 +68,7 @@ def without_uncopyable(value: Any, dropped: list[Any]) -> Any:
 
 
 def decode(encoded: bytes) -> Any:
-    """A fresh copy of the value in `encoded`. Whoever takes cells from a file checks `is_pickled`."""
+    """A fresh copy of the value in `encoded`. For bytes from a file, check `is_pickled` first."""
     if not encoded:
         return {}
     return pickle.loads(encoded[1:]) if is_pickled(encoded) else _unpack(encoded, 0)

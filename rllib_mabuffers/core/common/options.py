@@ -21,6 +21,7 @@ MOST_STEPS = 10**6
 """In one sequence or unrolled window."""
 MOST_HORIZON = 10**18
 """Of a return, which stops at its episode's end and so costs no more for being long."""
+_MOST_FRAMES = 1000  # In one stack. Numba builds no longer tuples.
 
 _GROUPED_DIGITS = re.compile(r"\s*[1-9]\d{0,2}([.,]\d{3})+\s*")
 
@@ -94,6 +95,20 @@ def optional_path(name: str, value: Any) -> str | None:
     if not isinstance(value, str | os.PathLike) or not os.fspath(value).strip():
         raise _refuse(name, "a path", value)
     return os.path.expanduser(value)
+
+
+def storage(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The options of a `ColumnFactory` among `given`."""
+    return {
+        "frame_stack": optional_integer("frame_stack", given.get("frame_stack"), 1, _MOST_FRAMES),
+        "storage_dir": optional_path("storage_dir", given.get("storage_dir")),
+    }
+
+
+def for_loading(saved: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Saved options with `overrides`, in either spelling, in their place."""
+    kept = {k: v for k, v in saved.items() if f"prioritized_replay_{k}" not in overrides}
+    return {**kept, "seed": 0, **overrides}  # A seed of None would draw on the global generator.
 
 
 def optional_ids(name: str, value: Any) -> list[Hashable] | None:

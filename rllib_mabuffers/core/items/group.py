@@ -7,7 +7,7 @@ from ..common import ring
 from ..common.dumps import Dump
 from ..common.nests import Array
 from ..selection.selector import Selector
-from .spans import Lengths, Spans, expand
+from .spans import Lengths, Spans, ranges
 
 
 class Group:
@@ -34,7 +34,7 @@ class Group:
         if self.spans.one_each and self.spans.items == self._clock.items:
             return ids, None
         starts, lengths = self.spans.bounds(ids)
-        return expand(starts, lengths), lengths
+        return ranges(starts, lengths), lengths
 
     def trim(self) -> None:
         """Give memory and disk back, if most of the ring stands empty."""

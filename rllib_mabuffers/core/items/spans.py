@@ -142,18 +142,6 @@ def positions_of(count: int, lengths: Lengths) -> int:
 
 
 @kernel
-def expand(starts: Array, lengths: Array) -> Array:
-    """Every position of the given runs, in order."""
-    positions = np.empty(lengths.sum(), np.int64)
-    done = 0
-    for i in range(len(starts)):
-        for offset in range(lengths[i]):
-            positions[done] = starts[i] + offset
-            done += 1
-    return positions
-
-
-@kernel
 def _find(entries: Array, low: int, high: int, item: int) -> int:
     """The first entry whose id is at least `item`, or else the last one."""
     # Ids rise by at least one an entry, so the entry is near both ends' guesses. Where no id

@@ -1,4 +1,4 @@
-"""What is read around a drawn row of a run. Each costs O(rows read)."""
+"""The inner loops that follow the links of runs. Each costs O(rows read)."""
 
 import numpy as np
 

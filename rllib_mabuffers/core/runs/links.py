@@ -29,6 +29,7 @@ LAST, OWNER, EPISODE, ENDING = range(4)
 
 
 class StagedRuns(NamedTuple):
+    runs: "Runs"
     ends: StagedRows
     slots: list[int]
     opened: int
@@ -68,7 +69,7 @@ class Runs:
         `new_rows` is the run of each row that the table is about to store.
         """
         size = self.ends.size if max(slots) < self.ends.size else 2 * max(slots) + 2
-        return StagedRuns(self.ends.stage(ends, len(slots), size), slots, opened, new_rows)
+        return StagedRuns(self, self.ends.stage(ends, len(slots), size), slots, opened, new_rows)
 
     def leaving(self, rows: Rows, head: int) -> Array:
         """The run of each held row before `head`. Ask before the table commits."""
@@ -142,6 +143,13 @@ def unlinked(run: int, t: int, items: Array) -> Array:
     links = np.full((len(items), 5), -1, np.int64)
     for i in range(len(items)):
         links[i, RUN], links[i, STEP], links[i, ITEM] = run, t + i, items[i]
+    return links
+
+
+def chain(count: int) -> Array:
+    """The `LINKS` column of one run whose `count` rows lie side by side, outside any table."""
+    links = unlinked(0, 0, np.arange(count))
+    links[:-1, NEXT] = links[1:, ITEM]
     return links
 
 

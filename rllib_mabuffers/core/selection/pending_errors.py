@@ -58,8 +58,9 @@ class PendingErrors:
             items = Selector()
             items.advance(0, issued)
             for node in dump:
-                checked = items.check_update(node["ids"].read(), node["errors"].read())
-                reports._record({node["key"]: checked})
+                update = flat_update((node["ids"].read(), node["errors"].read()))
+                items.check_update(*update)
+                reports._record({node["key"]: update})
             return reports
         reports.samples, reports._calls = map(int, dump["counts"])
         reports._items = _checked(dump["items"], _ITEM_WIDTH)

@@ -1,49 +1,163 @@
-"""Draws in which some items are of no use, however high their priority."""
+"""How many items a sample needs, and the one loop that draws until it has them."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Hashable, Mapping
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from ..common.nests import Array
-from .selector import Selector
+Key = TypeVar("Key", bound=Hashable)
 
 _BLOCK = 1 << 14
 
 
-def draw_enough(
+class Draw(NamedTuple):
+    """The ids of drawn items, and their importance weights."""
+
+    ids: Array
+    weights: Array
+
+
+NO_DRAW = Draw(np.empty(0, np.int64), np.empty(0))
+
+
+class Mass(NamedTuple):
+    """As much about a store as is needed to plan a sample, or to weigh it against others."""
+
+    items: int
+    steps: int
+    fresh: int
+    """The items that the mix-in has not served yet."""
+    total: float
+    """The sum of p ** alpha."""
+    least: float
+    """The minimum of p ** alpha, against which importance weights are taken."""
+
+
+class Quota:
+    """The items to ask for in the next round of one sample: `fresh` ones and `replayed` ones.
+
+    A sample of `count` items that would have fewer than `min_steps` steps is topped up with
+    further draws. Its last item is then cut short, so that it has exactly that many steps.
+
+    Args:
+        mass: That of the store, which tells how many steps an item has on average. Without it,
+            each round asks for twice as many items as the one before.
+    """
+
+    def __init__(self, count: int, min_steps: int = 0, mass: Mass | None = None) -> None:
+        self.fresh, self.replayed = 0, count
+        self._count, self._mass = count, mass
+        self._min_steps = self._lacking = min_steps if count else 0
+        self._is_cut = mass is None
+        if mass is not None and mass.items == mass.steps:
+            self.replayed = max(count, self._min_steps)
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether items were asked for, but the mix-in has none to give."""
+        return bool(self._count) and not (self.fresh or self.replayed or self._min_steps)
+
+    def mix_in(self, replay_ratio: float, rng: np.random.Generator) -> None:
+        """Start with fresh items, so that `replay_ratio` of the sample is replayed."""
+        if replay_ratio == 1 or not self._count or self._mass is None:
+            return
+
+        def rounded(value: float) -> int:
+            """Up or down at random, so that the mean is `value`."""
+            return math.floor(value + rng.random())
+
+        wanted = max(self._count, self._items_for(self._min_steps))
+        share = rounded(wanted * (1 - replay_ratio))
+        self.fresh, self._is_cut = min(share, self._mass.fresh), wanted > self._count
+        self.replayed = wanted - self.fresh
+        if not (self._min_steps or math.isclose(self.fresh, wanted * (1 - replay_ratio))):
+            # Keep the ratio when fresh items run short, or their share was rounded.
+            matching = rounded(self.fresh * replay_ratio / (1 - replay_ratio))
+            self.replayed = min(wanted - share, matching)
+
+    def lacks_after(self, steps: int) -> bool:
+        """Count the steps that a round gave. Returns whether another round is needed."""
+        self._lacking -= steps
+        if self._lacking > 0:
+            self._is_cut, self.fresh = True, 0
+            self.replayed = self._items_for(self._lacking) if self._mass else 2 * self.replayed
+        return self._lacking > 0
+
+    def cut(self, steps: Array) -> tuple[int, int]:
+        """Given the steps of all drawn items: how many to keep, and the last one's excess steps."""
+        if not self._is_cut or self._lacking > 0 or not len(steps):
+            return len(steps), 0
+        totals = steps.cumsum()
+        last = int(totals.searchsorted(self._min_steps))
+        return last + 1, totals.item(last) - self._min_steps
+
+    def _items_for(self, steps: int) -> int:
+        assert self._mass is not None
+        return -(-steps * self._mass.items // max(1, self._mass.steps))
+
+
+def top_up(
+    quotas: Mapping[Key, Quota], draw_round: Callable[[Mapping[Key, Quota]], Mapping[Key, int]]
+) -> None:
+    """Draw round after round, for several samples at once, until each has met its quota.
+
+    `draw_round` returns the steps that it drew for each. It leaves out those that it gives up on.
+    """
+    while quotas:
+        steps = draw_round(quotas)
+        quotas = {key: quotas[key] for key in steps if quotas[key].lacks_after(steps[key])}
+
+
+def draw_to_quota(
+    quota: Quota, draw: Callable[[Quota], Draw | None], steps_of: Callable[[Array], Array]
+) -> tuple[Draw, int]:
+    """`top_up` for one local sample. Returns the items, and the last one's excess steps.
+
+    `draw` makes one round, or returns None to give up. Items with no steps are left out.
+    """
+    rounds = [(*NO_DRAW, NO_DRAW.ids)]
+
+    def draw_round(_: object) -> dict[None, int]:
+        if (drawn := draw(quota)) is None:
+            return {}
+        steps = steps_of(drawn.ids)
+        rounds.append((*drawn, steps))
+        return {None: int(steps.sum())}
+
+    top_up({None: quota}, draw_round)
+    ids, weights, steps = map(np.concatenate, zip(*rounds, strict=True))
+    if not steps.all():
+        ids, weights, steps = ids[steps > 0], weights[steps > 0], steps[steps > 0]
+    kept, excess = quota.cut(steps)
+    return Draw(ids[:kept], weights[:kept]), excess
+
+
+def draw_useful(
     selector: Selector,
     rng: np.random.Generator,
     beta: float,
     steps: int,
     longest: int,
     steps_of: Callable[[Array], Array],
-) -> tuple[Array, Array]:
-    """(ids, weights) of as many items as give `steps` steps, or of none if no item gives any.
+) -> Draw:
+    """As many items as give `steps` steps, where some items give none. Empty if all do.
 
     `steps_of` says how many steps each of some ids gives, from 0 to `longest`. An item that gives
     none is drawn again. It gets no error and so keeps its priority, and such items can come to
     hold nearly all of the mass. Then the useful ones are listed instead, which is O(items held).
     """
-    rounds = [(np.empty(0, np.int64), np.empty(0), np.empty(0, np.int64))]
-    count, drawn, lacking, useful = -(-steps // longest), 0, steps, None
-    while lacking > 0:
+    drawn, useful = 0, None
+
+    def draw(quota: Quota) -> Draw | None:
+        nonlocal drawn, useful
         if useful is None and drawn > len(selector) // 4:
-            useful = _useful(selector, steps_of)
+            held = np.arange(selector.head, selector.tail)
+            blocks = np.split(held, range(_BLOCK, len(held), _BLOCK))
+            useful = np.concatenate([ids[steps_of(ids) > 0] for ids in blocks])
+        drawn += quota.replayed
         if useful is None:
-            ids, weights = selector.draw(rng, count, beta)
-        elif len(useful):
-            ids, weights = selector.draw_among(useful, rng, count, beta)
-        else:
-            break
-        given = steps_of(ids)
-        rounds.append((ids[given > 0], weights[given > 0], given[given > 0]))
-        count, drawn, lacking = 2 * count, drawn + count, lacking - int(given.sum())
-    ids, weights, given = map(np.concatenate, zip(*rounds, strict=True))
-    enough = 1 + given.cumsum().searchsorted(steps)
-    return ids[:enough], weights[:enough]
+            return Draw(*selector.draw(rng, quota.replayed, beta))
+        return Draw(*selector.draw_among(useful, rng, quota.replayed, beta)) if len(useful) else None
 
-
-def _useful(selector: Selector, steps_of: Callable[[Array], Array]) -> Array:
-    held = np.arange(selector.head, selector.tail)
-    blocks = np.split(held, range(_BLOCK, len(held), _BLOCK))
-    return np.concatenate([ids[steps_of(ids) > 0] for ids in blocks])
+    return draw_to_quota(Quota(-(-steps // longest), steps), draw, steps_of)[0]

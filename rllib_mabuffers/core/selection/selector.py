@@ -14,15 +14,7 @@ from ..common.memory import allocate
 from ..common.nests import Array, as_array
 from . import masses, tree
 
-_INT64, _FLOAT64 = np.dtype(np.int64), np.dtype(np.float64)
 _NO_PRIORITIES = np.empty(0)
-
-
-class PriorityRule(NamedTuple):
-    """P(i) = p_i ** alpha / sum, where an update sets p = |error| + eps."""
-
-    alpha: float
-    eps: float
 
 
 class Selector:
@@ -30,6 +22,8 @@ class Selector:
 
     def __init__(self) -> None:
         self.head = self.tail = 0
+        self.largest = 1.0
+        """The largest priority that an update has set. New items get it by default."""
         self.dropped_updates = 0
         self.sample_age = 0.0
         """How many items were newer than those of the latest draw, on average."""
@@ -54,7 +48,7 @@ class Selector:
         """Evict the items before `head`, and admit those up to `tail`.
 
         `priorities` has one entry for each new item. NaN or None mean the largest so far.
-        They are raised to `floor`, which is the ranking's eps by default.
+        They are raised to `floor`, which is the rule's eps by default.
         """
         self.head, self.tail = head, tail
 
@@ -73,7 +67,7 @@ class Selector:
         return ids[chosen], (self.mass()[1] / own[chosen]) ** beta
 
     def update(self, ids: Array, errors: Array, eps: float | None = None) -> None:
-        """Set priorities from what `check_update` returned. `eps` overrides the ranking's."""
+        """Set priorities from errors that `check_update` has passed. `eps` overrides the rule's."""
 
     def priorities(self) -> Array:
         """The priorities before the exponent, oldest first."""
@@ -92,45 +86,14 @@ class Selector:
             figures |= {f"priority_{name}": float(value) for name, value in spread.items()}
         return figures
 
-    def check_update(
-        self, ids: Any, errors: Any, counted: Callable[[Array], Any] | None = None
-    ) -> tuple[Array, Array]:
-        """Ids and errors as new flat arrays of one length. An id may have a row of errors.
-
-        `counted` maps the flat ids to an index of the errors that are not to be ignored.
-        """
-        try:
-            ids, errors = (
-                (ids if type(ids) is np.ndarray else as_array(ids)),
-                np.array(errors if type(errors) is np.ndarray else as_array(errors), _FLOAT64),
-            )
-        except (TypeError, ValueError, RuntimeError) as error:
-            raise ValueError(f"expected arrays of batch_indexes and errors ({error})") from None
-        if ids.dtype != _INT64:
-            if ids.dtype.kind not in "iuf" or not np.all(ids % 1 == 0):
-                raise ValueError(f"batch_indexes must be whole numbers, got {ids.dtype}")
-            if ids.dtype.kind == "f" and np.any(abs(ids) >= 2.0 ** (np.finfo(ids.dtype).nmant + 1)):
-                raise ValueError(
-                    f"batch_indexes this large have been rounded as {ids.dtype}; keep them as int64"
-                )
-            ids = ids.astype(np.int64)
-        if ids.ndim != 1 or ids.shape != errors.shape:
-            if errors.ndim > 1 and ids.shape == errors.shape[:1]:
-                ids = ids.repeat(errors[:1].size)
-            if ids.size != errors.size:
-                raise ValueError(f"got {errors.size} errors for {ids.size} batch_indexes")
-            errors = errors.ravel()
-        ids = ids.flatten()
-        if counted is not None:
-            index = counted(ids)
-            ids, errors = ids[index], errors[index]
+    def check_update(self, ids: Array, errors: Array) -> None:
+        """Refuse errors that are not finite, and ids that have never been issued."""
         bad, largest = _first_bad(ids, errors, self.tail)
         if bad >= 0 and not np.isfinite(errors[bad]):
             raise ValueError(f"errors must be finite, got {errors[bad]} at index {bad}")
         if bad >= 0:
             raise ValueError(f"batch_indexes must be ids below {self.tail}, got {ids[bad]}")
         self.watch(largest)
-        return ids, errors
 
     def dump(self) -> Dump:
         return {"head": self.head, "tail": self.tail, "dropped_updates": self.dropped_updates}
@@ -153,22 +116,24 @@ class PrioritySelector(Selector):
 
     def __init__(self, priority_rule: PriorityRule) -> None:
         super().__init__()
-        self.largest = 1.0
         self._alpha, self._eps = priority_rule
         self._highest = masses.MOST_MASS ** (1 / max(self._alpha, 0.5))
-        self._priorities = np.zeros(0)
-        self._nodes, self._levels = tree.new_tree(0)
+        self.clear(0)
 
     @property
     def nbytes(self) -> int:
         return priority_bytes(len(self))
 
+    def clear(self, size: int) -> None:
+        """Forget the items held, and make room for `size` of them."""
+        self._priorities, self.tail = allocate((size,), np.float64), self.head
+        self._nodes, self._levels = tree.new_tree(size)
+
     def resized(self, size: int) -> Selector:
         if size == len(self._priorities):
             return self
         other = copy.copy(self)
-        other._priorities, other.tail = allocate((size,), np.float64), self.head
-        other._nodes, other._levels = tree.new_tree(size)
+        other.clear(size)
         if len(self):
             other.advance(self.head, self.tail, self.priorities(), 0.0)
         return other
@@ -251,42 +216,6 @@ def priority_bytes(items: int) -> int:
 def new_selector(priority_rule: PriorityRule | None) -> Selector:
     """A selector that draws by `priority_rule`, or evenly if there is none."""
     return Selector() if priority_rule is None else PrioritySelector(priority_rule)
-
-
-def check_priorities(values: Any, name: str) -> Array:
-    """`values` as a new flat array, refused unless they are finite and not negative."""
-    try:
-        priorities = np.array(as_array(values), np.float64).ravel()
-    except (TypeError, ValueError):
-        raise ValueError(f"{name} must be numbers, got {values!r}") from None
-    if (bad := _first_unfit(priorities)) >= 0:
-        raise ValueError(f"{name} must be finite and not negative, got {priorities[bad]}")
-    return priorities
-
-
-def informative(weights: Any) -> Array | None:
-    """A `weights` column as priorities, unless it is RLlib's placeholder of all ones."""
-    return check_priorities(weights, "column 'weights'") if np.count_nonzero(weights != 1) else None
-
-
-def mean_priorities(number: int, parts: Iterable[tuple[Array | None, Array | None]]) -> Array:
-    """The mean for each of `number` items over (row priorities, rows an item); NaN for none."""
-    sums, counts = np.zeros((2, number))
-    for priorities, lengths in parts:
-        if priorities is not None:
-            rows = np.ones(number, np.int64) if lengths is None else lengths
-            sums += np.bincount(np.arange(number).repeat(rows), priorities, number)
-            counts += rows
-    means: Array = np.divide(sums, counts, out=np.full(number, np.nan), where=counts > 0)
-    return means
-
-
-@kernel
-def _first_unfit(priorities: Array) -> int:
-    for i in range(len(priorities)):
-        if not 0.0 <= priorities[i] < np.inf:
-            return i
-    return -1
 
 
 @kernel

@@ -62,6 +62,18 @@ def check_version(dump: Dump) -> None:
         )
 
 
+def copy_in(path: Path, chunks: Iterable[bytes]) -> None:
+    """Replace the file at `path` with a snapshot that arrives in `chunks`, or leave it whole."""
+    with atomic.replacing(path) as file:
+        file.writelines(chunks)
+
+
+def save(path: Path, dump: Dump, allow_pickle: bool) -> None:
+    """Replace the file at `path` with a snapshot of `dump`, or leave it whole."""
+    with atomic.replacing(path) as file:
+        write(file, dump, allow_pickle)
+
+
 def write(file: BinaryIO, dump: Dump, allow_pickle: bool) -> None:
     """Write `dump` to a new file, chunk by chunk."""
     streams: dict[str, Stream] = {}

@@ -145,8 +145,7 @@ class RemoteGameReplay:
         """Write a snapshot of the server's buffer to `path`, on this machine."""
 
         def write(chunks: Any) -> None:
-            with atomic.replacing(path) as file:
-                file.writelines(chunk.content for chunk in chunks)
+            snapshots.copy_in(path, (chunk.content for chunk in chunks))
 
         self._call("Snapshot", messages.Empty(), write)
 

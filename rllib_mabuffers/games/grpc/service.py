@@ -98,7 +98,7 @@ class Service:
         await self._has_games.wait()
 
     def _batch(self, batch_size: int) -> Any:
-        size = batch_size * self._replay._sample_bytes() + _FRAMING_BYTES
+        size = batch_size * backend_of(self._replay).sample_bytes() + _FRAMING_BYTES
         if size > (limit := self._limits.max_message_bytes):
             raise TooLarge(f"batch_size {batch_size:,} takes {size:,} bytes, over {limit:,}")
         return wire.encode_batch(self._replay.sample(batch_size))
@@ -118,7 +118,7 @@ class Service:
 
     async def BackupBuffer(self, request: Any, context: Any) -> None:
         with self._stream():
-            histories = (wire.encode_game(*held) for held in self._replay._backup())
+            histories = (wire.encode_game(*held) for held in backend_of(self._replay).games())
             await _send(lambda: next(histories, None), context)
 
     async def Snapshot(self, request: Any, context: Any) -> None:

@@ -18,34 +18,7 @@ from .ragged import member, varies
 OUTPUT = "extra_model_outputs/"
 """Starts the name of the column that holds an extra model output."""
 
-TERMINATED, TRUNCATED = 1, 2
-
-
-class AgentSteps(NamedTuple):
-    """One agent's steps in a chunk. It may have none, and only say how the agent ended."""
-
-    module: Hashable
-    agent: Hashable
-    t_started: int
-    rows: int
-    data: Data
-    end: Data
-    """The observation and infos after the last step."""
-    ending: int
-    env_steps: Array
-    """For each row, the chunk's env step in which it was completed."""
-    spaces: tuple[Any, Any]
-    played_by: Hashable
-    """The agent's own module, which `store_others_as` may have replaced in `module`."""
-
-
-class EpisodeChunk(NamedTuple):
-    """Consecutive env steps of one episode. It still refers to the caller's arrays."""
-
-    episode: Hashable
-    steps: int
-    done: bool
-    pieces: list[AgentSteps]
+STATE_OUT = OUTPUT + "state_out"
 
 
 def label(module: Hashable) -> str:
@@ -54,7 +27,10 @@ def label(module: Hashable) -> str:
 
 
 def read_chunks(episodes: Any, stored: StoredModules) -> list[EpisodeChunk]:
-    """What `add` was given, an episode or a list of them, less the agents that are not stored."""
+    """What `add` was given, an episode or a list of them, less the agents that are not stored.
+
+    Each agent's group is its own module. `StoredModules.rehomed` applies `store_others_as`.
+    """
     chunks = []
     for episode in episodes if isinstance(episodes, list | tuple) else [episodes]:
         if isinstance(episode, SingleAgentEpisode):
@@ -70,12 +46,13 @@ def read_chunks(episodes: Any, stored: StoredModules) -> list[EpisodeChunk]:
             )
         else:
             raise ValueError(f"expected episodes, got {type(episode).__name__}")
-        pieces = []
+        kept = []
         for own, agent, module in agents:
             module = DEFAULT_MODULE_ID if module is None else module
-            if (home := stored.home_of(module)) is not None:
-                pieces.append(_piece(own, agent, home, module, whole))
-        chunks.append(EpisodeChunk(episode.id_, max(0, len(episode)), episode.is_done, pieces))
+            if stored.home_of(module) is not None:
+                kept.append(_agent_steps(own, agent, module, whole))
+        ending = episode.is_done, bool(episode.is_terminated)
+        chunks.append(EpisodeChunk(episode.id_, max(0, len(episode)), *ending, kept))
     return chunks
 
 
@@ -87,22 +64,18 @@ def _module_of(episode: MultiAgentEpisode, agent: Hashable) -> Hashable:
     return module
 
 
-def _piece(
-    own: SingleAgentEpisode, agent: Any, module: Any, played_by: Any, whole: Any
-) -> AgentSteps:
+def _agent_steps(own: SingleAgentEpisode, agent: Any, module: Any, whole: Any) -> AgentSteps:
     rows, data, end = len(own), Data(), Data()
     if rows:
         try:
             data, end = _columns(own, rows)
         except ValueError as error:
             raise located(label(module), error) from None
-    ending = TERMINATED * bool(own.is_terminated) + TRUNCATED * bool(own.is_truncated)
+    ending = bool(own.is_terminated), bool(own.is_truncated)
     regular = whole is None or rows in (0, len(whole))
     steps = np.arange(rows) if regular else env_steps(whole, agent, rows)
     spaces = own.observation_space, own.action_space
-    return AgentSteps(
-        module, agent, own.t_started, rows, data, end, ending, steps, spaces, played_by
-    )
+    return AgentSteps(module, agent, own.t_started, rows, data, end, *ending, steps, spaces)
 
 
 def _columns(own: SingleAgentEpisode, rows: int) -> tuple[Data, Data]:
@@ -158,7 +131,7 @@ def _newest(name: str, buffer: Any, count: int, space: Any = None) -> Any:
 
 
 def _stacked(items: list[Any], space: Any) -> Any:
-    if space is not None and varies(space):
+    if space is not None and ragged.varies(space):
         return objects(items)
     if items and isinstance(first := items[0], dict | tuple):
         if not first or any(len(item) != len(first) for item in items):
@@ -167,9 +140,9 @@ def _stacked(items: list[Any], space: Any) -> Any:
             if first:
                 raise LookupError
         if isinstance(first, dict):
-            return {k: _stacked([item[k] for item in items], member(space, k)) for k in first}
+            return {k: _stacked([item[k] for item in items], ragged.member(space, k)) for k in first}
         members = enumerate(zip(*items, strict=True))
-        return tuple(_stacked(list(own), member(space, place)) for place, own in members)
+        return tuple(_stacked(list(own), ragged.member(space, place)) for place, own in members)
     values = as_values(items)
     if space is not None and values.dtype == object and getattr(space, "shape", None):
         raise ValueError(f"has rows of several shapes, expected {list(space.shape)}")

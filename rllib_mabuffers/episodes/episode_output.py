@@ -12,12 +12,12 @@ from ..core.common.nests import Data, select, unbatched
 from ..core.runs.links import OWNER, STEP
 from .chunks import OUTPUT, TERMINATED, TRUNCATED
 from .request import Request
-from .sampling import Drawn
+from .sampling import WindowSample
 from .store import Store
 
 
-def episodes(
-    store: Store, sample: dict[Hashable, Drawn], request: Request, serial: int
+def to_episodes(
+    trajectories: Trajectories, samples: Mapping[Hashable, WindowSample], request: Request, serial: int
 ) -> list[SingleAgentEpisode]:
     """An episode for each entry, module by module.
 
@@ -25,55 +25,48 @@ def episodes(
     if each episode has ids of its own. Synchronized agents share a `multi_agent_episode_id`.
     """
     made: list[SingleAgentEpisode] = []
-    for module, drawn in sample.items():
-        make = EpisodeMaker(*store.spaces[module])
-        contents = (_sequences if request.length else _transitions)(drawn, request, make)
-        entries = (
-            drawn.about[:, OWNER],
-            drawn.links[:, STEP],
-            drawn.lengths,
-            drawn.ending,
-            drawn.draws,
-        )
-        for episode, owner, t, length, ending, draw in zip(
-            contents, *(values.tolist() for values in entries), strict=True
+    for module, sample in samples.items():
+        make = EpisodeMaker(*trajectories.spaces[module])
+        contents = (_sequences if request.window.length else _transitions)(sample, request, make)
+        entries = sample.t, sample.lengths, sample.terminated, sample.truncated, sample.draws
+        for episode, agent, t, length, terminated, truncated, draw in zip(
+            contents, trajectories.agents(sample.owners), *(own.tolist() for own in entries), strict=True
         ):
-            episode.id_ = f"{serial}_{len(made)}"
+            episode.id_, episode.agent_id = f"{serial}_{len(made)}", agent
             episode.t_started, episode.t = t, t + length
-            episode.is_terminated = bool(ending & TERMINATED)
-            episode.is_truncated = bool(ending & TRUNCATED)
-            episode.agent_id = store.owners.agents[owner]
+            episode.is_terminated, episode.is_truncated = terminated, truncated
             episode.module_id = episode.multi_agent_episode_id = None
             if episode.agent_id is not None or module != DEFAULT_MODULE_ID:
-                shared_id = f"{serial}_step_{draw}" if request.synchronized else episode.id_
+                shared_id = f"{serial}_step_{draw}" if request.window.synchronized else episode.id_
                 episode.module_id, episode.multi_agent_episode_id = module, shared_id
             made.append(episode.to_numpy() if request.to_numpy else episode)
     return made
 
 
 def _transitions(
-    drawn: Drawn, request: Request, make: EpisodeMaker
+    sample: WindowSample, request: Request, make: EpisodeMaker
 ) -> Iterator[SingleAgentEpisode]:
-    rows = {name: unbatched(values) for name, values in drawn.data.items()}
+    rows = {name: unbatched(values) for name, values in sample.data.items()}
     outputs = {name.removeprefix(OUTPUT): rows[name] for name in rows if name.startswith(OUTPUT)}
-    outputs |= {"weights": list(drawn.weights), "n_step": rows["n_step"]}
-    for i in range(len(drawn.ids)):
+    outputs |= {"weights": list(sample.weights), "n_step": list(sample.horizons)}
+    following = {name: unbatched(values) for name, values in sample.following.items()}
+    for i in range(len(sample.ids)):
         own = (
-            [rows["obs"][i], rows["new_obs"][i]],
-            [rows["infos"][i], rows["new_infos"][i]] if request.infos else [{}, {}],
+            [rows["obs"][i], following["obs"][i]],
+            [rows["infos"][i], following["infos"][i]] if request.infos else [{}, {}],
             [rows["actions"][i]],
             [rows["rewards"][i]],
             {name: [values[i]] for name, values in outputs.items()},
         )
-        yield make(*own, 0) if drawn.earlier is None else _looking_back(drawn, i, make, *own)
+        yield make(*own, 0) if sample.earlier is None else _looking_back(sample, i, make, *own)
 
 
-def _looking_back(drawn: Drawn, i: int, make: EpisodeMaker, *own: Any) -> SingleAgentEpisode:
+def _looking_back(sample: WindowSample, i: int, make: EpisodeMaker, *own: Any) -> SingleAgentEpisode:
     """Entry `i`, with the single steps before it as its lookback."""
     *columns, outputs = own
-    grids = cast(Data, drawn.earlier)
+    grids = cast(Data, sample.earlier)
     width = grids["rewards"].shape[1]
-    count = min(drawn.links.item(i, STEP), width)
+    count = min(sample.t.item(i), width)
     rows = {
         name: unbatched(select(grid, np.s_[i, width - count :])) for name, grid in grids.items()
     }
@@ -87,14 +80,14 @@ def _looking_back(drawn: Drawn, i: int, make: EpisodeMaker, *own: Any) -> Single
     return make(obs, infos, actions, rewards, outputs, count)
 
 
-def _sequences(drawn: Drawn, request: Request, make: EpisodeMaker) -> Iterator[SingleAgentEpisode]:
+def _sequences(sample: WindowSample, request: Request, make: EpisodeMaker) -> Iterator[SingleAgentEpisode]:
     """A lookback whose rows are no longer held is zeros, as a recurrent state starts out."""
-    lookbacks = np.minimum(drawn.links[:, STEP], request.lookback).tolist()
-    for i, (lookback, length) in enumerate(zip(lookbacks, drawn.lengths.tolist(), strict=True)):
-        span = slice(request.lookback - lookback, request.lookback + length + 1)
-        rows = {name: unbatched(select(values, (i, span))) for name, values in drawn.data.items()}
+    lookbacks = np.minimum(sample.t, request.window.lookback).tolist()
+    for i, (lookback, length) in enumerate(zip(lookbacks, sample.lengths.tolist(), strict=True)):
+        span = slice(request.window.lookback - lookback, request.window.lookback + length + 1)
+        rows = {name: unbatched(select(values, (i, span))) for name, values in sample.data.items()}
         outputs = {n.removeprefix(OUTPUT): rows[n][:-1] for n in rows if n.startswith(OUTPUT)}
-        outputs["weights"] = [drawn.weights[i]] * (lookback + length)
+        outputs["weights"] = [sample.weights[i]] * (lookback + length)
         outputs["n_step"] = [1] * (lookback + length)
         infos = rows.get("infos") or [{} for _ in rows["obs"]]
         yield make(

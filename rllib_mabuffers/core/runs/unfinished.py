@@ -1,4 +1,4 @@
-"""Joins an agent's fragments into whole episodes, across `add` calls."""
+"""Holds rows back until their episode is whole, for tables whose items are whole episodes."""
 
 from collections import OrderedDict
 from collections.abc import Hashable
@@ -20,71 +20,69 @@ _MOST_EPISODES = 1024
 """With more under way, or more than the capacity, those that have waited longest are given up."""
 
 
-class _Piece(NamedTuple):
+class _Link(NamedTuple):
     """An episode's newest rows, and a link to those before."""
 
     data: Data
     rows: int
-    before: "_Piece | None"
+    before: "_Link | None"
 
-    def whole(self) -> Data:
+    def whole(self, schema: Schema) -> Data:
         pieces, piece = [], self
         while True:
             pieces.append((piece.data, piece.rows))
             if piece.before is None:
-                return concatenate(pieces[::-1])
+                return schema.concatenate(pieces[::-1])
             piece = piece.before
 
 
 class _Open(NamedTuple):
     """An episode under way. It has no piece if a step of it was never seen."""
 
-    newest: _Piece | None
+    newest: _Link | None
     rows: int
     nbytes: int
     seen_at: int
 
 
 class Progress(NamedTuple):
-    """What a fragment does to the episodes under way."""
+    """What new rows do to the episodes under way."""
 
     episodes: dict[Hashable, _Open | None]
-    """Those that it goes on with, or ends (None)."""
+    """Those that they go on with, or end (None)."""
     finished: list[tuple[Data, int]]
     rows: int
     dropped: int
 
 
-class Unfinished:
-    """One policy's episodes under way, by (eps_id, agent_index), the longest waiting first."""
+class UnfinishedEpisodes:
+    """One table's episodes under way, the one that has waited longest first."""
 
-    def __init__(self, capacity: int) -> None:
+    def __init__(self, capacity: int, schema: Schema) -> None:
         self.dropped = self.nbytes = 0
-        self._capacity = capacity
+        self._capacity, self._schema = capacity, schema
         self._episodes: OrderedDict[Hashable, _Open] = OrderedDict()
         self._seen = 0
 
-    def stage(self, fragment: PolicyRows, warn: Warner) -> Progress:
-        """Work out what `fragment` finishes and leaves under way. Nothing is changed."""
+    def stage(self, pieces: Iterable[tuple[Hashable, Data, int, bool]], warn: Warner) -> Progress:
+        """Work out what new rows finish and leave under way. Nothing is changed.
+
+        Each piece is (the episode's key, consecutive rows, their count, whether it ends there).
+        """
+        pieces, schema = list(pieces), self._schema
         episodes: dict[Hashable, _Open | None] = {}
-        finished, dropped, seen = [], 0, self._seen + fragment.rows
-        starts, lengths = split(run_begins(fragment), fragment.rows)
-        names = [flat_column(fragment, name) for name in ("eps_id", "agent_index")]
-        flags = [flat_column(fragment, name) for name in ("terminateds", "truncateds")]
-        ends = [column for column in flags if column is not None]
-        t = flat_column(fragment, "t")
-        for start, rows in zip(starts.tolist(), lengths.tolist(), strict=True):
-            key = tuple(None if column is None else column.item(start) for column in names)
-            data = select(fragment.data, slice(start, start + rows))
-            before = episodes.pop(key, self._episodes.get(key))
-            if before is None if t is None else t[start] == 0:
+        finished, dropped, arrived = [], 0, sum(piece[2] for piece in pieces)
+        seen = self._seen + arrived
+        for key, data, rows, ends in pieces:
+            before, t = episodes.pop(key, self._episodes.get(key)), data.get(schema.step)
+            if before is None if t is None else t.item(0) == 0:
                 dropped += bool(before and before.newest)
                 before, whole = _Open(None, 0, 0, seen), True
             elif before is None or before.newest is None:
                 dropped += before is None
                 before, whole = _Open(None, 0, 0, seen), False
             else:
-                whole = _continues(before.newest, data)
+                whole = _continues(schema, before.newest, data)
                 dropped += not whole
             total, episodes[key] = before.rows + rows, None
             if whole and total > self._capacity:
@@ -92,15 +90,15 @@ class Unfinished:
                     f"an episode of {total} steps or more is longer than the capacity, "
                     f"{self._capacity}"
                 )
-            if not ends or any(column[start + rows - 1] for column in ends):
-                finished += [(_Piece(data, rows, before.newest).whole(), total)] if whole else []
+            if ends:
+                finished += [(_Link(data, rows, before.newest).whole(schema), total)] if whole else []
             elif whole:
-                piece = _Piece(copy_data(data, rows), rows, before.newest)
+                piece = _Link(copy_rows(schema, data, rows), rows, before.newest)
                 episodes[key] = _Open(piece, total, before.nbytes + _nbytes(piece.data), seen)
             else:
                 episodes[key] = _Open(None, 0, 0, seen)
         self._watch_crowding(episodes, warn)
-        return Progress(episodes, finished, fragment.rows, dropped)
+        return Progress(episodes, finished, arrived, dropped)
 
     def commit(self, progress: Progress) -> None:
         self._seen += progress.rows
@@ -120,9 +118,10 @@ class Unfinished:
             self.dropped += given_up.newest is not None
 
     def dump(self) -> Dump:
+        schema = self._schema
         episodes = [
-            {"key": key, "seen_at": seen_at, "rows": newest and dump_data(newest.whole(), rows)}
-            for key, (newest, rows, _, seen_at) in self._episodes.items()
+            {"key": key, "seen_at": seen_at, "rows": new and dump_rows(schema, new.whole(schema), rows)}
+            for key, (new, rows, _, seen_at) in self._episodes.items()
         ]
         return {"episodes": episodes, "seen": self._seen, "dropped": self.dropped}
 
@@ -130,8 +129,8 @@ class Unfinished:
         """Fill this new register from a dump."""
         self._seen, self.dropped = int(dump["seen"]), int(dump["dropped"])
         for node in dump["episodes"]:
-            data, rows = restore_data(node["rows"]) if node["rows"] else ({}, 0)
-            piece = _Piece(data, rows, None) if rows else None
+            data, rows = restore_rows(self._schema, node["rows"]) if node["rows"] else ({}, 0)
+            piece = _Link(data, rows, None) if rows else None
             self._keep(node["key"], _Open(piece, rows, _nbytes(data), int(node["seen_at"])))
 
     def _keep(self, key: Hashable, episode: _Open) -> None:
@@ -157,14 +156,13 @@ def _nbytes(data: Data) -> int:
     )
 
 
-def _continues(earlier: _Piece, piece: Data) -> bool:
-    """Whether no step is missing between two pieces. `t` skips where agents take turns."""
+def _continues(schema: Schema, earlier: _Link, data: Data) -> bool:
     last: Any = select(earlier.data, slice(earlier.rows - 1, earlier.rows))
-    first: Any = select(piece, slice(1))
-    concatenate([(last, 1), (first, 1)])  # Refuse now what could not be joined at the end.
-    if "t" not in last or "t" not in first:
+    first: Any = select(data, slice(1))
+    schema.concatenate([(last, 1), (first, 1)])  # Refuse now what could not be joined at the end.
+    if schema.step not in last or schema.step not in first:
         return True
-    gap = first["t"].item() - last["t"].item()
-    if gap > 1 and "new_obs" in last and "obs" in first:
-        return all(map(np.array_equal, leaves(last["new_obs"]), leaves(first["obs"])))
-    return bool(gap >= 1)
+    skipped = first[schema.step].item() - last[schema.step].item() - 1
+    # A row's next observation may be several steps ahead, so it decides only where numbers cannot.
+    observation = last.get(schema.next_observation) if skipped else None
+    return continues(skipped, observation, first.get(schema.observation), may_skip=True)

@@ -1,0 +1,141 @@
+"""What a batch buffer holds: a table for each policy, or in lockstep one for all."""
+
+import contextlib
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from time import perf_counter
+from typing import Any
+
+from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
+
+
+class BatchBackend(Backend):
+    def __init__(self, kind: type, settings: Settings, seed: Any) -> None:
+        super().__init__(kind, settings.as_arguments(), seed)
+        self.settings = settings
+        self.factory = self.new_factory()
+        self.stores: dict[Hashable, PolicyStore] = {}
+        self.env_steps = 0
+        """Those ever added."""
+        self.replay_ratio = 1.0
+        """Only the mix-in buffer lowers it."""
+        self.short_adds = 0
+        """How many batches in a row were too short for a whole slice."""
+        self.add_timer, self.sample_timer, self.update_timer = Durations(), Durations(), Durations()
+        self._padded = settings.storage_unit == "sequences"
+        self._wanted: Collection[Hashable] | None = None
+
+    def new_factory(self) -> ColumnFactory:
+        settings = self.settings
+        return ColumnFactory(SCHEMA, settings.frame_stack, settings.storage_dir, self.guard)
+
+    def store_or_new(self, key: Hashable) -> PolicyStore:
+        """A new store is not among `stores` until its first add has succeeded."""
+        return self.stores.get(key) or PolicyStore(key, self.settings, self.factory)
+
+    def store_of(self, policy_id: Hashable) -> PolicyStore:
+        """The store that holds a policy's rows."""
+        if (found := self.stores.get(policy_id)) is not None:
+            return found
+        known = list(self.stores)
+        if self.settings.lockstep and known:
+            shared = self.stores[ALL_POLICIES]
+            if policy_id in (known := shared.table.known_groups):
+                return shared
+        raise ValueError(f"unknown {label(policy_id)}; the known policies are {known}")
+
+    def discard(self, key: Hashable) -> None:
+        """Drop the store of a policy that is gone. No other policy's rows would evict its own."""
+        with self.guard:
+            if (store := self.stores.pop(key, None)) is not None:
+                store.table.release()
+
+    @contextlib.contextmanager
+    def sampling_only(self, policies: Collection[Hashable]) -> Iterator[None]:
+        """Within the block, samples have only the rows of `policies`."""
+        self._wanted = policies
+        try:
+            yield
+        finally:
+            self._wanted = None
+
+    def sample(self, count: int, policy_id: Hashable | None, beta: Any) -> MultiAgentBatch:
+        with self.guard.lock:
+            start, stores, wanted = perf_counter(), self.stores, self._wanted
+            beta, batches, steps = self.beta(beta), {}, 0
+            if policy_id is not None and stores:
+                if self.settings.lockstep:
+                    raise ValueError("policy_id cannot be given in lockstep mode")
+                stores = {policy_id: self.store_of(policy_id)}
+            ratio, least = self.replay_ratio, (self.settings.min_sample_size or 0) if count else 0
+            for key, store in stores.items():
+                table = store.table
+                if wanted is not None and not any(own in wanted for own in table.held_groups):
+                    continue
+                batch = self._single_steps(store, max(count, least), beta) if ratio == 1 else None
+                if batch is not None:
+                    batches[key] = batch
+                    steps += batch.count
+                elif len(table) and (ratio == 1 or least or not count or table.fresh_ids):
+                    sample = table.sample(
+                        self.rng, count, beta, min_steps=least, replay_ratio=ratio, groups=wanted
+                    )
+                    batches |= to_sample_batches(sample, self.settings)
+                    steps += sample.total_steps
+            self.sample_timer.append(perf_counter() - start)
+            return MultiAgentBatch(batches, steps)
+
+    def update(self, updates: Mapping[Hashable, Any]) -> None:
+        # One table's update is one call of a kernel, which no signal handler can come between.
+        with self.guard if len(updates) > 1 or self.settings.lockstep else self.guard.lock:
+            start = perf_counter()
+            for table, staged in self.stage_update(updates):
+                table.commit_update(staged)
+            self.update_timer.append(perf_counter() - start)
+
+    def stage_update(self, updates: Mapping[Hashable, Any]) -> list[tuple[Table, Any]]:
+        """Check ``{policy_id: (ids, errors)}``. Returns what to commit to each table."""
+        staged = []
+        for policy_id, update in updates.items():
+            store = self.store_of(policy_id)
+            if not self.settings.lockstep:
+                counted = store.real_rows if self._padded else None
+                staged.append((store.table, store.table.stage_update({policy_id: update}, counted)))
+        if updates and not staged:
+            staged.append((store.table, store.table.stage_update(updates)))
+        return staged
+
+    def _single_steps(self, store: PolicyStore, count: int, beta: float) -> SampleBatch | None:
+        """The direct path, for a table of one policy's plain single steps."""
+        if self._padded or not (found := store.table.sample_steps(store.key, self.rng, count, beta)):
+            return None
+        data, ids, weights = found
+        if self.settings.priority_rule is not None:
+            data["weights"], data["batch_indexes"] = weights, ids
+        return plain_batch(data, count, None)
+
+    def _steps_added(self) -> int:
+        return self.env_steps
+
+    def _dump_contents(self) -> Dump:
+        policies = [store.dump() for store in self.stores.values()]
+        dump = {"num_added": self.env_steps, "policies": policies, "frames": self.factory.dump()}
+        if "replay_ratio" in self.options:
+            dump["last_added_batches"] = {k: s.table.fresh_ids for k, s in self.stores.items()}
+        return dump
+
+    def _stage_contents(self, dump: Dump) -> Callable[[], None]:
+        if "policies" not in dump:
+            raise ValueError(f"it is the state of a {dump['class']}, not of a batch buffer")
+        self.settings.check_same_items(dump["options"])
+        stores, env_steps, factory = {}, int(dump["num_added"]), self.new_factory()
+        with factory.restoring(dump["frames"]):
+            for node in dump["policies"]:
+                store = stores[node["key"]] = PolicyStore(node["key"], self.settings, factory)
+                store.restore(node)
+                if fresh := dump.get("last_added_batches", {}).get(node["key"]):
+                    store.table.first_fresh = int(fresh[0])
+
+        def commit() -> None:
+            self.stores, self.env_steps, self.factory = stores, env_steps, factory
+
+        return commit

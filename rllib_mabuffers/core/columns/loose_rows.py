@@ -1,0 +1,35 @@
+"""Rows that are in no table. They pass through columns all the same, so the same rules apply."""
+
+import numpy as np
+
+_LABEL = "an unfinished item"
+
+
+def copy_rows(schema: Schema, data: Data, count: int) -> Data:
+    """A deep copy of `count` rows."""
+    return as_stored(schema, _LABEL, data, data, count)
+
+
+def as_stored(schema: Schema, label: str, stored: Data, new: Data, count: int) -> Data:
+    """The `count` rows of `new`, as a table with columns like `stored` would give them back.
+
+    It casts and refuses what that table would.
+    """
+    rows, size = Rows(ColumnFactory(schema), label), max(1, count)
+    if stored is not new:
+        rows.commit(rows.stage(stored, 0, size))
+    rows.commit(rows.stage(new, count, size))
+    return rows.read(np.arange(count))
+
+
+def dump_rows(schema: Schema, data: Data, count: int) -> Dump:
+    rows = Rows(ColumnFactory(schema), _LABEL)
+    rows.commit(rows.stage(data, count, count))
+    return rows.dump()
+
+
+def restore_rows(schema: Schema, dump: Dump) -> tuple[Data, int]:
+    """The rows that `dump_rows` was given, and their count."""
+    rows = Rows(ColumnFactory(schema), _LABEL)
+    rows.restore(dump, 0, dump["tail"])
+    return rows.read(np.arange(rows.tail)), rows.tail

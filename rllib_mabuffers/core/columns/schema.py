@@ -1,0 +1,92 @@
+"""What a front's columns mean. The core knows no column by name, except through a schema."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+_ABSENT = PRIVATE + "absent"
+
+
+@dataclass(frozen=True)
+class Schema:
+    """The names of the columns that have a role, and what a missing value reads as.
+
+    A front leaves out the roles that it has no column for.
+    """
+
+    observation: str = _ABSENT
+    next_observation: str = _ABSENT
+    action: str = _ABSENT
+    reward: str = _ABSENT
+    step: str = _ABSENT
+    """The row's step number in its episode."""
+    infos: str = _ABSENT
+    """A dict for each row. It reads as ``{}`` where it is missing."""
+    required: frozenset[str] = frozenset()
+    """The columns that all new rows must have, once any row has had them."""
+    ones: tuple[str, ...] = ()
+    """The columns that read as 1 where they are missing. All others read as zeros."""
+
+    @property
+    def carried(self) -> list[str]:
+        """The columns of which a run has one more value than it has steps."""
+        return [name for name in (self.observation, self.infos) if name != _ABSENT]
+
+    @property
+    def defaults(self) -> str:
+        """Says what missing values read as, for a warning."""
+        special = [f"as 1 for {' and '.join(map(repr, self.ones))}, "] * bool(self.ones)
+        special += [f"as {{}} for {self.infos!r}, "] * (self.infos != _ABSENT)
+        return "".join(special) + "and otherwise " * bool(special) + "as zeros"
+
+    def blank(self, name: str, like: Any, count: int) -> Any:
+        """`count` rows of what column `name` reads as in rows that never had it."""
+
+        def fill(leaf: Array) -> Array:
+            if name == self.infos and leaf.dtype == object and leaf.ndim == 1:
+                return np.fromiter(iter(dict, None), object, count)
+            make = np.ones if name in self.ones else np.zeros
+            return make((count, *leaf.shape[1:]), leaf.dtype)
+
+        return map_leaves(fill, like)
+
+    def spread(self, data: Data, places: Array, count: int) -> Data:
+        """`count` rows: those of `data` at `places`, and blank ones elsewhere."""
+        padded = {name: self.blank(name, values, count) for name, values in data.items()}
+        assign(padded, places, data)
+        return padded
+
+    def concatenate(self, pieces: Sequence[tuple[Data, int]]) -> Data:
+        """Join (rows, row count) pairs in order of arrival, by the rules that a table applies."""
+        for name in self.required - pieces[-1][0].keys():
+            if any(name in data for data, _ in pieces):
+                raise ValueError(f"column {name!r} is missing, but earlier rows have it")
+        return self.merge(pieces)
+
+    def merge(self, pieces: Sequence[tuple[Data, int]]) -> Data:
+        """Join (rows, row count) pairs, with every column that any of them has."""
+        joined = {}
+        for name, like in {n: v for data, _ in reversed(pieces) for n, v in data.items()}.items():
+            parts = [data[name] if name in data else self.blank(name, like, n) for data, n in pieces]
+            shape = row_shape(like)
+            for part in parts:
+                if row_shape(part) != shape:
+                    raise ValueError(
+                        f"column {name!r} has rows of shape {row_shape(part)}, expected {shape}"
+                    )
+            try:
+                joined[name] = map_leaves(lambda *arrays: join(arrays), *parts)
+            except ValueError as error:
+                raise ValueError(f"column {name!r} {error}") from None
+        return joined
+
+    def copyable_infos(self, infos: Iterable[Any], label: str, warn: Warner) -> Array:
+        """`infos` without the entries that cannot be copied, which a warning names."""
+        dropped: list[Any] = []
+        kept = objects([object_codec.without_uncopyable(info, dropped) for info in infos])
+        if keys := list(dict.fromkeys(dropped)):
+            problem = f"the {self.infos} under {keys} cannot be copied, and are left out"
+            warn("uncopyable", f"{label}: {problem}.")
+        return kept

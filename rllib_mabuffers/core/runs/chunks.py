@@ -1,0 +1,40 @@
+"""Steps on their way into trajectories."""
+
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+TERMINATED, TRUNCATED = 1, 2
+"""The bits of an ending, as a run stores it. A run that has not ended has neither."""
+
+
+class AgentSteps(NamedTuple):
+    """One agent's consecutive steps. It may have none, and only say how the agent ended."""
+
+    group: Hashable
+    agent: Hashable
+    t_started: int
+    """How many steps the agent had made in its episode before these."""
+    rows: int
+    data: Data
+    end: Data
+    """One row with the observation, and any infos, after the last step."""
+    terminated: bool
+    truncated: bool
+    env_steps: Array
+    """For each row, the chunk's env step in which it was completed."""
+    spaces: tuple[Any, Any]
+    """The observation and action space, each None if it is unknown."""
+
+    @property
+    def ending(self) -> int:
+        return TERMINATED * self.terminated + TRUNCATED * self.truncated
+
+
+class EpisodeChunk(NamedTuple):
+    """Consecutive env steps of one episode. It may still refer to the caller's arrays."""
+
+    episode: Hashable
+    steps: int
+    done: bool
+    terminated: bool
+    agents: list[AgentSteps]

@@ -1,0 +1,72 @@
+"""One group's share of an add: agents' steps, joined to their runs and put in order of env step."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+
+class PendingRows:
+    """Collects steps for the group that has these `runs`, and changes nothing."""
+
+    def __init__(self, runs: Runs, schema: Schema) -> None:
+        self.runs = runs
+        self.opened = 0
+        """How many of the runs are new."""
+        self.spaces: tuple[Any, Any] = (None, None)
+        self._schema, self._observation = schema, schema.observation
+        self._rows: list[tuple[Data, int]] = []
+        self._ends: dict[int, Data] = {}
+        self._in_order = True
+        self._last_step = -1
+
+    def last_observation(self, slot: int) -> Any:
+        """The observation with which the run in `slot` ends, as a column of one row."""
+        name = self._observation
+        return (self._ends.get(slot) or self.runs.ends.read(np.array([slot]), [name]))[name]
+
+    def append(
+        self, steps: AgentSteps, slot: int | None, env_steps: Array, owner: int, episode: int
+    ) -> int:
+        """Add `steps` to the run in `slot`, or to a new run. Returns the run's slot."""
+        if slot is None:
+            slot, last = self.runs.vacant(self.opened), -1
+            self.opened += 1
+        else:
+            last = self._ends[slot][ABOUT].item(0) if slot in self._ends else self.runs.last(slot)
+        links = unlinked(slot, int(steps.t_started), env_steps)
+        self._rows.append((steps.data | {LINKS: links}, steps.rows))
+        self._ends[slot] = steps.end | {ABOUT: np.array([[last, owner, episode, steps.ending]])}
+        self._in_order &= env_steps.item(0) >= self._last_step
+        self._last_step, self.spaces = env_steps.item(-1), steps.spaces
+        return slot
+
+    def group_rows(self, first: int, number: int) -> GroupRows:
+        """The rows, as part of the `number` env steps from `first` on."""
+        self._agree_on_observations()
+        data = self._rows[0][0] if len(self._rows) == 1 else self._schema.concatenate(self._rows)
+        if not self._in_order:
+            data = select(data, data[LINKS][:, ITEM].argsort(kind="stable"))
+        rows, lengths = len(data[LINKS]), None
+        if not rows == number == 1:
+            lengths = np.bincount(data[LINKS][:, ITEM] - first, minlength=number)
+        return GroupRows(data, rows, lengths)
+
+    def stage(self, rows: GroupRows) -> StagedRuns:
+        """Check the runs' new ends."""
+        ends = list(self._ends.values())
+        data = ends[0] if len(ends) == 1 else self._schema.concatenate([(end, 1) for end in ends])
+        return self.runs.stage(data, list(self._ends), self.opened, rows.data[LINKS][:, RUN].copy())
+
+    def _agree_on_observations(self) -> None:
+        """Where observations vary in size, turn the new ones into objects. The stored follow."""
+        name = self._observation
+        holders, stored = [data for data, _ in self._rows], self.runs.ends.columns.get(name)
+        if stored is not None and len(holders) == 1:
+            given = holders[0][name]
+            if type(given) is np.ndarray and (given.dtype, given.shape[1:]) == stored.usual:
+                return
+        holders += self._ends.values()
+        columns = [data[name] for data in holders] + ([stored.take(NO_SLOTS)] if stored else [])
+        for data, column in zip(holders, in_common_form(columns, self.spaces[0]), strict=False):
+            data[name] = column

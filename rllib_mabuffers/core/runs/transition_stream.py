@@ -1,0 +1,95 @@
+"""Turns episode chunks into n-step transitions as they arrive, without storing them."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class Transitions(NamedTuple):
+    """Consecutive transitions of one agent."""
+
+    group: Hashable
+    observations: Any
+    actions: Any
+    returns: Array
+    next_observations: Any
+    horizons: Array
+    terminated: Array
+
+
+class _Waiting(NamedTuple):
+    """Consecutive steps of one agent. There is one observation more than there are steps."""
+
+    group: Hashable
+    next_t: int
+    observations: Any
+    actions: Any
+    rewards: Array
+
+    def after(self, earlier: "_Waiting") -> "_Waiting":
+        old = select(earlier.observations, slice(-1)), earlier.actions, earlier.rewards
+        return _Waiting(*self[:2], *map_leaves(_joined, old, tuple(self[2:])))
+
+    def without_first(self, count: int) -> "_Waiting":
+        return _Waiting(*self[:2], *select(tuple(self[2:]), slice(count, None)))
+
+
+class TransitionStream:
+    """Every step becomes one transition, which spans `n_step` steps unless its run ends sooner.
+
+    Those that reach a chunk's last observation wait for the episode's next chunk, which may have
+    no step and only say that the agent has ended.
+    """
+
+    def __init__(self, schema: Schema, n_step: int, gamma: float) -> None:
+        self._schema, self._n_step, self._gamma = schema, n_step, float(gamma)
+        self._waiting: dict[tuple[Hashable, Hashable], _Waiting] = {}
+
+    def advance(self, chunks: Sequence[EpisodeChunk]) -> Iterator[Transitions]:
+        """The transitions that `chunks` complete. An episode that is not among them is given up."""
+        for chunk in chunks:
+            for steps in chunk.agents:
+                yield from self._advance_agent(chunk, steps)
+        ongoing = {chunk.episode for chunk in chunks if not chunk.done}
+        terminated = {chunk.episode for chunk in chunks if chunk.terminated}
+        for key in [key for key in self._waiting if key[0] not in ongoing]:
+            run = self._waiting.pop(key)
+            yield self._first(run, len(run.rewards), key[0] in terminated)
+
+    def _advance_agent(self, chunk: EpisodeChunk, steps: AgentSteps) -> Iterator[Transitions]:
+        key, schema = (chunk.episode, steps.agent), self._schema
+        run = earlier = self._waiting.pop(key, None)
+        if steps.rows:
+            name = schema.observation
+            seen = map_leaves(_joined, steps.data[name], steps.end[name])
+            columns = seen, steps.data[schema.action], steps.data[schema.reward]
+            run = _Waiting(steps.group, steps.t_started + steps.rows, *columns)
+            if earlier is not None:
+                last = select(earlier.observations, slice(-1, None))
+                if continues(steps.t_started - earlier.next_t, last, seen, steps.spaces[0]):
+                    run = run.after(earlier)
+                else:
+                    yield self._first(earlier, len(earlier.rewards), False)
+        if run is None:
+            return
+        count = max(0, len(run.rewards) - (0 if steps.ending or chunk.done else self._n_step))
+        if count:
+            yield self._first(run, count, steps.terminated if steps.ending else chunk.terminated)
+        if count < len(run.rewards):
+            self._waiting[key] = run.without_first(count)
+
+    def _first(self, run: _Waiting, count: int, terminated: bool) -> Transitions:
+        """The first `count` transitions of `run`."""
+        starts = np.arange(count)
+        returns, horizons, after = kernels.n_step_returns(
+            chain(len(run.rewards)), run.rewards.copy(), starts, np.full(count, self._n_step),
+            self._gamma,
+        )  # fmt: skip
+        observations, actions = select((run.observations, run.actions), slice(count))
+        following, ended = select(run.observations, starts + horizons), (after < 0) & terminated
+        return Transitions(run.group, observations, actions, returns, following, horizons, ended)
+
+
+def _joined(earlier: Array, later: Array) -> Array:
+    return join([earlier, later])

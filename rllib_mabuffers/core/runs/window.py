@@ -1,0 +1,22 @@
+"""The shape of what is read around a drawn row."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+
+class Window(NamedTuple):
+    """A transition, or with a `length`, a sequence. It never reaches beyond its run."""
+
+    n_step: tuple[int, int] = (1, 1)
+    """The lowest and highest number of steps that a transition spans."""
+    gamma: float = 1.0
+    length: int = 0
+    """The most steps in a sequence, burn-in included."""
+    burn_in: int = 0
+    """A sequence needs more steps than this to be of use."""
+    lookback: int = 0
+    """How many earlier rows are read as well."""
+    synchronized: bool = False
+    """Env steps are drawn, and every group's windows start in those."""
+    reads: Callable[[str], bool] = lambda _: True
+    """Says which of the columns other than observation, action and reward are wanted."""

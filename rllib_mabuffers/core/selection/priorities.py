@@ -1,0 +1,81 @@
+"""Priorities and errors as users hand them over."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+_INT64, _FLOAT64 = np.dtype(np.int64), np.dtype(np.float64)
+
+
+class PriorityRule(NamedTuple):
+    """P(i) = p_i ** alpha / sum, where an update sets p = |error| + eps."""
+
+    alpha: float
+    eps: float
+
+
+def check_priorities(values: Any, name: str) -> Array:
+    """`values` as a new flat array, refused unless they are finite and not negative."""
+    try:
+        priorities = np.array(as_array(values), np.float64).ravel()
+    except (TypeError, ValueError):
+        raise ValueError(f"{name} must be numbers, got {values!r}") from None
+    if (bad := _first_unfit(priorities)) >= 0:
+        raise ValueError(f"{name} must be finite and not negative, got {priorities[bad]}")
+    return priorities
+
+
+def mean_priorities(number: int, groups: Iterable[tuple[Array | None, Array | None]]) -> Array:
+    """The mean priority of the rows of each of `number` items, or NaN where none has one.
+
+    `groups` has a pair for each group: its rows' priorities, and how many rows each item has.
+    """
+    sums, counts = np.zeros((2, number))
+    for priorities, lengths in groups:
+        if priorities is not None:
+            rows = np.ones(number, np.int64) if lengths is None else lengths
+            sums += np.bincount(np.arange(number).repeat(rows), priorities, number)
+            counts += rows
+    means: Array = np.divide(sums, counts, out=np.full(number, np.nan), where=counts > 0)
+    return means
+
+
+def flat_update(update: Any) -> tuple[Array, Array]:
+    """A pair (ids, errors) as new flat arrays of one length. An id may have a row of errors."""
+    try:
+        ids, errors = update
+    except (TypeError, ValueError):
+        raise ValueError("expected (batch_indexes, td_errors)") from None
+    try:
+        ids = ids if type(ids) is np.ndarray else as_array(ids)
+        errors = np.array(errors if type(errors) is np.ndarray else as_array(errors), _FLOAT64)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ValueError(f"expected arrays of batch_indexes and errors ({error})") from None
+    if ids.dtype != _INT64:
+        ids = _whole_numbers(ids)
+    if ids.ndim != 1 or ids.shape != errors.shape:
+        if errors.ndim > 1 and ids.shape == errors.shape[:1]:
+            ids = ids.repeat(errors[:1].size)
+        if ids.size != errors.size:
+            raise ValueError(f"got {errors.size} errors for {ids.size} batch_indexes")
+        errors = errors.ravel()
+    return ids.flatten(), errors
+
+
+def _whole_numbers(ids: Array) -> Array:
+    if ids.dtype.kind not in "iuf" or not np.all(ids % 1 == 0):
+        raise ValueError(f"batch_indexes must be whole numbers, got {ids.dtype}")
+    if ids.dtype.kind == "f" and np.any(abs(ids) >= 2.0 ** (np.finfo(ids.dtype).nmant + 1)):
+        raise ValueError(
+            f"batch_indexes this large have been rounded as {ids.dtype}; keep them as int64"
+        )
+    return ids.astype(np.int64)
+
+
+@kernel
+def _first_unfit(priorities: Array) -> int:
+    for i in range(len(priorities)):
+        if not 0.0 <= priorities[i] < np.inf:
+            return i
+    return -1

@@ -1,0 +1,237 @@
+"""Trajectories: rows linked into agents' runs, and env steps linked into episodes."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+RowPriorities = Callable[[Hashable, GroupRows], Array | None]
+"""Gives the priorities of a group's new rows, or None for the default."""
+
+
+class Counts(NamedTuple):
+    """Steps and episodes; for a group or an agent, its rows and runs."""
+
+    steps_added: int
+    episodes_added: int
+    steps_evicted: int
+    episodes_evicted: int
+    steps_sampled: int
+
+
+class Trajectories:
+    """A `table` whose items are env steps, and whose groups have rows that are linked into runs.
+
+    Each observation is stored once. What follows a row is found by its link when it is sampled.
+
+    Args:
+        capacity: The env steps that may be held.
+        factory: Its schema must name the observation, the action and the reward.
+        label: Names a group in messages.
+        rule: How draws are prioritized, if they are.
+        synchronized: Priorities belong to the env steps. Otherwise they belong to the rows.
+    """
+
+    def __init__(
+        self,
+        capacity: int,
+        factory: ColumnFactory,
+        label: Callable[[Hashable], str],
+        rule: PriorityRule | None,
+        synchronized: bool,
+    ) -> None:
+        self.table = Table(capacity, factory, label, rule, by_row=not synchronized)
+        self.factory = factory
+        self.spaces: dict[Hashable, tuple[Any, Any]] = {}
+        """The observation and action space of each group that has rows."""
+        self.steps_added = 0
+        """Unlike the table's count, this includes env steps that completed no row."""
+        self._label, self._synchronized = label, synchronized
+        self._runs: dict[Hashable, Runs] = {}
+        self._runs_added: Counter[Hashable] = Counter()
+        self._owners = Owners()
+        self._episodes = Episodes()
+
+    @property
+    def known_groups(self) -> Collection[Hashable]:
+        """The groups that have ever had rows, in order of arrival."""
+        return self._runs_added.keys()
+
+    def counts(self) -> Counts:
+        episodes, table = self._episodes, self.table
+        evicted = table.ids.start, episodes.added - len(episodes)
+        return Counts(self.steps_added, episodes.added, *evicted, table.sampled_steps)
+
+    def group_counts(self, group: Hashable) -> Counts:
+        rows, runs = self.table.positions(group), self._runs_added[group]
+        gone = runs - len(self._runs.get(group, ()))
+        return Counts(rows.stop, runs, rows.start, gone, self.table.sampled_rows[group])
+
+    def take_agent_counts(self) -> dict[Hashable, Counts]:
+        """What has happened since the last call, for each agent that has rows."""
+        counts = self._owners.take_counts()
+        return {agent: Counts(*own[:RUNS_HELD]) for agent, own in counts.items()}
+
+    def count_by_agent(self, sample: WindowSample) -> None:
+        """Count a sample's steps for `take_agent_counts`."""
+        by_owner = np.bincount(sample.owners, sample.lengths).astype(np.int64)
+        self._owners.counts[: len(by_owner), ROWS_SAMPLED] += by_owner
+
+    def agents(self, owners: Array) -> list[Hashable]:
+        """The agents that a sample's `owners` stand for. A later add may reuse those numbers."""
+        return [self._owners.agents[owner] for owner in owners.tolist()]
+
+    def group_stats(self, group: Hashable, debug: bool) -> dict[str, Any]:
+        """The table's figures for a group, with the ends of its runs counted in its size."""
+        stats = self.table.group_stats(group, debug)
+        stats["est_size_bytes"] += self._runs[group].ends.nbytes if group in self._runs else 0
+        return stats
+
+    def add(
+        self,
+        chunks: list[EpisodeChunk],
+        priorities: RowPriorities,
+        warn_of_unended: Callable[[list[Hashable]], None],
+    ) -> None:
+        """Store all of `chunks`, or nothing. A chunk that continues an earlier one is joined to it.
+
+        `warn_of_unended` is given the agents, if any, whose episode ended before they did.
+        """
+        first = self.table.selector.tail
+        plan = JoinPlan(
+            self._episodes, self._owners, self.table.ids, self._runs_of, self.factory.schema,
+            dense=self._synchronized,
+        )  # fmt: skip
+        try:
+            for chunk in chunks:
+                plan.add(chunk)
+            if plan.unended:
+                warn_of_unended(plan.unended)
+            number, by_group = plan.next_step - first, {}
+            for group, pending in plan.rows.items():
+                try:
+                    rows = pending.group_rows(first, number)
+                    by_group[group] = GroupRows(*rows[:3], priorities(group, rows))
+                except ValueError as error:
+                    raise located(self._label(group), error) from None
+            shared = None
+            if self._synchronized:
+                shared = mean_priorities(number, [(r.priorities, r.lengths) for r in by_group.values()])
+            staged = self.table.stage(Items(number, by_group, None, shared))
+            runs = {group: pending.stage(by_group[group]) for group, pending in plan.rows.items()}
+            self._owners.reserve(len(plan.new_owners))
+        except BaseException:
+            self.factory.abandon()
+            raise
+        self._commit(staged, runs, plan.new_owners)
+        self._episodes.commit(plan, staged.head)
+        self.steps_added += sum(chunk.steps for chunk in chunks)
+        for group, pending in plan.rows.items():
+            self.spaces[group] = pending.spaces
+        for run, ending in plan.endings:
+            self._runs[run.group].ends.array(ABOUT)[run.slot, ENDING] = ending
+        self._tidy(staged)
+
+    def sample(
+        self,
+        rng: np.random.Generator,
+        steps: int,
+        beta: float,
+        window: Window,
+        groups: Collection[Hashable] | None = None,
+    ) -> dict[Hashable, WindowSample]:
+        """Windows of `steps` steps in all, for each group, or each of `groups`, that has rows."""
+        table, samples = self.table, {}
+        chosen = {key: own for key, own in table.groups.items() if groups is None or key in groups}
+        for key, starts in draw_starts(table, chosen, self._synchronized, rng, steps, beta, window):
+            if len(starts.rows):
+                sample = read_windows(chosen[key].rows, self._runs[key], starts, window, rng)
+                if len(sample.ids):
+                    samples[key] = sample
+        table.count_sample(steps * bool(samples))
+        for key, sample in samples.items():
+            table.sampled_rows[key] += int(sample.lengths.sum())
+        return samples
+
+    def dump(self) -> Dump:
+        groups = [
+            {"key": key, "runs": runs.dump(), "spaces": list(map(spaces.encode, self.spaces[key]))}
+            for key, runs in self._runs.items()
+        ]
+        return {
+            "table": self.table.dump(),
+            "modules": groups,
+            "agents": list(self._owners.agents),
+            **self._episodes.dump(),
+            "steps_added": self.steps_added,
+            "runs_added": [list(entry) for entry in self._runs_added.items()],
+        }
+
+    def restore(self, dump: Dump) -> None:
+        """Fill these new trajectories from a dump."""
+        self.table.restore(dump["table"])
+        agents, nodes = list(dump["agents"]), {node["key"]: node for node in dump["modules"]}
+        for key, group in self.table.groups.items():
+            self._runs[key] = self._runs_of(key)
+            self._runs[key].restore(nodes[key]["runs"], group.rows, len(agents))
+            observations, actions = map(spaces.decode, nodes[key]["spaces"])
+            self.spaces[key] = observations, actions
+        owners = [runs.owners() for runs in self._runs.values()]
+        self._owners.restore(agents, np.concatenate([NO_SLOTS, *owners]))
+        self._episodes.restore(dump, self.table.selector.head)
+        # Format 1 has [group, owner, rows, runs] under "added".
+        for key, *_, opened in dump["runs_added" if "runs_added" in dump else "added"]:
+            self._runs_added[key] += int(opened)
+        self.steps_added = dump["steps_added"]
+        self._check_layout()
+
+    def _runs_of(self, group: Hashable) -> Runs:
+        return self._runs[group] if group in self._runs else Runs(self.factory, self._label(group))
+
+    def _commit(
+        self,
+        staged: StagedItems,
+        runs: Mapping[Hashable, StagedRuns],
+        new_owners: Mapping[Hashable, int],
+    ) -> None:
+        """Store and evict rows, and bring their runs up to date. `_tidy` comes last."""
+        leaving = {
+            key: self._runs[key].leaving(group.rows, group.spans.start(staged.head))
+            for key, group in staged.losing.items()
+        }
+        self.table.commit(staged)
+        if new_owners:
+            self._owners.admit(new_owners)
+        for key, own in runs.items():
+            self._runs[key] = own.runs
+            self._runs_added[key] += own.opened
+        owners: set[int] = set()
+        for key in {**runs, **leaving}:
+            rows, gone = self.table.groups[key].rows, leaving.get(key, NO_SLOTS)
+            owners.update(self._runs[key].commit(rows, runs.get(key), gone, self._owners.counts))
+        self._owners.forget_idle(owners)
+
+    def _tidy(self, staged: StagedItems) -> None:
+        """Give back the memory that evicted rows and runs took."""
+        self.table.tidy(staged)
+        for key in staged.losing | staged.groups:
+            if key not in self.table.groups:
+                self._runs.pop(key).ends.release()
+                del self.spaces[key]
+            elif (slots := self._runs[key].trim(self.table.groups[key].rows)) is not None:
+                self._episodes.renumber(key, slots, staged.head)
+
+    def _check_layout(self) -> None:
+        """Refuse restored trajectories whose parts do not go together."""
+        schema = self.factory.schema
+        for key, runs in self._runs.items():
+            stored = [*schema.carried, schema.action, schema.reward]
+            first = self.table.read_rows(key, NO_SLOTS, stored)
+            end, name = runs.ends.read(NO_SLOTS, schema.carried), schema.observation
+            if row_shape(first[name]) != row_shape(end[name]) or first[schema.reward].ndim != 1:
+                raise ValueError(f"{self._label(key)}: the columns do not match each other")
+        for episode, agent, run in self._episodes.held_runs(self.table.selector.head):
+            found = self._runs[run.group].describe(run.slot, self.table.groups[run.group].rows)
+            if found != (self._owners.numbers.get(agent), episode.number, run.t, run.last_step):
+                raise ValueError("a running episode does not match its rows")

@@ -1,0 +1,161 @@
+"""Reads the transition or the sequence around each drawn row. The cost is O(rows read)."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class WindowSample(NamedTuple):
+    """One group's sample, with an entry for each transition or sequence.
+
+    A grid has the axes (entry, step). Its steps are the window's lookback, then the sequence, and
+    then one that has only the observation and infos that follow. Steps that are not held are blank.
+    """
+
+    data: Data
+    """Each transition's first row, with its discounted return as the reward; or sequences' grids."""
+    following: Data
+    """The observation and infos after each transition."""
+    earlier: Data | None
+    """For transitions with a lookback, grids of the steps before."""
+    ids: Array
+    """What an update takes."""
+    weights: Array
+    draws: Array
+    """Which draw each entry is from. Synchronized groups share draws."""
+    lengths: Array
+    """The steps in each sequence, and 1 for each transition."""
+    horizons: Array
+    """The steps that each transition spans, and 1 for each sequence."""
+    links: Array
+    about: Array
+    endings: Array
+
+    @property
+    def terminated(self) -> Array:
+        """Whether the entry reaches a step in which its agent terminated."""
+        return self.endings & TERMINATED > 0
+
+    @property
+    def truncated(self) -> Array:
+        return self.endings & TRUNCATED > 0
+
+    @property
+    def t(self) -> Array:
+        """How many steps the agent had made in its episode before the entry."""
+        return self.links[:, STEP]
+
+    @property
+    def env_steps(self) -> Array:
+        return self.links[:, ITEM]
+
+    @property
+    def runs(self) -> Array:
+        """A number for each run, which is unique within its group."""
+        return self.links[:, RUN]
+
+    @property
+    def episodes(self) -> Array:
+        """Each episode's number in order of arrival."""
+        return self.about[:, EPISODE]
+
+    @property
+    def owners(self) -> Array:
+        """A small number for each agent. `Trajectories.agents` gives their ids."""
+        return self.about[:, OWNER]
+
+
+def read_windows(
+    rows: Rows, runs: Runs, starts: Starts, window: Window, rng: np.random.Generator
+) -> WindowSample:
+    """The windows at `starts`, less any sequence that would be all burn-in."""
+    if window.length:
+        return _sequences(rows, runs, starts, window)
+    positions, weights, draws, ids = starts
+    reward, (low, high) = rows.schema.reward, window.n_step
+    horizons = np.full(len(positions), low)
+    if high > low:
+        # Agents of one env step look equally far ahead.
+        horizons = rng.integers(low, high + 1, len(positions))[draws.searchsorted(draws)]
+    returns, horizons, after = kernels.n_step_returns(
+        rows.array(LINKS), rows.array(reward), positions, horizons, window.gamma
+    )
+    data = rows.read(positions, _names(rows, window))
+    links, data[reward] = data.pop(LINKS), returns
+    following, about, endings = _following(rows, runs, window, after, links[:, RUN])
+    earlier = _earlier(rows, window, positions) if window.lookback else None
+    ones = np.ones(len(ids), np.int64)
+    return WindowSample(
+        data, following, earlier, ids, weights, draws, ones, horizons, links, about, endings
+    )
+
+
+def _sequences(rows: Rows, runs: Runs, starts: Starts, window: Window) -> WindowSample:
+    grid, lengths = sequence_grid(rows, window, starts.rows)
+    grid, lengths, _, weights, draws, ids = (each[lengths > 0] for each in (grid, lengths, *starts))
+    entries = np.arange(len(grid))
+    ends = entries * grid.shape[1] + window.lookback + lengths
+    after = grid.ravel()[ends]
+    grid[entries, window.lookback + lengths] = -1
+    data = _read_grid(rows, window, grid)
+    links = data.pop(LINKS)[window.lookback :: grid.shape[1]]
+    following, about, endings = _following(rows, runs, window, after, links[:, RUN])
+    for name, values in following.items():
+        data[name] = _overlaid(data[name], ends, values)
+    data, ones = _in_grid(data, len(grid)), np.ones(len(ids), np.int64)
+    return WindowSample(data, {}, None, ids, weights, draws, lengths, ones, links, about, endings)
+
+
+def _names(rows: Rows, window: Window) -> list[str]:
+    """The stored columns that the window asks for, other than the reward."""
+    schema = rows.schema
+    always = schema.observation, schema.action, LINKS
+    return [n for n in rows.columns if n in always or (n != schema.reward and window.reads(n))]
+
+
+def _earlier(rows: Rows, window: Window, starts: Array) -> Data:
+    grid, _ = kernels.sequences(rows.array(LINKS), rows.head, starts, 1, 1, window.lookback)
+    data = _read_grid(rows, window, grid[:, : window.lookback])
+    del data[LINKS]
+    return _in_grid(data, len(starts))
+
+
+def _read_grid(rows: Rows, window: Window, grid: Array) -> Data:
+    """The rows at a grid's positions, flat, and blank ones where it has -1."""
+    places = np.flatnonzero(grid >= 0)
+    data = rows.read(grid.ravel()[places], [*_names(rows, window), rows.schema.reward])
+    return rows.schema.spread(data, places, grid.size)
+
+
+def _in_grid(data: Data, entries: int) -> Data:
+    def shaped(leaf: Array) -> Array:
+        return leaf.reshape(entries, len(leaf) // max(1, entries), *leaf.shape[1:])
+
+    grids: Data = map_leaves(shaped, data)
+    return grids
+
+
+def _following(
+    rows: Rows, runs: Runs, window: Window, after: Array, slots: Array
+) -> tuple[Data, Array, Array]:
+    """What the rows `after` observed, or where that is -1, what the runs in `slots` ended on.
+
+    The runs' `ABOUT` records and the endings that were reached are returned too.
+    """
+    observation, *others = rows.schema.carried
+    names = [observation, *filter(window.reads, others)]
+    data = rows.read(np.maximum(after, rows.head), names)
+    at_end = np.flatnonzero(after < 0)
+    if len(at_end):
+        data = _overlaid(data, at_end, runs.ends.read(slots[at_end], names))
+    about = runs.ends.array(ABOUT).take(slots, 0)
+    return data, about, about[:, ENDING] * (after < 0)
+
+
+def _overlaid(target: Any, places: Array, values: Any) -> Any:
+    def overlay(into: Array, leaf: Array) -> Array:
+        into = into.astype(np.result_type(into, leaf), copy=False)  # Either may have widened.
+        into[places] = leaf
+        return into
+
+    return map_leaves(overlay, target, values)

@@ -1,0 +1,174 @@
+"""What an episode buffer holds: trajectories with a group for each module."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+_WEIGHTS = OUTPUT + "weights"
+
+
+class EpisodeBackend(Backend):
+    """Its methods expect the caller to hold the guard or the lock."""
+
+    def __init__(self, kind: type, settings: Mapping[str, Any], seed: Any, prioritized: bool) -> None:
+        super().__init__(kind, settings, seed)
+        self.stored = StoredModules.parse(settings)
+        self.trajectories = self._new_trajectories(prioritized)
+        self.metrics = Metrics(self.trajectories)
+        self.latest = LatestSamples()
+        self.samples = 0
+        self._prioritized = prioritized
+        self._checked_spaces: set[Hashable] = set()
+        self._wanted: Collection[Hashable] | None = None
+
+    def add(self, chunks: list[EpisodeChunk], weight: Any) -> None:
+        def priorities(module: Hashable, rows: GroupRows) -> Array | None:
+            if weight is not None and (given := given_weight(weight, module)) is not None:
+                return np.full(rows.rows, given)
+            weights = rows.data.get(_WEIGHTS) if self._prioritized else None
+            usable = weights is not None and np.shape(weights) == (rows.rows,)
+            return weights_as_priorities(weights) if usable else None
+
+        trajectories = self.trajectories
+        if self.stored.store_others_as is not None:
+            self._check_spaces(chunks)
+        trajectories.add(self.stored.rehomed(chunks), priorities, self._warn_of_unended)
+        if not trajectories.known_groups:
+            self.stored.warn_if_none_came(trajectories.steps_added, trajectories.factory.warn)
+
+    @contextlib.contextmanager
+    def sampling_only(self, modules: Collection[Hashable]) -> Iterator[None]:
+        """Within the block, a sample that names no modules has only the rows of `modules`."""
+        self._wanted = modules
+        try:
+            yield
+        finally:
+            self._wanted = None
+
+    def sample(self, request: Request, num_learners: int) -> dict[Hashable, WindowSample]:
+        trajectories, window = self.trajectories, request.window
+        for module in request.modules or ():
+            self.check_known(module)
+        modules = self._wanted if request.modules is None else request.modules
+        beta = self.beta(request.beta)
+        samples = trajectories.sample(self.rng, request.count, beta, window, modules)
+        for sample in samples.values() if request.ids else ():
+            _add_identities(sample, trajectories.agents(sample.owners), window)
+        self.metrics.count(samples)
+        self.samples += 1
+        if self._prioritized:
+            self.latest.note(samples, window, num_learners, trajectories.spaces)
+        return samples
+
+    def update(self, updates: Mapping[Hashable, Any]) -> None:
+        """Set priorities from ``{module: (ids, errors)}``. An id of -1 marks padding."""
+        by_module = {}
+        for module, update in updates.items():
+            if not (isinstance(update, tuple | list) and len(update) == 2):
+                raise ValueError(f"{label(module)}: expected (batch_indexes, td_errors)")
+            by_module[self.meant_by(module)] = update
+        self.trajectories.table.update(by_module, lambda ids: ids != -1)
+
+    def update_latest(self, module: Hashable, errors: Any) -> None:
+        """Set priorities from the errors on a module's latest sample."""
+        meant, table = self.meant_by(module), self.trajectories.table
+        module = next(iter(self.latest.by_module), meant) if module is None else module
+        try:
+            errors = as_array(errors)
+            forgotten = module not in self.latest.by_module and module in table.known_groups
+            if forgotten and not table.positions(module):
+                # All of its rows have been evicted, so id 0 counts as dropped like the true ones.
+                update = np.zeros(len(np.atleast_1d(errors)), np.int64), errors
+            else:
+                update = self.latest.with_ids(module, errors)
+        except ValueError as error:
+            raise located(label(module), error) from None
+        self.update({module: update})
+
+    def meant_by(self, module: Hashable) -> Hashable:
+        """`module`, which may be left out where there is just one set of priorities."""
+        known = self.trajectories.known_groups
+        if module is None and (self.options["replay_mode"] == "synchronized" or len(known) < 2):
+            return next(iter(known), None)
+        self.check_known(module)
+        return module
+
+    def check_known(self, module: Hashable) -> None:
+        """Refuse a module that has never had rows, unless no module has."""
+        if (known := self.trajectories.known_groups) and module not in known:
+            raise ValueError(f"unknown {label(module)}; the known modules are {list(known)}")
+
+    def _new_trajectories(self, prioritized: bool) -> Trajectories:
+        given = self.options
+        rule = PriorityRule(given["alpha"], given["eps"]) if prioritized else None
+        factory = ColumnFactory(SCHEMA, given["frame_stack"], given["storage_dir"], self.guard)
+        synchronized = given["replay_mode"] == "synchronized"
+        return Trajectories(given["capacity"], factory, label, rule, synchronized)
+
+    def _check_spaces(self, chunks: list[EpisodeChunk]) -> None:
+        """Compare each module that is stored as another with that one, the first time it plays."""
+        home = self.stored.store_others_as
+        expected = self.trajectories.spaces.get(home)
+        for steps in (steps for chunk in chunks for steps in chunk.agents):
+            if self.stored.home_of(steps.group) == home and steps.group not in self._checked_spaces:
+                expected = expected or steps.spaces
+                self.stored.check_spaces(steps.group, steps.spaces, expected)
+                self._checked_spaces.add(steps.group)
+
+    def _warn_of_unended(self, agents: list[Hashable]) -> None:
+        self.trajectories.factory.warn(
+            "endings",
+            f"An episode ended without a last step for the agents {agents}. RLlib can drop "
+            "that step and its reward if the env gives an agent no final observation: return "
+            "one for every agent that ends, or set batch_mode='complete_episodes'.",
+        )
+
+    def _steps_added(self) -> int:
+        return self.trajectories.steps_added
+
+    def _dump_contents(self) -> Dump:
+        trajectories, table = self.trajectories, self.trajectories.table
+        dump = {
+            "episodes": trajectories.dump(),
+            "sampled": [self.samples, table.sampled_steps, dict(table.sampled_rows)],
+            "frames": trajectories.factory.dump(),
+        }
+        if self._prioritized:
+            dump |= {"latest": self.latest.dump(), "reports": table.dump_pending_errors()}
+        return dump
+
+    def _stage_contents(self, dump: Dump) -> Callable[[], None]:
+        if "episodes" not in dump:
+            raise ValueError(f"it is the state of a {dump['class']}, not of an episode buffer")
+        theirs, ours = dump["options"]["replay_mode"], self.options["replay_mode"]
+        if theirs != ours:
+            raise ValueError(f"it has replay_mode={theirs!r}, expected {ours!r}")
+        trajectories, latest = self._new_trajectories(self._prioritized), LatestSamples()
+        with trajectories.factory.restoring(dump["frames"]):
+            trajectories.restore(dump["episodes"])
+        table, (samples, steps, by_module) = trajectories.table, dump["sampled"]
+        samples, table.sampled_steps, table.sampled_rows = int(samples), int(steps), Counter(by_module)
+        if self._prioritized:
+            latest.restore(dump.get("latest", []))
+            table.restore_pending_errors(dump.get("reports", []))
+        metrics = Metrics(trajectories)
+
+        def commit() -> None:
+            self.trajectories, self.metrics = trajectories, metrics
+            self.latest, self.samples = latest, samples
+
+        return commit
+
+
+def _add_identities(sample: WindowSample, agents: list[Hashable], window: Window) -> None:
+    """Say whose steps these are, in extra model outputs."""
+    ids = {"agent_id": objects(agents), "t": sample.t, "eps_id": sample.episodes}
+    if not window.length:
+        sample.data.update({OUTPUT + name: values.copy() for name, values in ids.items()})
+    if grids := sample.data if window.length else sample.earlier:
+        width = grids["rewards"].shape[1]
+        grids |= {OUTPUT + name: values[:, None].repeat(width, 1) for name, values in ids.items()}
+        grids[OUTPUT + "t"] += np.arange(width) - window.lookback

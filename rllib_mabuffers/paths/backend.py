@@ -1,0 +1,52 @@
+"""What a path buffer holds: one table of transitions."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+_GROUP = "transitions"
+
+
+class PathBackend(Backend):
+    """`widths` has the columns that are stored, and the numbers in a row of each, if fixed."""
+
+    def __init__(
+        self, kind: type, settings: Mapping[str, Any], seed: Any, widths: dict[str, int | None]
+    ) -> None:
+        super().__init__(kind, settings, seed)
+        self.widths = widths
+        self._table = self._new_table()
+
+    def __len__(self) -> int:
+        with self.guard.lock:
+            return len(self._table)
+
+    def add(self, data: Data, count: int) -> None:
+        with self.guard:
+            self._table.add_rows(_GROUP, data, count)
+
+    def sample(self, count: int) -> Data:
+        with self.guard.lock:
+            if (sample := self._table.sample_steps(_GROUP, self.rng, count, 0.0)) is None:
+                raise ValueError("the buffer is empty: add steps before calling random_batch")
+            return sample[0]
+
+    def _new_table(self) -> Table:
+        capacity = self.options["max_replay_buffer_size"]
+        return Table(capacity, ColumnFactory(Schema()), str, row_per_step=True)
+
+    def _dump_contents(self) -> Dump:
+        return {"table": self._table.dump()}
+
+    def _stage_contents(self, dump: Dump) -> Callable[[], None]:
+        if dump["class"] != self.class_name:
+            raise ValueError(f"it is from {dump['class']}, expected {self.class_name}")
+        table, widths = self._new_table(), self.widths
+        table.restore(dump["table"])
+        if table.held_groups or len(table):
+            shapes = row_shape(table.layout()[_GROUP])
+            if shapes.keys() != widths.keys():
+                raise ValueError(f"it has the columns {list(shapes)}, expected {list(widths)}")
+            for key, width in widths.items():
+                if width is not None and shapes[key] != [width]:
+                    raise ValueError(f"{key!r} has rows of shape {shapes[key]}, expected [{width}]")
+        return lambda: setattr(self, "_table", table)
