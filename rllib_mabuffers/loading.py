@@ -3,6 +3,8 @@
 import importlib
 from typing import Any
 
+from .core import Buffer, from_dump, snapshots
+
 
 def load(path: snapshots.Path, *, allow_pickle: bool = False, **options: Any) -> Any:
     """The buffer that `buffer.save(path)` wrote.

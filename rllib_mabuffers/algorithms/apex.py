@@ -13,6 +13,7 @@ from ray.rllib.algorithms.dqn import DQN
 from ray.rllib.utils import metrics as keys
 from ray.util import placement_group, remove_placement_group
 
+from ..compat.algorithms import is_recurrent
 from ..compat.learners import (
     ask_learner,
     batch_arguments,
@@ -22,17 +23,16 @@ from ..compat.learners import (
 )
 from ..compat.metrics import aggregate_runners
 from ..compat.modules import StoredModules
+from ..core import backend_of
 from ..shards.placement import this_node
 from ..shards.replay import ShardedReplay
-from .apex_config import NO_CONNECTORS, ApexDQNConfig
 from .apex_flow import Feeders, Pace, Prefetcher
 from .apex_networks import learner_clock
+from .apex_settings import NO_CONNECTORS, ApexSettings, replay_flag, shard_config
 from .checkpoints import ReplayInCheckpoints
 from .league import League
 from .reporting import report_replay
 from .settings import ReplayChanges
-
-__all__ = ["ApexDQN", "ApexDQNConfig"]
 
 logger = logging.getLogger(__name__)
 
@@ -42,6 +42,20 @@ _PROBE_S = 2.0  # Between looks at whether lost runners are back.
 _STARVED_S = 30.0  # Between warnings that no runner delivers.
 _SAMPLED = (keys.ENV_RUNNER_RESULTS, keys.NUM_ENV_STEPS_SAMPLED_LIFETIME)
 _TRAINED = (keys.LEARNER_RESULTS, keys.ALL_MODULES, keys.NUM_ENV_STEPS_TRAINED_LIFETIME)
+
+
+class ApexDQNConfig(ApexSettings):
+    """DQN's settings, with those of Ray 2.8's Ape-X. docs/apex.md lists them.
+
+    Example:
+        >>> config = ApexDQNConfig().environment("CartPole-v1").env_runners(num_env_runners=8)
+        >>> config = config.training(optimizer={"num_replay_buffer_shards": 2})
+        >>> config.num_shards, config.replay_buffer_config["capacity"]
+        (2, 2000000)
+    """
+
+    def __init__(self, algo_class: Any = None) -> None:
+        super().__init__(algo_class or ApexDQN)
 
 
 class ApexDQN(ReplayInCheckpoints, League, DQN):
@@ -64,7 +78,7 @@ class ApexDQN(ReplayInCheckpoints, League, DQN):
         self._check_resources()
         try:
             super().setup(config)
-            if self._module_is_stateful:
+            if is_recurrent(self):
                 raise ValueError("Ape-X replays single transitions, so modules cannot be recurrent")
             if not ask_learner(self.learner_group, can_skip_connector):
                 raise ValueError(NO_CONNECTORS)
@@ -145,7 +159,7 @@ class ApexDQN(ReplayInCheckpoints, League, DQN):
         spec = super().remove_module(module_id, **kwargs)
         if kwargs.get("remove_from_learners", True):
             self._prefetcher.drain()
-            self.local_replay_buffer._discard(module_id)
+            backend_of(self.local_replay_buffer).discard(module_id)
         return spec
 
     def save_to_path(self, *args: Any, **kwargs: Any) -> str:
@@ -169,12 +183,12 @@ class ApexDQN(ReplayInCheckpoints, League, DQN):
         if self.local_replay_buffer is not None:
             self.local_replay_buffer.close()
 
-    def _create_local_replay_buffer_if_necessary(self, config: Any) -> ShardedReplay:
+    def _build_replay(self, config: Any) -> ShardedReplay:
         self._replay_changes = ReplayChanges(config.replay_buffer_config)
-        colocated = config._replay_flag("replay_buffer_shards_colocated_with_driver")
+        colocated = replay_flag(config, "replay_buffer_shards_colocated_with_driver")
         placement = {"scheduling_strategy": this_node()} if colocated else {}
         # Without min_sample_size, a mix-in buffer gives short batches.
-        options = {"min_sample_size": config.total_train_batch_size, **config._shard_options()}
+        options = {"min_sample_size": config.total_train_batch_size, **shard_config(config)}
         return ShardedReplay(options, config.num_shards, actor_options=placement)
 
     def _new_pace(self, sampled: int) -> Pace:
@@ -198,10 +212,11 @@ class ApexDQN(ReplayInCheckpoints, League, DQN):
             self._pace.start, self._pace.trained = self._pace.sampled + 1, 0
             return
         self._pace.trained += batch.count
+        if not (data := batch_arguments(self.learner_group, batch)):
+            return
         sampled, trained = (int(self.metrics.peek(key, default=0)) for key in (_SAMPLED, _TRAINED))
         with self.metrics.log_time((keys.TIMERS, keys.LEARNER_UPDATE_TIMER)):
             clock = learner_clock(sampled, trained + batch.count)
-            data = batch_arguments(self.learner_group, batch)
             results = self.learner_group.update(timesteps=clock, **data)
         self._prefetcher.report(ids, take_td_errors(results))
         self.metrics.aggregate(results, key=keys.LEARNER_RESULTS)

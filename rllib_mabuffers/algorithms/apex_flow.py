@@ -12,7 +12,7 @@ from ray.rllib.policy.sample_batch import MultiAgentBatch
 
 from ..compat.metrics import detached
 from ..compat.runners import ready_answers, send_request
-from ..core.common.nests import Array
+from ..core import Array, backend_of
 from ..shards.replay import ShardedReplay
 from .apex_runner import Report
 
@@ -123,7 +123,7 @@ class Prefetcher:
 
     def next_batch(self) -> tuple[MultiAgentBatch, dict[Hashable, Array]]:
         """A batch for the learner, and its ids. It has no policies while the shards are empty."""
-        request = self._replay._sample_for, self._modules, self._batch_size
+        request = backend_of(self._replay).sample, self._batch_size, None, lambda _: self._modules
         while len(self._batches) <= _PREFETCHED:
             self._batches.append(self._thread.submit(*request))
         batches, ids = self._batches.popleft().result().policy_batches, {}

@@ -1,12 +1,10 @@
 """Ape-X's env runners, which explore at their own rates and feed the shards themselves."""
 
 import contextlib
-from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.core.rl_module.apis import QNetAPI
-from ray.rllib.env.env_runner import EnvRunner
 from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from ray.rllib.policy.sample_batch import MultiAgentBatch
@@ -16,12 +14,12 @@ from ray.rllib.utils.schedules.scheduler import Scheduler
 
 from ..compat.metrics import successor
 from ..compat.modules import StoredModules
+from ..compat.runners import SelectivelyReporting, device_of, force_weights
 from ..compat.sample_batches import make_batch
 from ..compat.task_events import UnrecordedCalls, unrecorded
-from ..core.common.nests import Data, concatenate
 from ..shards.replay import ShardedReplay
 from .apex_networks import td_errors
-from .apex_transitions import Transitions
+from .apex_transitions import ApexTransitions
 
 _TIMED_EACH_STEP = {
     keys.ENV_STEP_TIMER,
@@ -55,7 +53,7 @@ class _RunnerMetrics(MetricsLogger):
         return super().log_time(key, **kwargs)
 
 
-class ApexRunner(UnrecordedCalls, EnvRunner):
+class ApexRunner(UnrecordedCalls, SelectivelyReporting):
     """What Ape-X adds to either of RLlib's runners. Evaluation runners are left as they are."""
 
     metrics: Any
@@ -75,9 +73,11 @@ class ApexRunner(UnrecordedCalls, EnvRunner):
         if explores:
             self.metrics = successor(self.metrics, _RunnerMetrics)
         self._replay: ShardedReplay | None = None
-        self._transitions = Transitions(int(config.n_step), config.gamma, config.clip_rewards)
+        stored = StoredModules.parse(config.replay_buffer_config)
+        self._transitions = ApexTransitions(
+            int(config.n_step), config.gamma, config.clip_rewards, stored
+        )
         self._prioritizes = config.prioritizes_on_runners
-        self._stored = StoredModules.parse(config.replay_buffer_config)
 
     @unrecorded
     def feed(self, replay: ShardedReplay | None = None, weights: Any = None) -> Report:
@@ -87,8 +87,7 @@ class ApexRunner(UnrecordedCalls, EnvRunner):
         if self._replay is None:
             return Report()
         if weights is not None:
-            self._weights_seq_no = 0  # RLlib would ignore those of a restored, older checkpoint.
-            self.set_state(weights)
+            force_weights(self, weights)  # They may be those of a restored, older checkpoint.
         modules = dict(
             self.module.items()
             if self.config.is_multi_agent
@@ -98,10 +97,10 @@ class ApexRunner(UnrecordedCalls, EnvRunner):
             if hasattr(module, "epsilon_schedule"):  # One that was added brings its own.
                 module.epsilon_schedule = self._epsilon
         chunks, batches = self.sample(), {}
-        for module_id, rows in self._by_stored_module(self._transitions.of(chunks)).items():
+        for module_id, rows in self._transitions.of(chunks).items():
             if isinstance(module := modules.get(module_id), QNetAPI):  # Not scripted, nor removed.
                 if self._prioritizes:
-                    rows["weights"] = td_errors(module, rows, self.config.gamma, self._device)
+                    rows["weights"] = td_errors(module, rows, self.config.gamma, device_of(self))
                 batches[module_id] = make_batch(rows, len(rows["rewards"]))
         env_steps = sum(chunk.env_steps() for chunk in chunks)
         try:
@@ -111,19 +110,6 @@ class ApexRunner(UnrecordedCalls, EnvRunner):
         if self.config.count_steps_by == "agent_steps":
             return Report(sum(chunk.agent_steps() for chunk in chunks), self.get_metrics())
         return Report(env_steps, self.get_metrics())
-
-    def _by_stored_module(self, transitions: dict[Hashable, Data]) -> dict[Hashable, Data]:
-        if self._stored.modules_to_store is None:
-            return transitions
-        pieces: dict[Hashable, list[tuple[Data, int]]] = {}
-        for module_id, rows in transitions.items():
-            if (home := self._stored.home_of(module_id)) is not None:
-                pieces.setdefault(home, []).append((rows, len(rows["rewards"])))
-        return {home: concatenate(own) for home, own in pieces.items()}
-
-    def _log_episode_metrics(self, *args: Any, **kwargs: Any) -> None:
-        if self._reports_returns:
-            super()._log_episode_metrics(*args, **kwargs)
 
 
 class ApexSingleAgentRunner(ApexRunner, SingleAgentEnvRunner):

@@ -4,8 +4,9 @@ from typing import Any, Self
 
 from ..batches.prioritized import MultiAgentPrioritizedReplayBuffer
 from ..batches.uniform import MultiAgentReplayBuffer
+from ..compat.algorithms import is_frozen
 from ..compat.buffer_types import buffer_class
-from ..core.common import options
+from ..core import backend_of, options
 from ..episodes.prioritized import MultiAgentPrioritizedEpisodeReplayBuffer
 from .settings import CheckedConfig
 
@@ -80,13 +81,13 @@ class ReplayConfig(CheckedConfig):
         if not issubclass(kind, MultiAgentReplayBuffer):
             super().validate()
             return
-        settings = kind(**buffer)._options
+        settings = backend_of(kind(**buffer)).settings
         if settings.priority_rule is not None and settings.storage_unit == "sequences":
             raise ValueError(
                 "RLlib's old API stack cannot update the priorities of padded sequences. Use "
                 "storage_unit='timesteps', or MultiAgentReplayBuffer"
             )
-        if settings.lockstep and not self._is_frozen:
+        if settings.lockstep and not is_frozen(self):
             # Policies have different numbers of rows, and RLlib's other optimizer would cut
             # them to the batch size and misalign their errors.
             self.simple_optimizer = True

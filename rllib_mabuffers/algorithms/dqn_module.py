@@ -6,10 +6,9 @@ import numpy as np
 import torch
 from ray.rllib.algorithms.dqn.dqn_catalog import DQNCatalog
 from ray.rllib.algorithms.dqn.dqn_learner import ATOMS, QF_PREDS, QF_PROBS
-from ray.rllib.algorithms.dqn.torch.default_dqn_torch_rl_module import DefaultDQNTorchRLModule
 from ray.rllib.core.columns import Columns
 
-from ..compat.dqn import with_joinable_observations
+from ..compat.dqn import DQNModuleHooks
 from .observations import MASK, NetworkInput, has_mask
 
 Batch = dict[str, Any]
@@ -25,7 +24,7 @@ class MaskedCatalog(DQNCatalog):
         super().__init__(self.network_input.space, action_space, config)
 
 
-class DQNModule(DefaultDQNTorchRLModule):
+class DQNModule(DQNModuleHooks):
     """Gives masked actions the value -inf, so that they are neither taken nor bootstrapped from.
 
     Where every action is masked, all have the value 0. Without a mask in its observations, or
@@ -49,9 +48,6 @@ class DQNModule(DefaultDQNTorchRLModule):
             outputs[QF_PROBS] = torch.where(stuck, _certain_zero(outputs[ATOMS]), outputs[QF_PROBS])
         return outputs
 
-    def _forward_train(self, batch: Batch) -> Batch:
-        return dict(super()._forward_train(with_joinable_observations(batch)))
-
     def _forward_exploration(self, batch: Batch, t: int = 0) -> Batch:
         # RLlib takes any action whose value is 0 for a masked one.
         outputs: Batch = (self._explore if self._masked else super()._forward_exploration)(batch, t)
@@ -72,9 +68,9 @@ class DQNModule(DefaultDQNTorchRLModule):
         states = {name: outputs[name] for name in outputs.keys() & {Columns.STATE_OUT}}
         return {Columns.ACTIONS: actions.reshape(outputs[QF_PREDS].shape[:-1]), **states}
 
-    def _qf_forward_helper(self, batch: Batch, encoder: Any, head: Any) -> Batch:
+    def _q_values(self, batch: Batch, encoder: Any, head: Any) -> Batch:
         if not self._masked:
-            return dict(super()._qf_forward_helper(batch, encoder, head))
+            return super()._q_values(batch, encoder, head)
         allowed = batch[Columns.OBS][MASK].bool()
         stuck = ~allowed.any(-1, keepdim=True)
         masked = ~(allowed | stuck)
@@ -83,7 +79,7 @@ class DQNModule(DefaultDQNTorchRLModule):
             advantages = head["af"]
             head = head | {"af": lambda latent: advantages(latent).masked_fill(masked, -torch.inf)}
         seen = {**batch, Columns.OBS: self.catalog.network_input(batch[Columns.OBS])}
-        outputs: Batch = super()._qf_forward_helper(seen, encoder, head)
+        outputs = super()._q_values(seen, encoder, head)
         outputs[QF_PREDS] = outputs[QF_PREDS].masked_fill(masked, -torch.inf).masked_fill(stuck, 0)
         return outputs
 

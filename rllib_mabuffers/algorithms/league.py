@@ -13,9 +13,11 @@ from ray.rllib.core import COMPONENT_LEARNER, COMPONENT_LEARNER_GROUP, COMPONENT
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.utils.metrics import WEIGHTS_SEQ_NO
 
+from ..compat.algorithms import replace_mapping, wants_component
 from ..compat.learners import ask_learner, trained_modules
 from ..compat.metrics import forget_module
 from ..compat.modules import StoredModules
+from ..compat.runners import force_weights
 from .checkpoints import locate
 
 _COMPONENT, _FILE = "league", "league.pkl"
@@ -92,7 +94,7 @@ class League(Algorithm):
         state: dict[str, Any] = super().get_state(
             components, not_components=not_components, **kwargs
         )
-        wanted = self._check_component(_COMPONENT, components, not_components)
+        wanted = wants_component(self, _COMPONENT, components, not_components)
         if wanted and self.config.is_multi_agent and not self._writing_record:
             state[_COMPONENT] = self._record()
         return state
@@ -159,15 +161,9 @@ class League(Algorithm):
     def _modules_changed(self) -> None:
         """Give the runners the learners' weights.
 
-        RLlib's runners refuse weights unless there have been more updates than for those they
-        hold. So they would play with a new module's random weights, or ignore a checkpoint's.
+        Otherwise they would play with a new module's random weights, or ignore a checkpoint's.
         """
-        weights = self._learner_weights()
-
-        def take(runner: Any) -> None:
-            runner._weights_seq_no = 0
-            runner.set_state(weights)
-
+        take = functools.partial(force_weights, weights=self._learner_weights())
         for group in filter(None, (self.env_runner_group, self.eval_env_runner_group)):
             group.foreach_env_runner(take)
 
@@ -188,8 +184,7 @@ class League(Algorithm):
             setattr(changes, name, getattr(changes, name) | getattr(saved, name))
         if not self._warn_of_missing(modules) and saved.mapping is not None:
             changes.mapping, changes.evaluation_mapping = saved.mapping, saved.evaluation_mapping
-            self.config._is_frozen = False
-            self.config.multi_agent(policy_mapping_fn=saved.mapping).freeze()
+            replace_mapping(self.config, saved.mapping)
             for group in filter(None, (self.env_runner_group, self.eval_env_runner_group)):
                 self._send_mapping(group)
         newer = [module_id for module_id in changes.added if module_id not in modules]

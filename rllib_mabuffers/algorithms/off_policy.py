@@ -4,22 +4,23 @@ import functools
 from typing import Any
 
 from ray.rllib.algorithms.dqn.dqn import calculate_rr_weights
-from ray.rllib.execution.rollout_ops import synchronous_parallel_sample
 from ray.rllib.policy.sample_batch import DEFAULT_POLICY_ID
 from ray.rllib.utils import metrics as names
 from ray.rllib.utils.from_config import from_config
 
 from ..batches.uniform import MultiAgentReplayBuffer
+from ..compat.algorithms import is_recurrent, sample_runners
 from ..compat.buffer_types import buffer_class
 from ..compat.learners import (
     ask_learner,
     batch_arguments,
     can_skip_connector,
+    episode_arguments,
     take_td_errors,
     trained_policies,
 )
 from ..compat.metrics import keep_only
-from ..core.common.options import flag
+from ..core import backend_of, options, subclasses
 from ..episodes.prioritized import MultiAgentPrioritizedEpisodeReplayBuffer
 from ..episodes.uniform import MultiAgentEpisodeReplayBuffer
 from .checkpoints import ReplayInCheckpoints
@@ -33,19 +34,21 @@ _BETA = ("beta", "prioritized_replay_beta")
 class OffPolicy(ReplayInCheckpoints, League):
     """Goes before RLlib's algorithm among the bases."""
 
-    def _create_local_replay_buffer_if_necessary(self, config: Any) -> Any:
-        options = dict(config["replay_buffer_config"])
-        self._replay_changes = ReplayChanges(options)
-        if flag("no_local_replay_buffer", options.get("no_local_replay_buffer") or False):
+    def _build_replay(self, config: Any) -> Any:
+        given = dict(config["replay_buffer_config"])
+        self._replay_changes = ReplayChanges(given)
+        if options.flag("no_local_replay_buffer", given.get("no_local_replay_buffer") or False):
             return None
-        kind = buffer_class(options.pop("type"))
+        kind = buffer_class(given.pop("type"))
+        if issubclass(kind, MultiAgentEpisodeReplayBuffer) and given.get("num_learners") is None:
+            given["num_learners"] = max(1, config.num_learners or 1)
         if not issubclass(kind, MultiAgentReplayBuffer):
             window = "metrics_num_episodes_for_smoothing"
-            options.setdefault(window, config[window])
-        elif options.get("min_sample_size") is None:
+            given.setdefault(window, config[window])
+        elif given.get("min_sample_size") is None:
             # RLlib asks for `total_train_batch_size` rows and learns on `train_batch_size`.
-            options["min_sample_size"] = max(config.train_batch_size, config.total_train_batch_size)
-        return from_config(kind, options)
+            given["min_sample_size"] = max(config.train_batch_size, config.total_train_batch_size)
+        return from_config(kind, given)
 
     def step(self) -> dict[str, Any]:
         followed = _BETA if self.config.enable_env_runner_and_connector_v2 else ()
@@ -57,8 +60,7 @@ class OffPolicy(ReplayInCheckpoints, League):
             report_replay(results, buffer.stats(debug=True))
         return results
 
-    def _run_one_training_iteration(self) -> Any:
-        results, context = super()._run_one_training_iteration()
+    def _finish_iteration(self, results: dict[str, Any]) -> None:
         if isinstance(self.local_replay_buffer, MultiAgentEpisodeReplayBuffer):
             # Once an iteration is enough: they cost more than a sample does.
             key, figures = names.REPLAY_BUFFER_RESULTS, self.local_replay_buffer.get_metrics()
@@ -66,17 +68,16 @@ class OffPolicy(ReplayInCheckpoints, League):
             named = {name for own in figures.values() if isinstance(own, dict) for name in own}
             keep_only(self.metrics.stats[key], named)
             results[key] = self.metrics.peek(key)
-        return results, context
 
     def remove_policy(self, policy_id: Any = DEFAULT_POLICY_ID, **kwargs: Any) -> None:
         super().remove_policy(policy_id, **kwargs)
         if isinstance(self.local_replay_buffer, MultiAgentReplayBuffer):
-            self.local_replay_buffer._discard(policy_id)
+            backend_of(self.local_replay_buffer).discard(policy_id)
 
     def training_step(self) -> Any:
         buffer = self.local_replay_buffer
         if isinstance(buffer, MultiAgentReplayBuffer):
-            with buffer._drawing_for(trained_policies(self.env_runner)):
+            with backend_of(buffer).sampling_only(trained_policies(self.env_runner)):
                 return super().training_step()
         if not isinstance(buffer, MultiAgentEpisodeReplayBuffer):
             return super().training_step()
@@ -109,53 +110,61 @@ class OffPolicy(ReplayInCheckpoints, League):
 
     @functools.cached_property
     def _takes_columns(self) -> bool:
-        return not self._module_is_stateful and ask_learner(self.learner_group, can_skip_connector)
+        """Whether the learner can be given `sample_batch`'s columns in place of `sample`'s episodes."""
+        if is_recurrent(self) or subclasses.overrides(type(self.local_replay_buffer), "sample"):
+            return False
+        return ask_learner(self.learner_group, can_skip_connector)
 
     def _timed(self, timer: str) -> Any:
         return self.metrics.log_time((names.TIMERS, timer))
 
     def _collect(self) -> None:
         with self._timed(names.ENV_RUNNER_SAMPLING_TIMER):
-            episodes, results = synchronous_parallel_sample(
-                worker_set=self.env_runner_group,
-                sample_timeout_s=self.config.sample_timeout_s,
-                _uses_new_env_runners=True,
-                _return_metrics=True,
-            )
+            episodes, results = sample_runners(self)
         self.metrics.aggregate(results, key=names.ENV_RUNNER_RESULTS)
         with self._timed(names.REPLAY_BUFFER_ADD_DATA_TIMER):
             self.local_replay_buffer.add(episodes)
 
     def _learn(self, modules: list[Any], sampled: dict[str, Any]) -> None:
         """One update of `modules` from replay."""
-        config, buffer = self.config, self.local_replay_buffer
-        request = {"n_step": config.n_step, "gamma": config.gamma, "batch_length_T": 0}
-        request["modules_to_sample"] = modules
-        # As in RLlib, a callback may anneal beta by changing the config.
-        betas = map(config.replay_buffer_config.get, _BETA)
-        request["beta"] = next((beta for beta in betas if beta is not None), None)
-        if self._module_is_stateful:
-            request["batch_length_T"] = config.model_config.get("max_seq_len", 0)
-            request |= {"lookback": 1, "min_batch_length_T": getattr(config, "burn_in_len", 0)}
-        with self._timed(names.REPLAY_BUFFER_SAMPLE_TIMER):
-            if not self._takes_columns:
-                ids, data = (
-                    None,
-                    {"episodes": buffer.sample(config.total_train_batch_size, **request)},
-                )
-            else:
-                batch = buffer.sample_batch(config.total_train_batch_size, **request)
+        buffer = self.local_replay_buffer
+        with (
+            self._timed(names.REPLAY_BUFFER_SAMPLE_TIMER),
+            backend_of(buffer).sampling_only(modules),
+        ):
+            if self._takes_columns:
+                batch = buffer.sample_batch(**self._sample_arguments())
                 batch.count = batch.agent_steps()  # As the learner counts episodes.
-                ids = {m: rows.pop("batch_indexes") for m, rows in batch.policy_batches.items()}
+                for rows in batch.policy_batches.values():
+                    del rows["batch_indexes"]
                 data = batch_arguments(self.learner_group, batch)
+            else:
+                data = episode_arguments(
+                    self.learner_group, buffer.sample(**self._sample_arguments())
+                )
+        if not data:
+            return
         with self._timed(names.LEARNER_UPDATE_TIMER):
             results = self.learner_group.update(timesteps=sampled, **data)
             errors = take_td_errors(results)
             self.metrics.aggregate(results, key=names.LEARNER_RESULTS)
         if isinstance(buffer, MultiAgentPrioritizedEpisodeReplayBuffer):
             with self._timed(names.REPLAY_BUFFER_UPDATE_PRIOS_TIMER):
-                if ids is None:
-                    for module, values in errors.items():
-                        buffer.update_priorities(values, module)
-                else:
-                    buffer.update_priorities({m: (ids[m], values) for m, values in errors.items()})
+                for module, values in errors.items():
+                    buffer.update_priorities(values, module)
+
+    def _sample_arguments(self) -> dict[str, Any]:
+        """The keywords that RLlib passes, which a subclass's `sample` may have spelled out."""
+        config, recurrent = self.config, is_recurrent(self)
+        # As in RLlib, a callback may anneal beta by changing the config.
+        betas = map(config.replay_buffer_config.get, _BETA)
+        return {
+            "num_items": config.total_train_batch_size,
+            "n_step": config.n_step,
+            "batch_length_T": config.model_config.get("max_seq_len", 0) if recurrent else 0,
+            "lookback": int(recurrent),
+            "min_batch_length_T": getattr(config, "burn_in_len", 0) if recurrent else 0,
+            "gamma": config.gamma,
+            "beta": next((beta for beta in betas if beta is not None), None),
+            "sample_episodes": True,
+        }

@@ -9,8 +9,8 @@ import numpy as np
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 
 from ..compat import unread_settings
-from ..core.common import options
-from .values import restore_types
+from ..compat.config_values import restore_types
+from ..core import options, subclasses
 
 _SET_BY_RLLIB = ("class", "simple_optimizer", "worker_index")
 
@@ -59,8 +59,7 @@ class CheckedConfig(AlgorithmConfig):
 
     def _is_changed(self, name: str) -> bool:
         """Whether a setting differs from this package's default, which a subclass may change."""
-        ours = next(c for c in type(self).__mro__ if c.__module__.startswith(f"{__package__}."))
-        default = vars(_new(ours)).get(name)
+        default = vars(_new(subclasses.own_class(type(self)))).get(name)
         return bool(_plain(vars(self).get(name, default)) != _plain(default))
 
     def _warn_of_ignored(self, name: str, advice: str) -> None:

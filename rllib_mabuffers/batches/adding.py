@@ -6,6 +6,16 @@ from typing import Any
 
 import numpy as np
 
+from ..compat.columns import SCHEMA
+from ..compat.replay_options import given_weight
+from ..core import Data, Items, Table, nests, refusals
+from .backend import BatchBackend
+from .cutting import as_items, cut, episode_pieces
+from .lockstep import cut_lockstep
+from .policy_rows import BEGINS, PolicyRows, as_multi_agent, label, read_policy_rows, row_weights
+from .policy_store import PolicyStore
+from .settings import ALL_POLICIES, Settings
+
 _SHORT_ADDS = 10  # How many in a row bring a warning.
 
 
@@ -51,7 +61,7 @@ def weighted(settings: Settings, key: Hashable, items: Items, weight: Any) -> It
     try:
         priority = given_weight(weight, key)
     except ValueError as error:
-        raise located(label(key), error) from None
+        raise refusals.located(label(key), error) from None
     return items if priority is None else items._replace(priorities=np.full(items.number, priority))
 
 
@@ -67,7 +77,7 @@ def _add_single_steps(backend: BatchBackend, by_policy: dict[Hashable, PolicyRow
         try:
             priorities = row_weights(rows)
         except ValueError as error:
-            raise located(label(policy_id), error) from None
+            raise refusals.located(label(policy_id), error) from None
         _drop_sample_columns(data)
     store.table.add_rows(policy_id, data, rows.rows, priorities)
     return True
@@ -100,7 +110,7 @@ def _add_independent(
             else:
                 items = cut(policy_id, rows, settings, factory.warn)
         except ValueError as error:
-            raise located(label(policy_id), error) from None
+            raise refusals.located(label(policy_id), error) from None
         staged = store.table.stage(weighted(settings, policy_id, items, weight))
         plans.append((store, progress, staged))
     if settings.replay_sequence_length > 1:
@@ -112,14 +122,16 @@ def _add_independent(
         backend.stores[store.key] = store
 
 
-def _whole_episodes(backend: BatchBackend, store: PolicyStore, rows: PolicyRows) -> tuple[Any, Items]:
+def _whole_episodes(
+    backend: BatchBackend, store: PolicyStore, rows: PolicyRows
+) -> tuple[Any, Items]:
     """What `rows` do to the episodes under way, and the episodes that they finish."""
     if backend.settings.priority_rule is not None:
         row_weights(rows)  # Refuse bad weights now, not when the episode ends.
     progress = store.unfinished.stage(episode_pieces(rows), backend.factory.warn)
     lengths = np.array([length for _, length in progress.finished], np.int64)
     # With no episode finished, the table still checks the columns.
-    data = SCHEMA.concatenate([*progress.finished, (select(rows.data, slice(0)), 0)])
+    data = SCHEMA.concatenate([*progress.finished, (nests.select(rows.data, slice(0)), 0)])
     whole = PolicyRows(data, int(lengths.sum()))
     return progress, as_items(store.key, whole, lengths, backend.settings)
 

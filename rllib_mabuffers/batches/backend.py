@@ -7,6 +7,14 @@ from typing import Any
 
 from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 
+from ..compat.columns import SCHEMA
+from ..compat.timing import Durations
+from ..core import Backend, ColumnFactory, Dump, Table
+from .output import plain_batch, to_sample_batches
+from .policy_rows import label
+from .policy_store import PolicyStore
+from .settings import ALL_POLICIES, Settings
+
 
 class BatchBackend(Backend):
     def __init__(self, kind: type, settings: Settings, seed: Any) -> None:
@@ -106,7 +114,9 @@ class BatchBackend(Backend):
 
     def _single_steps(self, store: PolicyStore, count: int, beta: float) -> SampleBatch | None:
         """The direct path, for a table of one policy's plain single steps."""
-        if self._padded or not (found := store.table.sample_steps(store.key, self.rng, count, beta)):
+        if self._padded or not (
+            found := store.table.sample_steps(store.key, self.rng, count, beta)
+        ):
             return None
         data, ids, weights = found
         if self.settings.priority_rule is not None:

@@ -1,15 +1,11 @@
 """Cuts one policy's fragment into items: steps, slices, sequences or fragments."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 
 import numpy as np
 
-from ..core.common.errors import Warner
-from ..core.common.kernel import kernel
-from ..core.common.nests import Array, assign, map_leaves, select, spread
-from ..core.items.spans import Array | None, ranges
-from ..core.selection.selector import mean_priorities
-from ..core.table import GroupRows, Items
+from ..compat.columns import SCHEMA
+from ..core import Array, Data, GroupRows, Items, Warner, kernel, mean_priorities, nests
 from .policy_rows import BEGINS, REAL, STATE_IN, PolicyRows, check_states, flat_column, row_weights
 from .settings import Settings
 
@@ -106,14 +102,18 @@ def _sequences(
         run_starts = np.flatnonzero(begins)[begins.cumsum()[starts] - 1]
         firsts = np.maximum(starts - burn_in, run_starts)
         real = starts + own - firsts
-        data = select(data | {REAL: np.ones(fragment.rows, bool)}, ranges(firsts, real))
-        data = SCHEMA.spread(data, ranges(lengths.cumsum() - real, real), rows)
+        data = nests.select(data | {REAL: np.ones(fragment.rows, bool)}, nests.ranges(firsts, real))
+        data = SCHEMA.spread(data, nests.ranges(lengths.cumsum() - real, real), rows)
     for name in data:
         if name.startswith(STATE_IN):
-            data[name] = map_leaves(np.zeros_like, data[name])
+            data[name] = nests.map_leaves(np.zeros_like, data[name])
             if not settings.replay_zero_init_states:
                 check_states(fragment, firsts, warn)
-                assign(data[name], lengths.cumsum() - lengths, select(fragment.data[name], firsts))
+                nests.assign(
+                    data[name],
+                    lengths.cumsum() - lengths,
+                    nests.select(fragment.data[name], firsts),
+                )
     priorities = _mean_weights(fragment, own, settings)
     return Items(len(own), {policy_id: GroupRows(data, rows, lengths)}, lengths, priorities)
 
@@ -124,7 +124,7 @@ def episode_pieces(rows: PolicyRows) -> Iterator[tuple[Hashable, Data, int, bool
     names = [flat_column(rows, name) for name in ("eps_id", "agent_index")]
     for start, length in zip(starts.tolist(), lengths.tolist(), strict=True):
         key = tuple(None if column is None else column.item(start) for column in names)
-        piece = PolicyRows(select(rows.data, slice(start, start + length)), length)
+        piece = PolicyRows(nests.select(rows.data, slice(start, start + length)), length)
         yield key, piece.data, length, ends_episode(piece)
 
 

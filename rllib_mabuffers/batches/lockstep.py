@@ -7,11 +7,7 @@ from typing import Any
 import numpy as np
 from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 
-from ..core.common import options
-from ..core.common.errors import Warner, located
-from ..core.common.nests import Array, select
-from ..core.selection.selector import mean_priorities
-from ..core.table import GroupRows, Items
+from ..core import Array, GroupRows, Items, Warner, mean_priorities, nests, options, refusals
 from .cutting import split
 from .output import plain_batch
 from .policy_rows import (
@@ -48,7 +44,7 @@ def timeslices(batch: MultiAgentBatch | SampleBatch, k: int) -> list[MultiAgentB
         ends = part.lengths.cumsum()
         for piece, end, rows in zip(slices, ends.tolist(), part.lengths.tolist(), strict=True):
             if rows:
-                data = copy.deepcopy(select(part.data, slice(end - rows, end)))
+                data = copy.deepcopy(nests.select(part.data, slice(end - rows, end)))
                 piece.policy_batches[policy_id] = plain_batch(data, rows, None)
     return slices
 
@@ -64,7 +60,7 @@ def cut_lockstep(
             episodes, t, agent = _coordinates(fragment)
             weights.append(row_weights(fragment) if weighted else None)
         except ValueError as error:
-            raise located(label(policy_id), error) from None
+            raise refusals.located(label(policy_id), error) from None
         runs.append(_episode_runs(episodes, t, agent))
         times.append(t)
         agents.append(agent)
@@ -90,7 +86,7 @@ def cut_lockstep(
             data[OFFSET] = (step - firsts[item]).astype(np.int32)
         if fragment.rows > 1:
             order = np.lexsort((step,) if agent is None else (agent, step))
-            data, weight = select(data, order), None if weight is None else weight[order]
+            data, weight = nests.select(data, order), None if weight is None else weight[order]
         parts[policy_id] = GroupRows(data, fragment.rows, lengths)
         if weight is not None:
             prioritized.append((weight, lengths))

@@ -1,8 +1,7 @@
 """`MultiAgentMixInReplayBuffer`."""
 
 import collections
-import math
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -12,10 +11,8 @@ from ray.rllib.utils.replay_buffers.multi_agent_replay_buffer import ReplayMode
 from ray.rllib.utils.replay_buffers.replay_buffer import StorageUnit
 
 from ..compat.replay_options import arguments
-from ..core.common import options
-from ..core.common.dumps import Dump
-from .mixing import mix
-from .policy_buffer import Picks, PolicyBuffer
+from ..core import Draw, options
+from .output import to_sample_batches
 from .prioritized import MultiAgentPrioritizedReplayBuffer
 
 _EMPTY_SAMPLES = 3  # How many bring a warning.

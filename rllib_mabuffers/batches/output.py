@@ -1,11 +1,13 @@
 """Turns stored rows back into `SampleBatch`es."""
 
+from collections.abc import Hashable
+
 import numpy as np
 from ray.rllib.policy.sample_batch import SampleBatch
 
+from ..compat.columns import SCHEMA
 from ..compat.sample_batches import make_batch
-from ..core.common.nests import Array, Data, map_leaves, select, spread
-from ..core.items.spans import Lengths, ranges
+from ..core import Array, Data, Sample, nests
 from .policy_rows import BEGINS, OFFSET, REAL, STATE_IN
 from .settings import Settings
 
@@ -23,7 +25,7 @@ def _to_sample_batch(sample: Sample, key: Hashable, settings: Settings) -> Sampl
         last_steps, others = int(sample.steps[-1]) - sample.excess, int(rows[:-1].sum())
         kept = last_steps if offsets is None else int((offsets[others:] < last_steps).sum())
         rows[-1] = min(rows[-1], kept)
-        data = select(data, slice(others + rows[-1]))
+        data = nests.select(data, slice(others + rows[-1]))
     if prioritized := settings.priority_rule is not None:
         data["weights"] = sample.weights.repeat(rows)
         data["batch_indexes"] = sample.ids.repeat(rows)
@@ -57,9 +59,11 @@ def _padded_batch(data: Data, lengths: Array, width: int, ids: Array | None) -> 
     data = {"weights": np.ones(count, np.float32), REAL: np.ones(count, bool)} | data
     if count < len(lengths) * width:
         rows = {name: values for name, values in data.items() if name not in states}
-        data = SCHEMA.spread(rows, ranges(np.arange(len(lengths)) * width, lengths), len(lengths) * width)
+        data = SCHEMA.spread(
+            rows, nests.ranges(np.arange(len(lengths)) * width, lengths), len(lengths) * width
+        )
     padding = ~data.pop(REAL)
-    map_leaves(lambda weights: weights.__setitem__(padding, 0), data["weights"])
+    nests.map_leaves(lambda weights: weights.__setitem__(padding, 0), data["weights"])
     if ids is not None:
         data["batch_indexes"] = ids
     batch = make_batch(data | states | {"seq_lens": lengths.astype(np.int32)}, count)
@@ -68,4 +72,4 @@ def _padded_batch(data: Data, lengths: Array, width: int, ids: Array | None) -> 
 
 
 def _states(data: Data, starts: Array) -> Data:
-    return {name: select(v, starts) for name, v in data.items() if name.startswith(STATE_IN)}
+    return {name: nests.select(v, starts) for name, v in data.items() if name.startswith(STATE_IN)}

@@ -5,6 +5,17 @@ from typing import Any
 
 from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 
+from ..compat.buffer_states import is_rllibs
+from ..compat.replay_options import warn_of_idle_weight
+from ..core import dumps, options, refusals
+from .adding import add_items, weighted
+from .backend import BatchBackend
+from .output import to_sample_batches
+from .policy_rows import label
+from .policy_store import PolicyStore
+from .rllib_state import converted_store, entry_as_items
+from .settings import ALL_POLICIES
+
 
 class PolicyBuffer:
     """One policy's part of a buffer, or in lockstep that of all policies. It holds nothing itself."""
@@ -39,7 +50,9 @@ class PolicyBuffer:
         backend, least = self._backend, self._settings.min_sample_size or 0
         with backend.guard.lock:
             count = options.count("num_items", num_items, 0) if len(self) else 0
-            sample = self._store.table.sample(backend.rng, count, backend.beta(beta), min_steps=least)
+            sample = self._store.table.sample(
+                backend.rng, count, backend.beta(beta), min_steps=least
+            )
         batches = to_sample_batches(sample, self._settings)
         if self._settings.lockstep:
             return MultiAgentBatch(batches, sample.total_steps)
@@ -61,7 +74,7 @@ class PolicyBuffer:
         backend = self._backend
         with backend.guard:
             common = {"options": backend.options, "frames": backend.factory.dump()}
-            state: dict[str, Any] = freeze(self._store.dump() | common)
+            state: dict[str, Any] = dumps.freeze(self._store.dump() | common)
         return state
 
     def set_state(self, state: Mapping[str, Any]) -> None:
@@ -70,13 +83,13 @@ class PolicyBuffer:
         If the state is refused, nothing changes.
         """
         backend, settings, key = self._backend, self._settings, self._key
-        with reading("the state"), backend.guard:
+        with refusals.reading("the state"), backend.guard:
             if is_rllibs(state):
                 factory = backend.new_factory()
                 dump = converted_store(key, state, settings, factory).dump()
                 dump["frames"] = factory.dump()
             else:
-                dump = thaw(dict(state))
+                dump = dumps.thaw(dict(state))
             settings.check_same_items(dump.get("options", backend.options))
             if (key == ALL_POLICIES) != settings.lockstep:
                 raise ValueError(f"{label(key)} has no buffer in {settings.replay_mode} mode")
@@ -115,4 +128,4 @@ class PolicyBuffers(MutableMapping[Hashable, PolicyBuffer]):
         return len(self._backend.stores)
 
     def get(self, key: Hashable, default: Any = None) -> Any:
-        return self[key] if key in self else default
+        return self[key] if key in self._backend.stores else default

@@ -13,19 +13,17 @@ from ray.rllib.policy.sample_batch import (
     attempt_count_timesteps,
 )
 
+from ..compat.columns import SCHEMA, weights_as_priorities
 from ..compat.sample_batches import columns_of
-from ..core.common.errors import Warner, located
-from ..core.common.nests import PRIVATE, Array, Data, assign, blank, leaves, map_leaves, select
-from ..core.items.spans import ranges
-from ..core.selection.selector import informative
+from ..core import Array, Data, Warner, nests, refusals
 
-BEGINS = PRIVATE + "begins"
+BEGINS = nests.PRIVATE + "begins"
 """Marks the rows that begin a sequence, in place of `seq_lens`."""
 
-OFFSET = PRIVATE + "offset"
+OFFSET = nests.PRIVATE + "offset"
 """In lockstep, which of its item's env steps a row belongs to, where items have several."""
 
-REAL = PRIVATE + "real"
+REAL = nests.PRIVATE + "real"
 """False in the zero rows that stand in for burn-in before a run's first step."""
 
 STATE_IN = "state_in_"
@@ -72,7 +70,7 @@ def read_policy_rows(batch: MultiAgentBatch, warn: Warner) -> dict[Hashable, Pol
             try:
                 fragments[policy_id] = _read(policy_batch, count, warn)
             except ValueError as error:
-                raise located(label(policy_id), error) from None
+                raise refusals.located(label(policy_id), error) from None
     return fragments
 
 
@@ -112,21 +110,21 @@ def _checked_seq_lens(seq_lens: Any) -> Array:
 
 
 def _length(values: Any) -> int:
-    return min((len(leaf) if leaf.ndim else 0 for leaf in leaves(values)), default=0)
+    return min((len(leaf) if leaf.ndim else 0 for leaf in nests.leaves(values)), default=0)
 
 
 def _take_apart(data: Data, seq_lens: Array, padded_to: int | None) -> Data:
     """Unpad `data` and mark its sequences. Remove and return the one-a-sequence states."""
     used = seq_lens > 0
     names = [n for n in data if n.startswith(STATE_IN) and _length(data[n]) == len(seq_lens)]
-    states = {name: select(data.pop(name), used) for name in names}
+    states = {name: nests.select(data.pop(name), used) for name in names}
     if padded_to:
         if seq_lens.max() > padded_to:
             raise ValueError(f"column 'seq_lens' exceeds the padded length, {padded_to}")
-        real = ranges(np.arange(len(seq_lens)) * int(padded_to), seq_lens)
+        real = nests.ranges(np.arange(len(seq_lens)) * int(padded_to), seq_lens)
         for name, values in data.items():
             if _length(values) == len(seq_lens) * padded_to:
-                data[name] = select(values, real)
+                data[name] = nests.select(values, real)
     data[BEGINS] = np.zeros(seq_lens.sum(), bool)
     data[BEGINS][(seq_lens.cumsum() - seq_lens)[used]] = True
     return states
@@ -141,7 +139,7 @@ def _cut_to(count: int, name: str, values: Any, warn: Warner) -> Any:
             warn("long", f"Column {name!r} has {len(leaf)} rows and is cut to the batch's {count}.")
         return leaf[:count]
 
-    return map_leaves(cut, values)
+    return nests.map_leaves(cut, values)
 
 
 def _spread_state(data: Data, name: str, values: Any, count: int) -> bool:
@@ -149,8 +147,8 @@ def _spread_state(data: Data, name: str, values: Any, count: int) -> bool:
     states = data[name] = SCHEMA.blank(name, values, count)
     outputs = data.get(name.replace("_in_", "_out_", 1))
     if outputs is not None:
-        assign(states, slice(1, None), select(outputs, slice(-1)))
-    assign(states, data[BEGINS], values)
+        nests.assign(states, slice(1, None), nests.select(outputs, slice(-1)))
+    nests.assign(states, data[BEGINS], values)
     return outputs is not None
 
 

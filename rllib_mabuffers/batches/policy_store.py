@@ -5,6 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from ..compat.columns import SCHEMA
+from ..core import Array, ColumnFactory, Dump, Table, UnfinishedEpisodes, refusals
+from .policy_rows import label
+from .settings import Settings
+
 
 class PolicyStore:
     """A `table`, and the `unfinished` episodes that wait to enter it."""
@@ -53,5 +58,5 @@ class PolicyStore:
             self.unfinished.restore(dump["unfinished"])
             table.restore_pending_errors(dump["reports"])
         except ValueError as error:
-            raise located(label(self.key), error) from error
+            raise refusals.located(label(self.key), error) from error
         table.sampled_steps, table.first_fresh = int(dump["sampled"]), table.ids.stop

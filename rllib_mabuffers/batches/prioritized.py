@@ -1,7 +1,6 @@
 """`MultiAgentPrioritizedReplayBuffer`."""
 
 from collections.abc import Hashable, Mapping
-from time import perf_counter
 from typing import Any
 
 from ray.rllib.utils.replay_buffers import multi_agent_prioritized_replay_buffer as rllib
@@ -9,10 +8,7 @@ from ray.rllib.utils.replay_buffers.multi_agent_replay_buffer import ReplayMode
 from ray.rllib.utils.replay_buffers.replay_buffer import StorageUnit
 
 from ..compat.replay_options import arguments
-from ..compat.timing import Durations
-from ..core.common.options import Schedule
-from .policy_rows import label
-from .settings import ALL_POLICIES
+from ..core import options
 from .uniform import MultiAgentReplayBuffer
 
 
@@ -55,7 +51,7 @@ class MultiAgentPrioritizedReplayBuffer(
         replay_zero_init_states: bool = True,
         underlying_buffer_config: dict[str, Any] | None = None,
         prioritized_replay_alpha: float | None = None,
-        prioritized_replay_beta: Schedule | None = None,
+        prioritized_replay_beta: options.Schedule | None = None,
         prioritized_replay_eps: float | None = None,
         **kwargs: Any,
     ) -> None:

@@ -5,17 +5,30 @@ from typing import Any
 
 import numpy as np
 
+from ..compat.buffer_states import stored_entries
+from ..core import ColumnFactory, Dump, GroupRows, Items, Warner
+from .adding import weighted
+from .backend import BatchBackend
+from .lockstep import cut_lockstep
+from .policy_rows import BEGINS, REAL, as_multi_agent, label, read_policy_rows
+from .policy_store import PolicyStore
+from .settings import ALL_POLICIES, Settings
+
 
 def entry_as_items(key: Hashable, entry: Any, settings: Settings, warn: Warner) -> Items | None:
     """One entry of an underlying buffer as one item, or None if it has no rows."""
     if (key == ALL_POLICIES) != settings.lockstep:
-        raise ValueError(f"{label(key)} is not of a buffer with replay_mode={settings.replay_mode!r}")
+        raise ValueError(
+            f"{label(key)} is not of a buffer with replay_mode={settings.replay_mode!r}"
+        )
     if not (by_policy := read_policy_rows(as_multi_agent(entry), warn)):
         return None
     if settings.lockstep:
         return cut_lockstep(by_policy, 2**62, False, warn)
     if len(by_policy) > 1:
-        raise ValueError(f"{label(key)}: expected one policy's rows, got those of {list(by_policy)}")
+        raise ValueError(
+            f"{label(key)}: expected one policy's rows, got those of {list(by_policy)}"
+        )
     ((data, rows, _),) = by_policy.values()
     if settings.storage_unit == "sequences":
         if rows > settings.replay_sequence_length:

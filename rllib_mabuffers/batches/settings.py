@@ -5,12 +5,8 @@ from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any
 
-from ..compat.replay_options import priority_options, warn_of_idle_priorities
-from ..core.columns.factory import ColumnFactory, storage_options
-from ..core.common import options
-from ..core.common.guard import Guard
-from ..core.common.options import warn_of_unknown
-from ..core.selection.selector import PriorityRule
+from ..compat.replay_options import priority_options, warn_of_idle_priorities, warn_of_unknown
+from ..core import PriorityRule, options
 
 ALL_POLICIES = "__all__"
 _UNITS = ("timesteps", "sequences", "episodes", "fragments")

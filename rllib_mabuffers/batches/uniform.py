@@ -1,9 +1,7 @@
 """`MultiAgentReplayBuffer`, on which the other batch buffers build."""
 
-import contextlib
 import os
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
-from time import perf_counter
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,24 +9,15 @@ from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 from ray.rllib.utils.replay_buffers import multi_agent_replay_buffer as rllib
 from ray.rllib.utils.replay_buffers.replay_buffer import StorageUnit
 
-from ..compat.naming import AnswersToItsName
-from ..compat.replay_options import arguments, given_weight, warn_of_idle_weight
-from ..compat.timing import Durations
-from ..core.buffer import Buffer
-from ..core.columns.factory import ColumnFactory
-from ..core.common import options
-from ..core.common.dumps import Dump
-from ..core.common.errors import located, reading, within_memory
-from ..core.common.nests import Array, Data, concatenate, select
-from ..core.table import Items
-from .cutting import as_items, cut
-from .lockstep import cut_lockstep
-from .policy_buffer import Picks, PolicyBuffer, Shared
-from .policy_rows import BEGINS, PolicyRows, as_multi_agent, label, read_policy_rows, row_weights
-from .rllib_state import is_rllibs, stored_items
-from .settings import ALL_POLICIES, parse
-from .whole_episodes import Progress
-
+from ..compat.buffer_bases import BatchBufferBase
+from ..compat.buffer_states import is_rllibs
+from ..compat.replay_options import arguments, warn_of_idle_weight
+from ..core import Array, Buffer, options, refusals, subclasses
+from . import adding
+from .backend import BatchBackend
+from .policy_buffer import PolicyBuffers
+from .rllib_state import converted_dump
+from .settings import parse
 
 
 class MultiAgentReplayBuffer(Buffer[BatchBackend], BatchBufferBase):
@@ -78,7 +67,9 @@ class MultiAgentReplayBuffer(Buffer[BatchBackend], BatchBufferBase):
         seed: int | None = None,
         **kwargs: Any,
     ) -> None:
-        settings = parse(own_class(type(self)).__name__, arguments(locals()), self._prioritized)
+        settings = parse(
+            subclasses.own_class(type(self)).__name__, arguments(locals()), self._prioritized
+        )
         backend = self._backend = BatchBackend(type(self), settings, seed)
         super().__init__(capacity=1)  # RLlib allocates by capacity, for storage we do not use.
         self.add_batch_timer, self.replay_timer = backend.add_timer, backend.sample_timer
@@ -124,7 +115,7 @@ class MultiAgentReplayBuffer(Buffer[BatchBackend], BatchBufferBase):
         """RLlib's earlier name for `add`."""
         self.add(batch, *args, **kwargs)
 
-    @within_memory("num_items")
+    @refusals.within_memory("num_items")
     def sample(
         self, num_items: int, policy_id: Hashable | None = None, beta: Any = None, **kwargs: Any
     ) -> MultiAgentBatch:
@@ -162,7 +153,7 @@ class MultiAgentReplayBuffer(Buffer[BatchBackend], BatchBufferBase):
         options. If the state is refused, nothing changes.
         """
         if is_rllibs(state):
-            with reading("RLlib's state"):
+            with refusals.reading("RLlib's state"):
                 self._backend.restore(converted_dump(self._backend, state))
         else:
             super().set_state(state)

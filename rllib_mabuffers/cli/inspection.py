@@ -7,12 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core.common.dumps import Dump, Stream
-from ..core.common.nests import PRIVATE, Array
-from ..core.items.group import steps_taken
-from ..core.items.spans import Spans
-from ..core.snapshot import snapshots
-from ..core.snapshot.footprint import Footprint, leaf_columns
+from ..core import Array, Dump, dumps, snapshots, summarize
 
 _QUANTILES = {"min": 0.0, "p05": 0.05, "median": 0.5, "p95": 0.95, "max": 1.0}
 
@@ -52,8 +47,8 @@ def inspect(path: snapshots.Path) -> Contents:
     return Contents(summary, values)
 
 
-def _streams(node: Any) -> Iterator[Stream]:
-    if isinstance(node, Stream):
+def _streams(node: Any) -> Iterator[dumps.Stream]:
+    if isinstance(node, dumps.Stream):
         yield node
     elif isinstance(node, dict | list):
         for child in node.values() if isinstance(node, dict) else node:

@@ -1,4 +1,4 @@
-"""What both RLlib fronts share: its option names, and workarounds for its quirks. Private."""
+"""Every private name, quirk and version difference of RLlib and Ray that the fronts need."""
 
 import ray
 

@@ -10,6 +10,9 @@ from ray.rllib.utils.replay_buffers import (
     MultiAgentReplayBuffer,
 )
 
+from ..core import subclasses
+from .metrics import keep_only
+
 # RLlib's own buffers call these, and its users override them. Ours have no such steps.
 _UNCALLED_HOOKS = (
     "_add_single_batch", "_add_to_underlying_buffer", "_encode_sample",
@@ -36,10 +39,12 @@ class AnswersToItsName(ABCMeta):
             )
 
     def __contains__(cls, part: object) -> bool:
-        return isinstance(part, str) and part in own_class(cls).__name__
+        return isinstance(part, str) and part in subclasses.own_class(cls).__name__
 
     def __eq__(cls, other: object) -> bool:
-        return cls is other or (isinstance(other, str) and other == own_class(cls).__name__)
+        return cls is other or (
+            isinstance(other, str) and other == subclasses.own_class(cls).__name__
+        )
 
     __hash__ = ABCMeta.__hash__
 

@@ -7,7 +7,9 @@ from typing import Any
 def is_rllibs(state: Any) -> bool:
     """Whether `state` is that of one of RLlib's multi-agent buffers, or of an underlying one."""
     marks = {"replay_buffers", "_storage"}
-    return isinstance(state, Mapping) and "format_version" not in state and bool(marks & state.keys())
+    return (
+        isinstance(state, Mapping) and "format_version" not in state and bool(marks & state.keys())
+    )
 
 
 def stored_entries(state: Mapping[str, Any], alpha: float) -> Iterator[tuple[Any, float | None]]:

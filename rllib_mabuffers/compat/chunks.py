@@ -1,7 +1,7 @@
 """Reads RLlib's episode chunks as arrays, agent by agent."""
 
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from ray.rllib.core import DEFAULT_MODULE_ID
@@ -9,11 +9,9 @@ from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 
-from ..compat.modules import StoredModules
-from ..core.common.errors import located
-from ..core.common.nests import Array, Data, as_array, as_values, leaves, objects, select
+from ..core import AgentSteps, Array, Data, EpisodeChunk, nests, ragged, refusals
 from .env_steps import env_steps
-from .ragged import member, varies
+from .modules import StoredModules
 
 OUTPUT = "extra_model_outputs/"
 """Starts the name of the column that holds an extra model output."""
@@ -70,7 +68,7 @@ def _agent_steps(own: SingleAgentEpisode, agent: Any, module: Any, whole: Any) -
         try:
             data, end = _columns(own, rows)
         except ValueError as error:
-            raise located(label(module), error) from None
+            raise refusals.located(label(module), error) from None
     ending = bool(own.is_terminated), bool(own.is_truncated)
     regular = whole is None or rows in (0, len(whole))
     steps = np.arange(rows) if regular else env_steps(whole, agent, rows)
@@ -80,9 +78,9 @@ def _agent_steps(own: SingleAgentEpisode, agent: Any, module: Any, whole: Any) -
 
 def _columns(own: SingleAgentEpisode, rows: int) -> tuple[Data, Data]:
     obs = _newest("obs", own.observations, rows + 1, own.observation_space)
-    infos = objects(own.infos.data[-rows - 1 :])
+    infos = nests.objects(own.infos.data[-rows - 1 :])
     data = {
-        "obs": select(obs, slice(-1)),
+        "obs": nests.select(obs, slice(-1)),
         "actions": _newest("actions", own.actions, rows, own.action_space),
         "rewards": _rewards(own.rewards, rows),
         "infos": infos[:-1],
@@ -96,13 +94,13 @@ def _columns(own: SingleAgentEpisode, rows: int) -> tuple[Data, Data]:
                 "column 'n_step' shows returns over several steps, which cannot be stored as "
                 "single steps; sample with n_step=1 to copy a buffer"
             )
-    return data, {"obs": select(obs, slice(-1, None)), "infos": infos[-1:]}
+    return data, {"obs": nests.select(obs, slice(-1, None)), "infos": infos[-1:]}
 
 
 def _rewards(buffer: Any, rows: int) -> Array:
     rewards = _newest("rewards", buffer, rows)
     if type(rewards) is np.ndarray and rewards.dtype == object:  # Some may be arrays of one.
-        rewards = np.concatenate([as_array(reward).ravel() for reward in rewards])
+        rewards = np.concatenate([nests.as_array(reward).ravel() for reward in rewards])
     if type(rewards) is not np.ndarray or rewards.size != rows or rewards.dtype.kind not in "biuf":
         raise ValueError("column 'rewards' must have one number a step")
     return rewards.astype(np.float64, copy=False).ravel()
@@ -117,14 +115,14 @@ def _newest(name: str, buffer: Any, count: int, space: Any = None) -> Any:
         if isinstance(held, list):
             values = _stacked(held[-count:], space)
         else:
-            values = select(as_values(held), slice(-count, None))
+            values = nests.select(nests.as_values(held), slice(-count, None))
     except (LookupError, TypeError):
         raise ValueError(f"column {name!r} changes its structure within an episode") from None
     except RecursionError:
         raise ValueError(f"column {name!r} is nested too deep") from None
     except ValueError as error:
         raise ValueError(f"column {name!r} {error}") from None
-    for leaf in leaves(values):
+    for leaf in nests.leaves(values):
         if len(leaf) != count:
             raise ValueError(f"column {name!r} has {len(leaf)} values, expected {count}")
     return values
@@ -132,18 +130,20 @@ def _newest(name: str, buffer: Any, count: int, space: Any = None) -> Any:
 
 def _stacked(items: list[Any], space: Any) -> Any:
     if space is not None and ragged.varies(space):
-        return objects(items)
+        return nests.objects(items)
     if items and isinstance(first := items[0], dict | tuple):
         if not first or any(len(item) != len(first) for item in items):
             if space is None and all(isinstance(item, tuple) for item in items):
-                return objects(items)
+                return nests.objects(items)
             if first:
                 raise LookupError
         if isinstance(first, dict):
-            return {k: _stacked([item[k] for item in items], ragged.member(space, k)) for k in first}
+            return {
+                k: _stacked([item[k] for item in items], ragged.member(space, k)) for k in first
+            }
         members = enumerate(zip(*items, strict=True))
         return tuple(_stacked(list(own), ragged.member(space, place)) for place, own in members)
-    values = as_values(items)
+    values = nests.as_values(items)
     if space is not None and values.dtype == object and getattr(space, "shape", None):
         raise ValueError(f"has rows of several shapes, expected {list(space.shape)}")
     return values

@@ -4,6 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from ..core import Array, Schema, check_priorities
+
 SCHEMA = Schema(
     observation="obs",
     next_observation="new_obs",

@@ -1,15 +1,30 @@
-"""Lets the DQN module of older releases train on Dict observations."""
+"""The insides of RLlib's DQN module."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import tree
+from ray.rllib.algorithms.dqn.torch.default_dqn_torch_rl_module import DefaultDQNTorchRLModule
 from ray.rllib.core.columns import Columns
 
 from .versions import RAY
 
 
-def with_joinable_observations(batch: Any) -> Any:
+class DQNModuleHooks(DefaultDQNTorchRLModule):
+    """Computes all Q-values, the target network's too, through `_q_values`."""
+
+    def _q_values(self, batch: dict[str, Any], encoder: Any, head: Any) -> dict[str, Any]:
+        """`head` is a network, or for a dueling one a dict with the advantages' under "af"."""
+        return dict(super()._qf_forward_helper(batch, encoder, head))
+
+    def _qf_forward_helper(self, batch: dict[str, Any], encoder: Any, head: Any) -> dict[str, Any]:
+        return self._q_values(batch, encoder, head)
+
+    def _forward_train(self, batch: dict[str, Any]) -> dict[str, Any]:
+        return dict(super()._forward_train(_with_joinable_observations(batch)))
+
+
+def _with_joinable_observations(batch: Any) -> Any:
     """A train batch whose Dict observations `torch.concat` takes.
 
     For double Q-learning, Ray 2.49 joins `obs` and `new_obs` as if they were tensors. Ray 2.61

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
 
-from ..core.common.nests import Array
+from ..core import Array
 
 
 def env_steps(episode: MultiAgentEpisode, agent: Hashable, rows: int) -> Array:

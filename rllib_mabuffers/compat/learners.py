@@ -6,14 +6,15 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar, cast
 
 import numpy as np
+import ray
 from ray.rllib.connectors import learner as connectors
 from ray.rllib.policy.sample_batch import MultiAgentBatch
 from ray.rllib.utils.metrics import LAST_TARGET_UPDATE_TS, TD_ERROR_KEY
-from ray.rllib.utils.minibatch_utils import ShardBatchIterator, ShardEpisodesIterator
+from ray.rllib.utils.minibatch_utils import ShardEpisodesIterator
 from ray.rllib.utils.numpy import convert_to_numpy
 from ray.rllib.utils.torch_utils import convert_to_torch_tensor
 
-from ..core.common.nests import Array
+from ..core import Array
 from .versions import RAY
 
 T = TypeVar("T")
@@ -113,16 +114,41 @@ def can_skip_connector(learner: Any) -> bool:
 
 
 def batch_arguments(group: Any, batch: MultiAgentBatch) -> dict[str, Any]:
-    """The arguments that give `batch` to `group.update`, so that all its steps count as trained.
+    """The arguments that give `batch` to `group.update`. Empty if no module can be trained on it.
 
-    When RLlib divides a batch among learners, it counts the rows of only one module in each part.
+    Learners wait for each other's gradients, so they hang unless all have rows of the same
+    modules. A module with fewer rows than there are learners is therefore left out. The others
+    are divided here, since RLlib may leave a part empty and counts only one module's rows in each.
     """
     if group.is_local:
         return {"batch": _keeping_count(batch)}
-    parts = list(ShardBatchIterator(batch, len(group)))
-    for index, part in enumerate(parts):
-        part.count = len(range(index, batch.count, len(parts)))
-    return {"batches": list(map(_keeping_count, parts))}
+    learners = len(group)
+    kept = {key: rows for key, rows in batch.policy_batches.items() if len(rows) >= learners}
+    steps = batch.count * sum(map(len, kept.values())) // max(1, batch.agent_steps())
+
+    def part(index: int) -> MultiAgentBatch:
+        def bounds(total: int) -> tuple[int, int]:
+            return total * index // learners, total * (index + 1) // learners
+
+        own = {key: rows[slice(*bounds(len(rows)))] for key, rows in kept.items()}
+        return _keeping_count(MultiAgentBatch(own, len(range(*bounds(steps)))))
+
+    return {"batches": list(map(part, range(learners)))} if kept else {}
+
+
+def episode_arguments(group: Any, episodes: list[Any]) -> dict[str, Any]:
+    """The same for episodes. A module is left out unless RLlib deals some of it to every learner."""
+    if not group.is_local and len(group) > 1:
+        hands = _deal(list(map(len, episodes)), len(group))
+        modules = [{episodes[piece.index].module_id for piece in hand} for hand in hands]
+        if (everywhere := set.intersection(*modules)) != set.union(*modules):
+            # The other episodes stay where they were dealt, so their errors keep their order.
+            hands = ShardEpisodesIterator(
+                episodes, len(group), group.config.episode_lookback_horizon
+            )
+            kept = [[own for own in hand if own.module_id in everywhere] for hand in hands]
+            return {"episodes_refs": list(map(ray.put, kept))} if everywhere else {}
+    return {"episodes": episodes} if episodes else {}
 
 
 def _keeping_count(batch: MultiAgentBatch) -> MultiAgentBatch:
@@ -136,7 +162,7 @@ def _keeping_count(batch: MultiAgentBatch) -> MultiAgentBatch:
 
 
 def learners_of_caller() -> int:
-    """How many learners the algorithm has that is building a buffer right now, else 1.
+    """How many learners one of RLlib's own algorithms has, if it is building a buffer now. Else 1.
 
     With several learners, errors come back in another order than the episodes went out, and
     RLlib tells the buffer neither that order nor the number. Its own frame is the one place
@@ -169,6 +195,11 @@ class _StandIn:
 
 def dealt(lengths: Sequence[int], num_learners: int) -> tuple[Array, Array]:
     """(episode, length) of each piece that the learners get, in the order of their errors."""
-    episodes = [_StandIn(index, range(length)) for index, length in enumerate(lengths)]
-    pieces = [piece for hand in ShardEpisodesIterator(episodes, num_learners) for piece in hand]
+    pieces = [piece for hand in _deal(lengths, num_learners) for piece in hand]
     return np.array([piece.index for piece in pieces]), np.array([len(piece) for piece in pieces])
+
+
+def _deal(lengths: Sequence[int], num_learners: int) -> Any:
+    """The pieces that RLlib would give each learner of episodes with these lengths."""
+    episodes = [_StandIn(index, range(length)) for index, length in enumerate(lengths)]
+    return list(ShardEpisodesIterator(episodes, num_learners))

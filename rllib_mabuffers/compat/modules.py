@@ -3,8 +3,7 @@
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ..core.common import options
-from ..core.common.errors import Warner
+from ..core import EpisodeChunk, Warner, options
 
 _PATIENCE = 500
 
@@ -37,7 +36,9 @@ class StoredModules(NamedTuple):
         if self.store_others_as is None:
             return chunks
         return [
-            chunk._replace(agents=[own._replace(group=self.home_of(own.group)) for own in chunk.agents])
+            chunk._replace(
+                agents=[own._replace(group=self.home_of(own.group)) for own in chunk.agents]
+            )
             for chunk in chunks
         ]
 

@@ -3,8 +3,7 @@
 from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any
 
-from ..core.common import options
-from ..core.selection.selector import check_priorities
+from ..core import check_priorities, options
 
 DEFAULT_BETA = 0.4
 """Setting a buffer's type drops RLlib's default, and `sample(beta=None)` follows."""

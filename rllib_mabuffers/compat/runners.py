@@ -1,6 +1,8 @@
-"""Requests to env runners whose answers are collected later."""
+"""What RLlib's env runners and their group offer only privately, or not in every release."""
 
 from typing import Any
+
+from ray.rllib.env.env_runner import EnvRunner
 
 from .versions import RAY
 
@@ -22,3 +24,23 @@ def ready_answers(group: Any, method: str, timeout: float) -> list[tuple[int, An
     """(runner, answer) of the calls of `method` that are done, or are within `timeout` seconds."""
     tags = {"tags": method} if _GROUP_TAKES_TAGS else {}
     return list(group.fetch_ready_async_reqs(timeout_seconds=timeout, **tags))
+
+
+def force_weights(runner: Any, weights: dict[str, Any]) -> None:
+    """A runner would refuse `weights` unless they have had more updates than those it holds."""
+    runner._weights_seq_no = 0
+    runner.set_state(weights)
+
+
+def device_of(runner: Any) -> Any:
+    return runner._device
+
+
+class SelectivelyReporting(EnvRunner):
+    """A runner that reports its episodes' returns and lengths only if `_reports_returns`."""
+
+    _reports_returns = True
+
+    def _log_episode_metrics(self, *args: Any, **kwargs: Any) -> None:
+        if self._reports_returns:
+            super()._log_episode_metrics(*args, **kwargs)

@@ -7,7 +7,7 @@ import numpy as np
 from ray.rllib.policy.sample_batch import SampleBatch
 from ray.rllib.utils.compression import unpack
 
-from ..core.common.nests import Array, Data, as_values, map_leaves, objects
+from ..core import Array, Data, nests
 
 _PACKED = "BCJNG"  # LZ4's magic number in base 64, with which RLlib's packed values start.
 _COMPRESSIBLE = frozenset({"obs", "new_obs"})
@@ -21,11 +21,11 @@ def columns_of(batch: SampleBatch) -> Data:
     for name, values in data.items():
         if type(values) is not np.ndarray:
             is_infos = name == "infos" and isinstance(values, list | tuple)
-            data[name] = objects(values) if is_infos else as_values(values)
+            data[name] = nests.objects(values) if is_infos else nests.as_values(values)
         elif name not in _COMPRESSIBLE or values.dtype.kind not in "USO":
             continue
         if name in _COMPRESSIBLE:
-            data[name] = map_leaves(_decompressed, data[name])
+            data[name] = nests.map_leaves(_decompressed, data[name])
     return data
 
 
@@ -40,7 +40,7 @@ def _decompressed(values: Array) -> Any:
         rows = unpack(first) if values.ndim == 0 else [unpack(row) for row in values]
     except Exception as error:
         raise ValueError(f"the compressed observations are damaged ({error})") from error
-    return as_values(rows)
+    return nests.as_values(rows)
 
 
 def make_batch(data: Data, count: int) -> SampleBatch:

@@ -9,6 +9,13 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from .common import options
+from .common.dumps import Dump, freeze, thaw
+from .common.guard import Guard, signals_waiting
+from .common.refusals import reading
+from .common.subclasses import own_class
+from .snapshot import atomic, snapshots
+
 
 class Backend:
     """All that a public buffer holds. Each front extends this class, and users never see it.
@@ -32,9 +39,9 @@ class Backend:
         self.rng = np.random.default_rng(entropy)
 
     def beta(self, given: Any = None) -> float:
-        """The exponent of importance weights now: by `given` if there is one, else by the option."""
+        """The current exponent of the importance weights, by `given` or else by the option."""
         plan = self.options["beta"] if given is None else options.schedule("beta", given)
-        return options.value_at(plan, self._steps_added()) if type(plan) is list else plan
+        return options.value_at(plan, self._steps_added()) if isinstance(plan, list) else plan
 
     def dump(self) -> Dump:
         """All that is held. It refers to live storage, so use it under the lock."""

@@ -11,6 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from .columns.schema import Schema
+from .common.nests import Array
+from .items.values import Sample
+from .selection.quota import Mass, Quota, top_up
+from .table import Share
+
 ID_BITS = 40
 """An id in a mixture is its source's number, followed by this many bits of the source's own id."""
 

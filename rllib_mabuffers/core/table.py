@@ -1,10 +1,21 @@
 """The table: items that are stored, evicted, drawn, read and updated as one."""
 
 from collections import Counter
-from collections.abc import Callable, Container, Hashable, Iterable, Mapping
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from .columns.column import NO_SLOTS
+from .common.dumps import Dump
+from .common.nests import Array, Data
+from .common.refusals import located
+from .items.item_ring import ItemRing
+from .items.values import GroupRows, Sample
+from .selection.pending_errors import PendingErrors
+from .selection.priorities import check_priorities, flat_update
+from .selection.quota import Draw, Mass, Quota, draw_to_quota, draw_useful
+from .selection.selector import Selector
 
 Updates = dict[Hashable, tuple[Array, Array]]
 """For each of some groups, flat ids and their errors."""
@@ -274,7 +285,9 @@ class Table(ItemRing):
         """What a group takes, with an equal share of the items' priorities."""
         return self.groups[group].nbytes + self.selector.nbytes // len(self.groups)
 
-    def _figures(self, added: int, sampled: int, held: int, steps: int, size: int) -> dict[str, Any]:
+    def _figures(
+        self, added: int, sampled: int, held: int, steps: int, size: int
+    ) -> dict[str, Any]:
         return {
             "added_count": added,
             "sampled_count": sampled,

@@ -6,6 +6,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .columns.column import NO_SLOTS
+from .columns.factory import ColumnFactory
+from .common.dumps import Dump
+from .common.nests import Array, row_shape
+from .common.refusals import located
+from .items.item_ring import StagedItems
+from .items.values import GroupRows, Items
+from .runs import spaces
+from .runs.chunks import EpisodeChunk
+from .runs.joining import Episodes, JoinPlan
+from .runs.links import ABOUT, ENDING, Runs, StagedRuns
+from .runs.owners import ROWS_SAMPLED, RUNS_HELD, Owners
+from .runs.starts import draw_starts
+from .runs.window import Window
+from .selection.priorities import PriorityRule, mean_priorities
+from .table import Table
+from .windows import WindowSample, read_windows
+
 RowPriorities = Callable[[Hashable, GroupRows], Array | None]
 """Gives the priorities of a group's new rows, or None for the default."""
 
@@ -117,7 +135,9 @@ class Trajectories:
                     raise located(self._label(group), error) from None
             shared = None
             if self._synchronized:
-                shared = mean_priorities(number, [(r.priorities, r.lengths) for r in by_group.values()])
+                shared = mean_priorities(
+                    number, [(r.priorities, r.lengths) for r in by_group.values()]
+                )
             staged = self.table.stage(Items(number, by_group, None, shared))
             runs = {group: pending.stage(by_group[group]) for group, pending in plan.rows.items()}
             self._owners.reserve(len(plan.new_owners))

@@ -4,6 +4,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .columns.rows import Rows
+from .common.nests import Array, Data, map_leaves
+from .runs import kernels
+from .runs.chunks import TERMINATED, TRUNCATED
+from .runs.links import ABOUT, ENDING, EPISODE, ITEM, LINKS, OWNER, RUN, STEP, Runs
+from .runs.starts import Starts, sequence_grid
+from .runs.window import Window
+
 
 class WindowSample(NamedTuple):
     """One group's sample, with an entry for each transition or sequence.

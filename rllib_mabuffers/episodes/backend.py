@@ -7,13 +7,37 @@ from typing import Any
 
 import numpy as np
 
+from ..compat.chunks import OUTPUT, label
+from ..compat.columns import SCHEMA, weights_as_priorities
+from ..compat.modules import StoredModules
+from ..compat.replay_options import given_weight
+from ..core import (
+    Array,
+    Backend,
+    ColumnFactory,
+    Dump,
+    EpisodeChunk,
+    GroupRows,
+    PriorityRule,
+    Trajectories,
+    Window,
+    WindowSample,
+    nests,
+    refusals,
+)
+from .latest import LatestSamples
+from .metrics import Metrics
+from .request import Request
+
 _WEIGHTS = OUTPUT + "weights"
 
 
 class EpisodeBackend(Backend):
     """Its methods expect the caller to hold the guard or the lock."""
 
-    def __init__(self, kind: type, settings: Mapping[str, Any], seed: Any, prioritized: bool) -> None:
+    def __init__(
+        self, kind: type, settings: Mapping[str, Any], seed: Any, prioritized: bool
+    ) -> None:
         super().__init__(kind, settings, seed)
         self.stored = StoredModules.parse(settings)
         self.trajectories = self._new_trajectories(prioritized)
@@ -77,7 +101,7 @@ class EpisodeBackend(Backend):
         meant, table = self.meant_by(module), self.trajectories.table
         module = next(iter(self.latest.by_module), meant) if module is None else module
         try:
-            errors = as_array(errors)
+            errors = nests.as_array(errors)
             forgotten = module not in self.latest.by_module and module in table.known_groups
             if forgotten and not table.positions(module):
                 # All of its rows have been evicted, so id 0 counts as dropped like the true ones.
@@ -85,7 +109,7 @@ class EpisodeBackend(Backend):
             else:
                 update = self.latest.with_ids(module, errors)
         except ValueError as error:
-            raise located(label(module), error) from None
+            raise refusals.located(label(module), error) from None
         self.update({module: update})
 
     def meant_by(self, module: Hashable) -> Hashable:
@@ -150,7 +174,11 @@ class EpisodeBackend(Backend):
         with trajectories.factory.restoring(dump["frames"]):
             trajectories.restore(dump["episodes"])
         table, (samples, steps, by_module) = trajectories.table, dump["sampled"]
-        samples, table.sampled_steps, table.sampled_rows = int(samples), int(steps), Counter(by_module)
+        samples, table.sampled_steps, table.sampled_rows = (
+            int(samples),
+            int(steps),
+            Counter(by_module),
+        )
         if self._prioritized:
             latest.restore(dump.get("latest", []))
             table.restore_pending_errors(dump.get("reports", []))
@@ -165,7 +193,7 @@ class EpisodeBackend(Backend):
 
 def _add_identities(sample: WindowSample, agents: list[Hashable], window: Window) -> None:
     """Say whose steps these are, in extra model outputs."""
-    ids = {"agent_id": objects(agents), "t": sample.t, "eps_id": sample.episodes}
+    ids = {"agent_id": nests.objects(agents), "t": sample.t, "eps_id": sample.episodes}
     if not window.length:
         sample.data.update({OUTPUT + name: values.copy() for name, values in ids.items()})
     if grids := sample.data if window.length else sample.earlier:

@@ -6,6 +6,12 @@ from typing import Any
 import numpy as np
 from ray.rllib.policy.sample_batch import MultiAgentBatch
 
+from ..compat.chunks import OUTPUT, STATE_OUT
+from ..compat.columns import SCHEMA
+from ..compat.sample_batches import make_batch
+from ..core import Array, Data, Window, WindowSample, nests
+from .request import Request
+
 
 def to_batch(samples: Mapping[Hashable, WindowSample], request: Request) -> MultiAgentBatch:
     window, batches = request.window, {}
@@ -32,7 +38,7 @@ def _columns(sample: WindowSample, request: Request) -> Data:
             "batch_indexes": sample.ids,
         }
         if sample.earlier is not None and STATE_OUT in data:
-            own["state_in"] = select(sample.earlier[STATE_OUT], np.s_[:, -1])
+            own["state_in"] = nests.select(sample.earlier[STATE_OUT], np.s_[:, -1])
     outputs = {name.removeprefix(OUTPUT): data[name] for name in data if name.startswith(OUTPUT)}
     return outputs | {name: data[name] for name in data if not name.startswith(OUTPUT)} | own
 
@@ -43,19 +49,19 @@ def _padded(sample: WindowSample, window: Window) -> tuple[Data, Data]:
     last = offsets == sample.lengths[:, None] - 1
 
     def steps_from(name: str, start: int) -> Any:
-        rows = select(
-            select(sample.data[name], np.s_[:, start : start + longest]), real[:, :longest]
+        rows = nests.select(
+            nests.select(sample.data[name], np.s_[:, start : start + longest]), real[:, :longest]
         )
         padded = SCHEMA.spread({name: rows}, np.flatnonzero(real), real.size)[name]
-        return map_leaves(lambda leaf: leaf.reshape(*real.shape, *leaf.shape[1:]), padded)
+        return nests.map_leaves(lambda leaf: leaf.reshape(*real.shape, *leaf.shape[1:]), padded)
 
     data = {name: steps_from(name, first) for name in sample.data}
     data["new_obs"] = steps_from("obs", first + 1)
     if STATE_OUT in data:
         states = sample.data[STATE_OUT]
-        data["next_state_in"] = select(states, np.s_[:, first])
+        data["next_state_in"] = nests.select(states, np.s_[:, first])
         # The grid's last column never has a step, so without a lookback this gives zeros.
-        data["state_in"] = select(states, np.s_[:, first - 1])
+        data["state_in"] = nests.select(states, np.s_[:, first - 1])
     return data, {
         "terminateds": sample.terminated[:, None] & last,
         "truncateds": sample.truncated[:, None] & last,

@@ -1,23 +1,23 @@
 """Turns a sample into `SingleAgentEpisode`s."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, cast
 
 import numpy as np
 from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 
+from ..compat.chunks import OUTPUT
 from ..compat.episodes import EpisodeMaker
-from ..core.common.nests import Data, select, unbatched
-from ..core.runs.links import OWNER, STEP
-from .chunks import OUTPUT, TERMINATED, TRUNCATED
+from ..core import Data, Trajectories, WindowSample, nests
 from .request import Request
-from .sampling import WindowSample
-from .store import Store
 
 
 def to_episodes(
-    trajectories: Trajectories, samples: Mapping[Hashable, WindowSample], request: Request, serial: int
+    trajectories: Trajectories,
+    samples: Mapping[Hashable, WindowSample],
+    request: Request,
+    serial: int,
 ) -> list[SingleAgentEpisode]:
     """An episode for each entry, module by module.
 
@@ -30,7 +30,10 @@ def to_episodes(
         contents = (_sequences if request.window.length else _transitions)(sample, request, make)
         entries = sample.t, sample.lengths, sample.terminated, sample.truncated, sample.draws
         for episode, agent, t, length, terminated, truncated, draw in zip(
-            contents, trajectories.agents(sample.owners), *(own.tolist() for own in entries), strict=True
+            contents,
+            trajectories.agents(sample.owners),
+            *(own.tolist() for own in entries),
+            strict=True,
         ):
             episode.id_, episode.agent_id = f"{serial}_{len(made)}", agent
             episode.t_started, episode.t = t, t + length
@@ -46,10 +49,10 @@ def to_episodes(
 def _transitions(
     sample: WindowSample, request: Request, make: EpisodeMaker
 ) -> Iterator[SingleAgentEpisode]:
-    rows = {name: unbatched(values) for name, values in sample.data.items()}
+    rows = {name: nests.unbatched(values) for name, values in sample.data.items()}
     outputs = {name.removeprefix(OUTPUT): rows[name] for name in rows if name.startswith(OUTPUT)}
     outputs |= {"weights": list(sample.weights), "n_step": list(sample.horizons)}
-    following = {name: unbatched(values) for name, values in sample.following.items()}
+    following = {name: nests.unbatched(values) for name, values in sample.following.items()}
     for i in range(len(sample.ids)):
         own = (
             [rows["obs"][i], following["obs"][i]],
@@ -61,14 +64,17 @@ def _transitions(
         yield make(*own, 0) if sample.earlier is None else _looking_back(sample, i, make, *own)
 
 
-def _looking_back(sample: WindowSample, i: int, make: EpisodeMaker, *own: Any) -> SingleAgentEpisode:
+def _looking_back(
+    sample: WindowSample, i: int, make: EpisodeMaker, *own: Any
+) -> SingleAgentEpisode:
     """Entry `i`, with the single steps before it as its lookback."""
     *columns, outputs = own
     grids = cast(Data, sample.earlier)
     width = grids["rewards"].shape[1]
     count = min(sample.t.item(i), width)
     rows = {
-        name: unbatched(select(grid, np.s_[i, width - count :])) for name, grid in grids.items()
+        name: nests.unbatched(nests.select(grid, np.s_[i, width - count :]))
+        for name, grid in grids.items()
     }
     rows |= {OUTPUT + "n_step": [1] * count, OUTPUT + "weights": outputs["weights"] * count}
     rows.setdefault("infos", [{} for _ in range(count)])
@@ -80,12 +86,17 @@ def _looking_back(sample: WindowSample, i: int, make: EpisodeMaker, *own: Any) -
     return make(obs, infos, actions, rewards, outputs, count)
 
 
-def _sequences(sample: WindowSample, request: Request, make: EpisodeMaker) -> Iterator[SingleAgentEpisode]:
+def _sequences(
+    sample: WindowSample, request: Request, make: EpisodeMaker
+) -> Iterator[SingleAgentEpisode]:
     """A lookback whose rows are no longer held is zeros, as a recurrent state starts out."""
     lookbacks = np.minimum(sample.t, request.window.lookback).tolist()
     for i, (lookback, length) in enumerate(zip(lookbacks, sample.lengths.tolist(), strict=True)):
         span = slice(request.window.lookback - lookback, request.window.lookback + length + 1)
-        rows = {name: unbatched(select(values, (i, span))) for name, values in sample.data.items()}
+        rows = {
+            name: nests.unbatched(nests.select(values, (i, span)))
+            for name, values in sample.data.items()
+        }
         outputs = {n.removeprefix(OUTPUT): rows[n][:-1] for n in rows if n.startswith(OUTPUT)}
         outputs["weights"] = [sample.weights[i]] * (lookback + length)
         outputs["n_step"] = [1] * (lookback + length)

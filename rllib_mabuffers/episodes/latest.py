@@ -5,6 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..compat.learners import dealt
+from ..core import Array, Dump, Window, WindowSample, dumps
+from .batch_output import id_grid
+
 
 class _Latest(NamedTuple):
     """In the order of the errors."""
@@ -58,7 +62,12 @@ class LatestSamples:
 
     def dump(self) -> list[Dump]:
         return [
-            {"key": module, "ids": Stream.of(ids), "lengths": Stream.of(lengths), "padded": padded}
+            {
+                "key": module,
+                "ids": dumps.Stream.of(ids),
+                "lengths": dumps.Stream.of(lengths),
+                "padded": padded,
+            }
             for module, (ids, lengths, padded) in self.by_module.items()
         ]
 

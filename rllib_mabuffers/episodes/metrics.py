@@ -7,11 +7,7 @@ from typing import Any
 import numpy as np
 from ray.rllib.core import DEFAULT_AGENT_ID
 
-from ..core.common.nests import Array
-from ..core.runs.links import EPISODE, ITEM, OWNER, RUN, STEP
-from ..core.runs.owners import ROWS_SAMPLED
-from .sampling import Drawn
-from .store import Store
+from ..core import Array, Trajectories, WindowSample
 
 _CHANGES = ("steps_added", "episodes_added", "steps_evicted", "episodes_evicted")
 
@@ -68,7 +64,8 @@ class Metrics:
         self._sampled, self._latest = Counter(), {}
         fields = ("runs", "t", "episodes", "env_steps", "owners", "horizons")
         runs, t, episodes, env_steps, owners, n_step = (
-            np.concatenate([getattr(sample, field) for sample in latest.values()]) for field in fields
+            np.concatenate([getattr(sample, field) for sample in latest.values()])
+            for field in fields
         )
         modules = np.arange(len(latest)).repeat([len(sample.ids) for sample in latest.values()])
         runs = runs * len(latest) + modules

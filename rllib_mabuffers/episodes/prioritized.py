@@ -1,19 +1,10 @@
 """`MultiAgentPrioritizedEpisodeReplayBuffer`."""
 
-from collections.abc import Callable, Hashable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Mapping
+from typing import Any
 
-import numpy as np
 from ray.rllib.utils.replay_buffers import multi_agent_prioritized_episode_buffer as rllib
 
-from ..compat.learners import dealt
-from ..core.common.dumps import Dump, Stream
-from ..core.common.errors import located
-from ..core.common.nests import Array, as_array
-from ..core.selection.pending_errors import PendingErrors
-from .chunks import label
-from .request import Request
-from .sampling import Drawn, id_grid
 from .uniform import MultiAgentEpisodeReplayBuffer
 
 

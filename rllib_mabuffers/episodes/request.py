@@ -4,7 +4,8 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from ..core.common import options
+from ..compat.chunks import OUTPUT, STATE_OUT
+from ..core import Window, options
 
 _MODES = ("independent", "synchronized", "lockstep")
 _NO_KEYWORDS = {"defaults", "unknown", "return"}

@@ -1,37 +1,29 @@
 """`MultiAgentEpisodeReplayBuffer`, on which the prioritized one builds."""
 
+import contextlib
 import os
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from ray.rllib.policy.sample_batch import MultiAgentBatch
 
+from ..compat.buffer_bases import EpisodeBufferBase
+from ..compat.chunks import read_chunks
 from ..compat.learners import learners_of_caller
-from ..compat.metrics import keep_only
 from ..compat.modules import StoredModules
-from ..compat.naming import AnswersToItsName
 from ..compat.replay_options import (
-    given_weight,
     priority_options,
     warn_of_idle_priorities,
     warn_of_idle_weight,
+    warn_of_unknown,
 )
-from ..compat.sample_batches import make_batch
-from ..core.buffer import Buffer
-from ..core.columns.factory import ColumnFactory, storage_options
-from ..core.common import options
-from ..core.common.dumps import Dump
-from ..core.common.errors import within_memory
-from ..core.common.nests import Array
-from ..core.common.options import warn_of_unknown
-from ..core.selection.selector import PriorityRule, Selector
-from . import output, sampling
-from .chunks import EpisodeChunk, read_chunks
-from .metrics import Metrics
-from .request import Request, is_synchronized, parse
-from .store import Store
+from ..core import Array, Buffer, Trajectories, options, refusals, subclasses
+from .backend import EpisodeBackend
+from .batch_output import to_batch
+from .episode_output import to_episodes
+from .request import is_synchronized, parse
 
 
 class MultiAgentEpisodeReplayBuffer(Buffer[EpisodeBackend], EpisodeBufferBase):
@@ -101,12 +93,14 @@ class MultiAgentEpisodeReplayBuffer(Buffer[EpisodeBackend], EpisodeBufferBase):
             "replay_mode": "synchronized" if is_synchronized(replay_mode) else "independent",
             "num_learners": learners_of_caller() if num_learners is None else num_learners,
             **shape,
-            "include_extra_model_outputs": options.flag("include_extra_model_outputs", include_extra_model_outputs),
+            "include_extra_model_outputs": options.flag(
+                "include_extra_model_outputs", include_extra_model_outputs
+            ),
             **stored._asdict(),
             **options.storage({"frame_stack": frame_stack, "storage_dir": storage_dir}),
             **priority_options(1.0, kwargs),
         }
-        name = own_class(type(self)).__name__
+        name = subclasses.own_class(type(self)).__name__
         warn_of_unknown(name, kwargs, [*settings, "seed"])
         warn_of_idle_priorities(name, self._prioritized, kwargs)
         self._backend = EpisodeBackend(type(self), settings, seed, self._prioritized)
@@ -146,7 +140,7 @@ class MultiAgentEpisodeReplayBuffer(Buffer[EpisodeBackend], EpisodeBufferBase):
         with backend.guard:
             backend.add(chunks, weight)
 
-    @within_memory("num_items, batch_length_T or lookback")
+    @refusals.within_memory("num_items, batch_length_T or lookback")
     def sample(self, num_items: int | None = None, **kwargs: Any) -> list[SingleAgentEpisode]:
         """Draw, with replacement, `num_items` transitions for each module, as one-step episodes.
 
@@ -165,7 +159,7 @@ class MultiAgentEpisodeReplayBuffer(Buffer[EpisodeBackend], EpisodeBufferBase):
             samples = backend.sample(request, backend.options["num_learners"])
             return to_episodes(backend.trajectories, samples, request, backend.samples)
 
-    @within_memory("num_items, batch_length_T or lookback")
+    @refusals.within_memory("num_items, batch_length_T or lookback")
     def sample_batch(self, num_items: int | None = None, **kwargs: Any) -> MultiAgentBatch:
         """As `sample`, but as the columns that a learner takes, with `batch_indexes`."""
         request = parse(self._backend.options, num_items, **kwargs)

@@ -6,9 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core.common import options
-from ..core.common.nests import Array, as_values, leaves, map_leaves
-from ..core.selection.selector import check_priorities
+from ..core import Array, check_priorities, nests, options
 
 
 @dataclass(eq=False)
@@ -80,14 +78,14 @@ def checked_priorities(priorities: Any, moves: int) -> Array | None:
     """The initial priorities of a game of `moves` moves, if it has any."""
     if priorities is None:
         return None
-    values = check_priorities(as_values(priorities), "priorities")
+    values = check_priorities(nests.as_values(priorities), "priorities")
     if len(values) != moves:
         raise ValueError(f"priorities must have {moves} entries, one a move, got {len(values)}")
     return values
 
 
 def _numbers(name: str, raw: Any, dtype: type[np.generic]) -> Array:
-    given = as_values(list(raw) if isinstance(raw, tuple) else raw)
+    given = nests.as_values(list(raw) if isinstance(raw, tuple) else raw)
     if not isinstance(given, np.ndarray) or given.dtype.kind not in "biuf":
         raise ValueError(f"{name} must be an array of numbers, with rows of one length")
     with np.errstate(all="ignore"):
@@ -110,11 +108,11 @@ def _series(name: str, raw: Any, dtype: type[np.generic], count: int) -> Array:
 def _observations(raw: Any, count: int) -> Any:
     if isinstance(raw, list) and raw and isinstance(raw[0], dict):
         try:
-            raw = map_leaves(lambda *steps: list(steps), *raw)
+            raw = nests.map_leaves(lambda *steps: list(steps), *raw)
         except (LookupError, TypeError, ValueError):
             raise ValueError("observations must all have the same members") from None
-    observations = as_values(raw)
-    for leaf in list(leaves(observations)) or [np.empty(0)]:
+    observations = nests.as_values(raw)
+    for leaf in list(nests.leaves(observations)) or [np.empty(0)]:
         if leaf.dtype.kind not in "biuf":
             raise ValueError("observations must be numbers, all of one shape")
         if leaf.shape[:1] != (count,):

@@ -1,14 +1,8 @@
 """The replay buffer for MuZero."""
 
-from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from ..core.buffer import Buffer, with_capacity_as
-from ..core.common import options
-from ..core.common.dumps import Dump
-from ..core.common.errors import within_memory
-from ..core.common.nests import Array, Data
-from ..core.selection.selector import PriorityRule
+from ..core import Array, Buffer, Data, options, refusals
 from .game import Game, checked, checked_priorities
 from .store import GameStore
 from .targets import optional_support
@@ -79,7 +73,7 @@ class GameReplay(Buffer[GameStore]):
         """The games held."""
         return len(self._backend)
 
-    @within_memory("batch_size")
+    @refusals.within_memory("batch_size")
     def sample(self, batch_size: int) -> Data:
         """Draw `batch_size` positions by priority. With K unroll steps and A actions:
 

@@ -7,8 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from ..core.common import options
-from ..core.snapshot import snapshots
+from ..core import backend_of, options, snapshots
 from .grpc import endpoint
 from .replay import GameReplay
 

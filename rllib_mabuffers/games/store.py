@@ -1,18 +1,24 @@
 """Games in a table: each is one item, with a row for each move and one row for the whole."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from ..core.columns.factory import ColumnFactory
-from ..core.common import ring
-from ..core.common.dumps import Dump
-from ..core.common.kernel import kernel
-from ..core.common.nests import Array, Data, leaves, map_leaves, objects, select
-from ..core.items.group import Group
-from ..core.selection.selector import PriorityRule, Selector
-from ..core.table import GroupRows, Items, Table
+from ..core import (
+    Array,
+    Backend,
+    ColumnFactory,
+    Data,
+    Dump,
+    GroupRows,
+    Items,
+    PriorityRule,
+    Schema,
+    Table,
+    kernel,
+    nests,
+)
 from . import players, targets
 from .game import Game
 
@@ -60,12 +66,12 @@ class GameStore(Backend):
         """Store a game, and evict the oldest if the window is full."""
         count = len(game)
         lengths, truncated = np.array([count]), np.array([game.truncated])
-        moves = {name: select(getattr(game, name), slice(count)) for name in _PLAYED}
+        moves = {name: nests.select(getattr(game, name), slice(count)) for name in _PLAYED}
         moves["value_target"] = self._value_targets(moves, lengths, truncated)
         whole = {
-            "observations": select(game.observations, slice(count, None)),
+            "observations": nests.select(game.observations, slice(count, None)),
             "to_plays": game.to_plays[count:],
-            "metadata": objects([game.metadata]),
+            "metadata": nests.objects([game.metadata]),
             "truncated": truncated,
             "total_value": game.rewards.sum(dtype=np.float64, keepdims=True),
             "draws": np.zeros(1, np.int64),
@@ -130,13 +136,18 @@ class GameStore(Backend):
             with self.guard.lock:
                 if game_id not in table.ids:
                     continue
-                positions = ranges(*table.bounds(_MOVES, np.array([game_id])))
+                positions = nests.ranges(*table.bounds(_MOVES, np.array([game_id])))
                 moves = table.read_rows(_MOVES, positions, _PLAYED)
                 whole = table.read_rows(_GAMES, np.array([game_id]))
             for name in ("observations", "to_plays"):
-                moves[name] = map_leaves(lambda *both: np.concatenate(both), moves[name], whole[name])
+                moves[name] = nests.map_leaves(
+                    lambda *both: np.concatenate(both), moves[name], whole[name]
+                )
             metadata, truncated = whole["metadata"][0], bool(whole["truncated"][0])
-            yield Game(**moves, metadata=metadata, truncated=truncated), priorities[positions - first]
+            yield (
+                Game(**moves, metadata=metadata, truncated=truncated),
+                priorities[positions - first],
+            )
 
     def sample_bytes(self) -> int:
         """The bytes that each position adds to a batch. There must be a game."""
@@ -145,9 +156,14 @@ class GameStore(Backend):
             row = self._table.read_rows(_MOVES, oldest, ["observations", "policies"])
         supports = (self.options[name] for name in ("reward_support", "value_support"))
         rewards, values = (support[2] + 1 if support else 1 for support in supports)
-        moves, actions, masks, weight_and_id = self.options["unroll_steps"], row["policies"].size, 2, 3
+        moves, actions, masks, weight_and_id = (
+            self.options["unroll_steps"],
+            row["policies"].size,
+            2,
+            3,
+        )
         words = moves * (1 + rewards) + (moves + 1) * (values + actions + masks) + weight_and_id
-        return int(sum(leaf.nbytes for leaf in leaves(row["observations"])) + 4 * words)
+        return int(sum(leaf.nbytes for leaf in nests.leaves(row["observations"])) + 4 * words)
 
     def stats(self, detailed: bool) -> dict[str, float]:
         """Figures over the games held, in O(games log games). The caller holds the lock."""

@@ -6,9 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core.common import options
-from ..core.common.kernel import kernel, prefetch
-from ..core.common.nests import Array
+from ..core import Array, kernel, options, prefetch
 
 _SPAN = math.sqrt(2.0) - 1.0
 

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from ..core import Backend, ColumnFactory, Data, Dump, Schema, Table, nests
+
 _GROUP = "transitions"
 
 
@@ -43,7 +45,7 @@ class PathBackend(Backend):
         table, widths = self._new_table(), self.widths
         table.restore(dump["table"])
         if table.held_groups or len(table):
-            shapes = row_shape(table.layout()[_GROUP])
+            shapes = nests.row_shape(table.layout()[_GROUP])
             if shapes.keys() != widths.keys():
                 raise ValueError(f"it has the columns {list(shapes)}, expected {list(widths)}")
             for key, width in widths.items():

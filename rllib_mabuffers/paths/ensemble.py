@@ -5,9 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core.common import options
-from ..core.common.kernel import kernel
-from ..core.common.nests import Array, Data
+from ..core import Array, Data, kernel, options
 from .fields import Field
 from .plain import PathReplayBuffer
 
@@ -52,7 +50,10 @@ class EnsembleReplayBuffer(PathReplayBuffer):
         super().__init__(
             max_replay_buffer_size, observation_dim, action_dim, env_info_sizes, seed, **kwargs
         )
-        self._backend.options |= {"num_ensemble": self._members, "mask_probability": self._probability}
+        self._backend.options |= {
+            "num_ensemble": self._members,
+            "mask_probability": self._probability,
+        }
         self._backend.widths["masks"] = self._members
 
     def add_sample(

@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from ..core.common.nests import Array, as_array
+from ..core import Array, nests
 
 
 class Field(NamedTuple):
@@ -41,7 +41,7 @@ class Field(NamedTuple):
 
     def _as_array(self, raw: Any) -> Array:
         try:
-            return as_array(raw)
+            return nests.as_array(raw)
         except (TypeError, ValueError, RuntimeError) as error:
             raise self._refusal(f"must be numbers, of one shape in each step ({error})") from None
 

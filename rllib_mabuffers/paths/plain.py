@@ -2,17 +2,11 @@
 
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
-from ..core.buffer import Buffer, with_capacity_as
-from ..core.columns.column import NO_SLOTS
-from ..core.columns.factory import ColumnFactory
-from ..core.common import options
-from ..core.common.dumps import Dump
-from ..core.common.errors import located, within_memory
-from ..core.common.nests import Array, Data, concatenate, row_shape
-from ..core.table import Table
+from ..core import Array, Buffer, Data, Schema, options, refusals
+from .backend import PathBackend
 from .fields import Field
 
 _Self = TypeVar("_Self", bound="PathReplayBuffer")
@@ -154,7 +148,7 @@ class PathReplayBuffer(Buffer[PathBackend]):
             try:
                 data, count = self._read_path(path)
             except ValueError as error:
-                raise located(f"path {number}", error) from None
+                raise refusals.located(f"path {number}", error) from None
             if count:
                 pieces.append((data, count))
         if pieces:
@@ -163,7 +157,7 @@ class PathReplayBuffer(Buffer[PathBackend]):
     def terminate_episode(self) -> None:
         """Each transition stands alone, so the end of an episode changes nothing."""
 
-    @within_memory("batch_size")
+    @refusals.within_memory("batch_size")
     def random_batch(self, batch_size: int) -> dict[str, Array]:
         """`batch_size` transitions, drawn uniformly with replacement."""
         return self._backend.sample(options.count("batch_size", batch_size, 0))

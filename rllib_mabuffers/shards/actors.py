@@ -1,8 +1,8 @@
-"""The Ray actors: the shards, and the keeper that replaces them.
+"""The Ray actors: the shards, and the supervisor that replaces them.
 
 Ray can restart an actor itself, but not after `ray.kill`, and the new process would not know
-how many came before it. So the keeper replaces shards, and Ray restarts only the keeper. This
-module imports no RLlib, so that the keeper is a small process.
+how many came before it. So the supervisor replaces shards, and Ray restarts only the supervisor. This
+module imports no RLlib, so that the supervisor is a small process.
 """
 
 import json
@@ -11,15 +11,15 @@ from typing import Any, NamedTuple
 import ray
 from ray import cloudpickle
 from ray.exceptions import ActorPlacementGroupRemoved
-from ray.experimental import internal_kv
 
+from ..compat import key_value_store
 from .placement import group_is_removed
 
 
 class ShardHandle(NamedTuple):
-    """A shard's actor, and the life that it started with.
+    """A shard's actor, and the generation that it started with.
 
-    A *life* numbers one run of a shard's ids. It is the shard's index modulo the number of
+    A *generation* numbers one run of a shard's ids. It is the shard's index modulo the number of
     shards, and is never given out twice.
     """
 
@@ -45,7 +45,7 @@ class Shard:
 
 
 def start_shard(recipe: bytes, generation: int, options: dict[str, Any]) -> ShardHandle:
-    """Start a shard, which lasts no longer than this process. A name gets the life appended."""
+    """Start a shard, which lasts no longer than this process. A name gets the generation appended."""
     if group_is_removed(options):  # Ray would let the actor wait for ever.
         raise ActorPlacementGroupRemoved
     if options.get("name"):
@@ -57,14 +57,14 @@ class Supervisor:
     """Gives all users the same successor for a dead shard, and counts the losses.
 
     It owns the successors, so that they outlive the user that asked for them. They end with the
-    keeper and are then replaced like any dead shard. The first shards belong to the process that
-    made the buffer, and outlive the keeper. So do its records, which are in Ray's key-value store.
+    supervisor and are then replaced like any dead shard. The first shards belong to the process that
+    made the buffer, and outlive the supervisor. So do its records, which are in Ray's key-value store.
     """
 
     def __init__(self, recipe: bytes, count: int, options: dict[str, Any], key: bytes) -> None:
         self._recipe, self._count, self._options, self._key = recipe, count, options, key
         self._successors: dict[int, ShardHandle] = {}
-        records = internal_kv._internal_kv_get(key)
+        records = key_value_store.get(key)
         next_generation, losses = json.loads(records) if records else (count, [])
         self._next_generation: int = next_generation
         self._losses = {generation: ShardCounts(*loss) for generation, loss in losses}
@@ -92,7 +92,7 @@ class Supervisor:
         return self._successors[index]
 
     def new_generations(self, above: int = 0) -> list[int]:
-        """An unused life for each shard. These and all later ones are above `above`."""
+        """An unused generation for each shard. These and all later ones are above `above`."""
         count = self._count
         first = max(self._next_generation, (above // count + 1) * count)
         self._next_generation = first + count
@@ -101,9 +101,9 @@ class Supervisor:
 
     def _record(self) -> None:
         records = json.dumps([self._next_generation, list(self._losses.items())])
-        internal_kv._internal_kv_put(self._key, records.encode())
+        key_value_store.put(self._key, records.encode())
 
 
 def forget_records(key: bytes) -> None:
-    """Remove what a keeper has recorded under `key`."""
-    internal_kv._internal_kv_del(key)
+    """Remove what a supervisor has recorded under `key`."""
+    key_value_store.delete(key)

@@ -9,11 +9,10 @@ from typing import Any
 import ray
 from ray.exceptions import ActorDiedError, RayError, RayTaskError
 
-from ..core.common.guard import signals_waiting
+from ..core import signals_waiting
 from .actors import ShardCounts, ShardHandle, Supervisor, forget_records, start_shard
 from .failures import Fate, fate_of
 from .placement import shard_options, supervisor_options
-from .placement import this_node as this_node
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +26,7 @@ Arguments = Mapping[int, tuple[Any, ...]]
 class ShardClient:
     """One user's view of the shards. A call waits for its replies, so none pile up.
 
-    An interrupt may end any method at any point. At worst the roster then takes a lost shard
+    An interrupt may end any method at any point. At worst the client then takes a lost shard
     for one that serves, and the next call finds the loss again.
     """
 
@@ -36,12 +35,12 @@ class ShardClient:
         self.handles = handles
         self.held = [ShardCounts()] * len(handles)
         """What each shard would lose, by its latest reply."""
-        self._key = key  # Of the keeper's records.
+        self._key = key  # Of the supervisor's records.
         self._pings: dict[int, Any] = {}  # Of the shards that are not known to be up.
 
     @classmethod
     def started(cls, recipe: bytes, count: int, actor_options: Mapping[str, Any]) -> "ShardClient":
-        """Start the actors. They end when the last copy of the roster is gone."""
+        """Start the actors. They end when the last copy of the client is gone."""
         options, key = shard_options(actor_options), f"rllib_mabuffers:{uuid.uuid4()}".encode()
         handles = [start_shard(recipe, generation, options) for generation in range(count)]
         supervisor = ray.remote(Supervisor).options(**supervisor_options())
@@ -59,7 +58,7 @@ class ShardClient:
         return [successors.get(index, handle).actor for index, handle in enumerate(self.handles)]
 
     def ask_supervisor(self, method: str, *args: Any) -> Any:
-        """The keeper's reply. If the keeper is lost, this waits for Ray to restart it."""
+        """The supervisor's reply. If the supervisor is lost, this waits for Ray to restart it."""
         while True:
             try:
                 return ray.get(getattr(self.supervisor, method).remote(*args))

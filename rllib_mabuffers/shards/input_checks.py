@@ -5,9 +5,9 @@ from collections.abc import Callable, Hashable, Mapping
 
 from ray.rllib.policy.sample_batch import MultiAgentBatch
 
-from ..batches.policy_rows import read_policy_rows
-from ..core.common.errors import Warner
-from ..core.common.nests import REQUIRED, Data, select
+from ..batches.policy_rows import label, read_policy_rows
+from ..compat.columns import SCHEMA
+from ..core import Data, Warner, as_stored, nests
 from . import columns
 from .client import Arguments, ShardClient
 from .server import HeldColumns
@@ -47,17 +47,21 @@ class InputChecks:
 
     def _check(self, batch: MultiAgentBatch) -> dict[Hashable, Data]:
         """For each policy with rows in `batch`, the stored columns that have other dtypes."""
-        if not (fragments := read_policy_rows(batch, self._warn)):
+        if not (by_policy := read_policy_rows(batch, self._warn)):
             return {}
-        given = {key: select(fragment.data, slice(0)) for key, fragment in fragments.items()}
-        stocks, found = self._stocks_with_room(given), {}
+        given = {key: nests.select(rows.data, slice(0)) for key, rows in by_policy.items()}
+        replies, found = self._held_with_room(given), {}
         for key, data in given.items():
-            held = [(stock.columns[key], 0) for stock in stocks.values() if key in stock.columns]
-            stored = columns.joined(held) if held else data
+            held = [(reply.columns[key], 0) for reply in replies.values() if key in reply.columns]
+            stored = SCHEMA.merge(held) if held else data
             shared = [name for name in stored if name in data]
-            checked = {name: stored[name] for name in stored if name in data or name in REQUIRED}
-            columns.after_adding(key, checked, {name: data[name] for name in shared}, 0)
-            if (data.keys() - stored.keys()) & REQUIRED:  # Later batches must have these too.
+            checked = {
+                name: stored[name] for name in stored if name in data or name in SCHEMA.required
+            }
+            as_stored(SCHEMA, label(key), checked, {name: data[name] for name in shared}, 0)
+            if (
+                data.keys() - stored.keys()
+            ) & SCHEMA.required:  # Later batches must have these too.
                 self.forget(key)
             found[key] = {
                 name: stored[name]
@@ -66,29 +70,29 @@ class InputChecks:
             }
         return found
 
-    def _stocks_with_room(self, given: Mapping[Hashable, Data]) -> dict[int, HeldColumns]:
+    def _held_with_room(self, given: Mapping[Hashable, Data]) -> dict[int, HeldColumns]:
         """What the shards hold, once it is clear that their nodes have room for new policies."""
-        stocks = self._client.call_all("stock", list(given))
-        while new := _unheld(given, stocks):
+        replies = self._client.call_all("held_columns", list(given))
+        while new := _unheld(given, replies):
             try:
-                self._client.call("check_room", _one_for_each_node(stocks, new))
+                self._client.call("check_room", _one_for_each_node(replies, new))
                 break
             except ValueError:
                 # Another user may have brought these policies first, and so taken the disk.
-                stocks = self._client.call_all("stock", list(given))
-                if len(_unheld(given, stocks)) == len(new):
+                replies = self._client.call_all("held_columns", list(given))
+                if len(_unheld(given, replies)) == len(new):
                     raise
-        return stocks
+        return replies
 
 
-def _one_for_each_node(stocks: Mapping[int, HeldColumns], kinds: list[Data]) -> Arguments:
+def _one_for_each_node(replies: Mapping[int, HeldColumns], kinds: list[Data]) -> Arguments:
     """The request to check the room for `kinds`, for one shard on each node."""
     nodes = collections.defaultdict(list)
-    for index, stock in stocks.items():
-        nodes[stock.node].append(index)
+    for index, reply in replies.items():
+        nodes[reply.node].append(index)
     return {indexes[0]: (len(indexes), kinds) for indexes in nodes.values()}
 
 
-def _unheld(given: Mapping[Hashable, Data], stocks: Mapping[int, HeldColumns]) -> list[Data]:
-    held = {key for stock in stocks.values() for key in stock.columns}
+def _unheld(given: Mapping[Hashable, Data], replies: Mapping[int, HeldColumns]) -> list[Data]:
+    held = {key for reply in replies.values() for key in reply.columns}
     return [data for key, data in given.items() if key not in held]

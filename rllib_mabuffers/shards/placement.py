@@ -34,7 +34,7 @@ def this_node() -> Any:
 
 
 def supervisor_options() -> dict[str, Any]:
-    """The keeper stays beside this process, and Ray restarts it as often as it dies."""
+    """The supervisor stays beside this process, and Ray restarts it as often as it dies."""
     restarts = {"max_restarts": -1, "max_task_retries": -1}
     return _EVERY_ACTOR | restarts | {"scheduling_strategy": this_node()}
 

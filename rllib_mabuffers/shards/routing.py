@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from ray.rllib.policy.sample_batch import MultiAgentBatch
 
+from ..batches.cutting import ends_episode
 from ..batches.output import plain_batch
 from ..batches.policy_rows import BEGINS, PolicyRows, flat_column, read_policy_rows
 from ..batches.settings import Settings
-from ..core.common.errors import Warner
-from ..core.common.nests import Array, select
+from ..core import Array, Warner, nests
 from .client import ShardClient
 
 
@@ -29,12 +29,11 @@ def route(batch: MultiAgentBatch, settings: Settings, shards: int, warn: Warner)
     if settings.storage_unit == "episodes":
         return _by_episode(batch, read_policy_rows(batch, warn), shards)
     longest = max((rows.count for rows in batch.policy_batches.values()), default=0)
-    single_steps = settings.storage_unit == "timesteps" and settings.replay_sequence_length == 1
-    if longest > settings.capacity and single_steps and not settings.lockstep:
-        fragments = read_policy_rows(batch, warn)
-        if not any(BEGINS in fragment.data for fragment in fragments.values()):
-            places = {key: np.arange(f.rows) // settings.capacity for key, f in fragments.items()}
-            return [Delivery(piece) for piece in _split(batch, fragments, places).values()]
+    if longest > settings.capacity and settings.single_steps and not settings.lockstep:
+        by_policy = read_policy_rows(batch, warn)
+        if not any(BEGINS in own.data for own in by_policy.values()):
+            places = {key: np.arange(f.rows) // settings.capacity for key, f in by_policy.items()}
+            return [Delivery(piece) for piece in _split(batch, by_policy, places).values()]
     return [Delivery(batch)]
 
 
@@ -63,28 +62,22 @@ def deliver(
 
 
 def _by_episode(
-    batch: MultiAgentBatch, fragments: Mapping[Hashable, PolicyRows], shards: int
+    batch: MultiAgentBatch, by_policy: Mapping[Hashable, PolicyRows], shards: int
 ) -> list[Delivery]:
     """All pieces of an episode meet in one shard, which joins them."""
     places = {}
-    for policy_id, fragment in fragments.items():
-        if (episodes := flat_column(fragment, "eps_id")) is None:
-            return [Delivery(batch, ends_turn=all(map(_ends_episode, fragments.values())))]
+    for policy_id, own in by_policy.items():
+        if (episodes := flat_column(own, "eps_id")) is None:
+            return [Delivery(batch, ends_turn=all(map(ends_episode, by_policy.values())))]
         names, inverse = np.unique(episodes, return_inverse=True)
         homes = [n if isinstance(n, int) else zlib.crc32(str(n).encode()) for n in names.tolist()]
         places[policy_id] = np.array([home % shards for home in homes])[inverse]
-    return [Delivery(piece, home) for home, piece in _split(batch, fragments, places).items()]
-
-
-def _ends_episode(fragment: PolicyRows) -> bool:
-    flags = [flat_column(fragment, name) for name in ("terminateds", "truncateds")]
-    ends = [column[-1] for column in flags if column is not None]
-    return not ends or any(ends)
+    return [Delivery(piece, home) for home, piece in _split(batch, by_policy, places).items()]
 
 
 def _split(
     batch: MultiAgentBatch,
-    fragments: Mapping[Hashable, PolicyRows],
+    by_policy: Mapping[Hashable, PolicyRows],
     places: Mapping[Hashable, Array],
 ) -> dict[int, MultiAgentBatch]:
     """The rows of each place. The batch's env steps are shared out by rows."""
@@ -94,11 +87,11 @@ def _split(
     pieces, rows, counted = {}, 0, 0
     for place in wanted:
         chosen = {}
-        for policy_id, fragment in fragments.items():
+        for policy_id, own in by_policy.items():
             if len(index := np.flatnonzero(places[policy_id] == place)):
-                data = select(fragment.data, index)
+                data = nests.select(own.data, index)
                 chosen[policy_id] = plain_batch(data, len(index), np.array([len(index)]))
                 rows += len(index)
-        steps = batch.count * rows // sum(fragment.rows for fragment in fragments.values())
+        steps = batch.count * rows // sum(own.rows for own in by_policy.values())
         pieces[place], counted = MultiAgentBatch(chosen, steps - counted), steps
     return pieces

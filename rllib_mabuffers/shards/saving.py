@@ -9,13 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from ..core.common.dumps import Dump
-from ..core.common.nests import Array
+from ..compat.columns import SCHEMA
+from ..core import Array, Dump, Sample
 from .client import ShardClient
-from .parcel import Parcel
 from .transfer import CHUNK_BYTES, spooled, unspooled
 
-_LEAST_TURNS = 32  # How finely the ages of the saved shards' items are interleaved.
+_LEAST_BLOCKS = 32  # How finely the ages of the saved shards' items are interleaved.
 _NOT_SAVED = "while it was being saved, so nothing was saved"
 _NOT_LOADED = "while the state was being loaded. The other shards are as they were"
 _PARTLY_LOADED = (
@@ -37,25 +36,27 @@ def transfer(client: ShardClient) -> Iterator[str]:
 
 
 def dump_shards(client: ShardClient, ticket: str) -> list[Dump]:
-    """Each shard's life and dump. The streams can be read while the ticket lasts."""
+    """Each shard's generation and dump. The streams can be read while the ticket lasts."""
 
     def read(index: int, start: int, count: int) -> bytes:
         content: bytes = _step(client, ticket, index, "read", start, count, outcome=_NOT_SAVED)
         return content
 
-    outlines = client.insist("depart", dict.fromkeys(range(len(client)), (ticket,)), _NOT_SAVED)
+    outlines = client.insist(
+        "start_saving", dict.fromkeys(range(len(client)), (ticket,)), _NOT_SAVED
+    )
     return [unspooled(node, functools.partial(read, index)) for index, node in outlines.items()]
 
 
 def stage_shards(client: ShardClient, ticket: str, nodes: list[Dump]) -> list[int]:
-    """Have the shards build their next contents. Returns the lives to adopt them under."""
+    """Have the shards build their next contents. Returns the generations to adopt them under."""
     count, generations = len(client), [int(node["life"]) for node in nodes]
     if not generations or any(
         generation < 0 or generation % len(generations) != i
         for i, generation in enumerate(generations)
     ):
         raise ValueError("its shards are missing or out of order")
-    client.insist("arrive", dict.fromkeys(range(count), (ticket,)), _NOT_LOADED)
+    client.insist("start_loading", dict.fromkeys(range(count), (ticket,)), _NOT_LOADED)
     size = 0
 
     def send(index: int, chunk: Array) -> None:
@@ -68,7 +69,7 @@ def stage_shards(client: ShardClient, ticket: str, nodes: list[Dump]) -> list[in
         _step(client, ticket, place % count, "unpack", outline, len(nodes) != count)
     new_generations: list[int] = client.ask_supervisor("new_generations", max(generations))
     if len(nodes) != count:
-        _deal(client, ticket, max(_LEAST_TURNS, size // CHUNK_BYTES))
+        _deal(client, ticket, max(_LEAST_BLOCKS, size // CHUNK_BYTES))
     _check_room(client, ticket)
     return generations if len(nodes) == count else new_generations
 
@@ -89,25 +90,25 @@ def _step(
 
 def _check_room(client: ShardClient, ticket: str) -> None:
     """Refuse the staged contents if the shards on some node could not all be filled with such."""
-    stocks = client.insist("stock", dict.fromkeys(range(len(client)), ([],)), _NOT_LOADED)
-    neighbours = collections.Counter(stock.node for stock in stocks.values())
-    work = {index: (neighbours[stock.node], ticket) for index, stock in stocks.items()}
+    replies = client.insist("held_columns", dict.fromkeys(range(len(client)), ([],)), _NOT_LOADED)
+    neighbours = collections.Counter(reply.node for reply in replies.values())
+    work = {index: (neighbours[reply.node], ticket) for index, reply in replies.items()}
     client.insist("check_staged_room", work, _NOT_LOADED)
 
 
-def _deal(client: ShardClient, ticket: str, turns: int) -> None:
+def _deal(client: ShardClient, ticket: str, blocks: int) -> None:
     """Deal the saved items out like cards, oldest first, so that the shards end up even."""
     count = len(client)
     dealt: collections.Counter[Hashable] = collections.Counter()
-    for turn in range(turns):
+    for _ in range(blocks):
         piles: dict[Hashable, list[Any]] = collections.defaultdict(list)
         for index in range(count):
-            for key, *pile in _step(client, ticket, index, "deal", turn, turns):
+            for key, *pile in _step(client, ticket, index, "deal", blocks):
                 piles[key].append(pile)
-        hands: dict[int, dict[Hashable, tuple[Parcel, float]]] = collections.defaultdict(dict)
+        hands: dict[int, dict[Hashable, tuple[Sample, float]]] = collections.defaultdict(dict)
         for key, pile in piles.items():
-            parcels, largest = zip(*pile, strict=True)
-            deck = Parcel.join(parcels)
+            samples, largest = zip(*pile, strict=True)
+            deck = Sample.join(samples, SCHEMA)
             for first in range(min(count, len(deck.ids))):
                 hand = deck.take(np.arange(first, len(deck.ids), count))
                 hands[(dealt[key] + first) % count][key] = hand, max(largest)

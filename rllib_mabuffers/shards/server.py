@@ -3,34 +3,23 @@
 import functools
 import zlib
 from collections.abc import Hashable, Mapping
-from time import perf_counter
 from typing import Any, NamedTuple
 
-import numpy as np
 import ray
 
-from ..batches.mixin import MultiAgentMixInReplayBuffer
+from ..batches.backend import BatchBackend
 from ..batches.uniform import MultiAgentReplayBuffer
-from ..core.columns.column import NO_SLOTS
-from ..core.common.dumps import Dump
-from ..core.common.errors import located
-from ..core.common.nests import Array, Data, map_leaves
-from ..core.table import Table
+from ..core import Array, Data, Dump, Mass, Mixture, Share, Table, backend_of, nests, refusals
 from .actors import ShardCounts
-from .parcel import ID_BITS, Parcel, generations_of
-from .transfer import Arrival, Spool, spooled
+from .transfer import Spool, StagedContents, spooled
 
 Updates = Mapping[Hashable, tuple[Array, Array]]
 
 
 class TableStatus(NamedTuple):
-    """One table of one shard. `mass` is the sum of p ** alpha, and `least` its minimum."""
+    """One table of one shard."""
 
-    items: int
-    steps: int
-    fresh: int
-    mass: float
-    least: float
+    mass: Mass
     columns: int
     """A checksum of the table's columns and their dtypes."""
 
@@ -47,14 +36,6 @@ class HeldColumns(NamedTuple):
     columns: dict[Hashable, Data]
 
 
-class Draw(NamedTuple):
-    """Fresh items, and drawn ones whose values are `least` / p ** alpha."""
-
-    fresh: Parcel | None
-    drawn: Parcel
-    least: float
-
-
 class ShardServer:
     """One shard's buffer. Its methods are the requests, which arrive one at a time."""
 
@@ -65,40 +46,35 @@ class ShardServer:
         self._stale_updates = 0
         self._transfers: dict[str, Any] = {}
 
+    @property
+    def _backend(self) -> BatchBackend:
+        return backend_of(self._buffer)
+
     def ping(self) -> None:
         """This reply is too small for the object store, so only a lost shard fails to give it."""
 
     def status(self) -> Status:
-        buffer, tables = self._buffer, {}
-        for key, source in buffer.replay_buffers.items():
-            if table := source._table:
-                mixes = isinstance(buffer, MultiAgentMixInReplayBuffer)
-                fresh = len(buffer._fresh(source)) if mixes else 0
-                mass, least = table.selector.mass()
-                tables[key] = TableStatus(
-                    len(table), table.steps, fresh, mass, least, _checksum(table)
-                )
-        return Status(self._held(), tables)
+        tables = {key: store.table for key, store in self._backend.stores.items() if store.table}
+        statuses = {key: TableStatus(own.mass(), _checksum(own)) for key, own in tables.items()}
+        return Status(self._held(), statuses)
 
     def stats(self, debug: bool) -> tuple[ShardCounts, int, dict[str, Any]]:
         return self._held(), self._stale_updates, self._buffer.stats(debug)
 
-    def stock(self, policies: list[Hashable]) -> HeldColumns:
-        held: dict[Hashable, Data] = {}
-        for source in self._buffer.replay_buffers.values():
-            groups = source._table.groups
-            held |= {key: groups[key].rows.read(NO_SLOTS) for key in policies if key in groups}
+    def held_columns(self, policies: list[Hashable]) -> HeldColumns:
+        layouts = (store.table.layout() for store in self._backend.stores.values())
+        held = {key: layout[key] for layout in layouts for key in policies if key in layout}
         return HeldColumns(ray.get_runtime_context().get_node_id(), held)
 
     def check_room(self, shards: int, kinds: list[Data]) -> None:
         """Refuse new policies with rows like `kinds`, if `shards` shards here cannot hold them."""
-        if not (self._buffer._options.lockstep and len(self._buffer)):
+        if not (self._backend.settings.lockstep and len(self._buffer)):
             self._check_room(shards, kinds, allocated=False)
 
     def check_staged_room(self, shards: int, ticket: str) -> None:
-        """As `check_room`, for each table of the contents that `ticket` is about to bring."""
-        for source in self._transfers[ticket].buffer.replay_buffers.values():
-            if kinds := [group.rows.read(NO_SLOTS) for group in source._table.groups.values()]:
+        """As `check_room`, for each table of the contents that are staged under `ticket`."""
+        for store in backend_of(self._transfers[ticket].buffer).stores.values():
+            if kinds := list(store.table.layout().values()):
                 self._check_room(shards, kinds, allocated=True)
 
     def add(self, batches: list[Any], options: dict[str, Any]) -> ShardCounts:
@@ -106,31 +82,19 @@ class ShardServer:
             self._buffer.add(batch, **options)
         return self._held()
 
-    def draw(self, orders: Mapping[Hashable, tuple[int, int]]) -> dict[Hashable, Draw]:
-        """From each table named, (so many fresh items, so many by priority)."""
-        buffer, draws, start = self._buffer, {}, perf_counter()
-        for key, (new, old) in orders.items():
-            if not (source := buffer.replay_buffers.get(key)):
-                continue
-            table, fresh = source._table, None
-            if new:
-                waiting = buffer._fresh(source)[:new]
-                buffer._served[key] = waiting.stop
-                ids = np.arange(waiting.start, waiting.stop)
-                fresh = Parcel.read(table, self._generation, ids, np.ones(len(ids)))
-                source._sampled += int(fresh.steps.sum())
-            drawn = Parcel.read(
-                table, self._generation, *table.selector.draw(buffer._rng, old, 1.0)
-            )
-            source._sampled += int(drawn.steps.sum())
-            source._reports.samples += 1
-            draws[key] = Draw(fresh, drawn, table.selector.mass()[1])
-        buffer.replay_timer.append(perf_counter() - start)
-        return draws
+    def share(self, requests: Mapping[Hashable, tuple[int, int]]) -> dict[Hashable, Share]:
+        """From each table named, (so many fresh items, so many replayed ones)."""
+        backend, shares = self._backend, {}
+        with backend.sample_timer:
+            for key, request in requests.items():
+                if key in backend.stores and len(table := backend.stores[key].table):
+                    shares[key] = Mixture.tagged(
+                        table.share(backend.rng, *request), self._generation
+                    )
+        return shares
 
     def check_update(self, updates: Updates) -> None:
-        for policy_id, update in self._own(updates).items():
-            self._buffer._policy_buffer(policy_id)._check_update(policy_id, *update)
+        self._backend.stage_update(self._own(updates))
 
     def update(self, updates: Updates) -> None:
         own = self._own(updates)
@@ -138,19 +102,19 @@ class ShardServer:
         self._stale_updates += _count(updates) - _count(own)
 
     def discard(self, policy_id: Hashable) -> None:
-        self._buffer._discard(policy_id)
+        self._backend.discard(policy_id)
 
-    def depart(self, ticket: str) -> Dump:
+    def start_saving(self, ticket: str) -> Dump:
         """The outline of a dump, whose bytes `transfer` reads."""
         spool = self._transfers[ticket] = Spool()
         return {
-            "life": self._generation,
-            "buffer": spooled(self._buffer._whole_dump(), spool.write),
+            "life": self._generation,  # Its name in snapshots.
+            "buffer": spooled(self._backend.dump(), spool.write),
         }
 
-    def arrive(self, ticket: str) -> None:
+    def start_loading(self, ticket: str) -> None:
         """Start on new contents, which `transfer` builds and `adopt` puts in place."""
-        self._transfers[ticket] = Arrival(self._new)
+        self._transfers[ticket] = StagedContents(self._new)
 
     def transfer(self, ticket: str, method: str, *args: Any) -> Any:
         return getattr(self._transfers[ticket], method)(*args)
@@ -164,34 +128,33 @@ class ShardServer:
             self._transfers.pop(ticket).close()
 
     def _check_room(self, shards: int, kinds: list[Data], allocated: bool) -> None:
-        buffer, rules = self._buffer, self._buffer._storage_rules
-        if buffer._options.lockstep:  # An env step takes at least one row of some policy.
-            kinds = [min(kinds, key=rules.row_bytes)]
+        settings, factory = self._backend.settings, self._backend.factory
+        if settings.lockstep:  # An env step takes at least one row of some policy.
+            kinds = [min(kinds, key=factory.row_bytes)]
         try:
-            rules.check_room(shards * buffer.capacity, kinds, allocated)
+            factory.check_room(shards * settings.capacity, kinds, allocated)
         except ValueError as error:
-            raise located(f"a node with {shards} of the shards", error) from None
+            raise refusals.located(f"a node with {shards} of the shards", error) from None
 
     def _held(self) -> ShardCounts:
         return ShardCounts(self._buffer.num_added, len(self._buffer))
 
     def _own(self, updates: Updates) -> Updates:
-        """The updates for items of this life, under the buffer's own ids."""
+        """The updates for items of this generation, under the buffer's own ids."""
         own = {}
         for policy_id, (ids, errors) in updates.items():
-            if (current := generations_of(ids) == self._generation).any():
-                local = np.where(ids == -1, -1, ids - (self._generation << ID_BITS))
-                own[policy_id] = local[current], errors[current]
+            if (current := Mixture.sources_of(ids) == self._generation).any():
+                own[policy_id] = Mixture.untagged(ids[current]), errors[current]
         return own
 
 
 def _checksum(table: Table) -> int:
-    layouts = [(key, _dtypes(group.rows.read(NO_SLOTS))) for key, group in table.groups.items()]
+    layouts = [(key, _dtypes(columns)) for key, columns in table.layout().items()]
     return zlib.crc32(repr(layouts).encode())
 
 
 def _dtypes(data: Data) -> Any:
-    return map_leaves(lambda leaf: leaf.dtype.str, data)
+    return nests.map_leaves(lambda leaf: leaf.dtype.str, data)
 
 
 def _count(updates: Updates) -> int:

@@ -7,13 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..batches.mixin import MultiAgentMixInReplayBuffer
+from ..batches.adding import add_items
 from ..batches.uniform import MultiAgentReplayBuffer
-from ..core.common.dumps import Dump, Stream, raw_bytes
-from ..core.common.errors import reading
-from ..core.common.nests import Array
-from ..core.selection.selector import PrioritySelector
-from .parcel import Parcel
+from ..core import Array, Dump, Sample, Table, backend_of, dumps, refusals
 
 CHUNK_BYTES = 8 << 20
 
@@ -31,22 +27,22 @@ def spooled(dump: Dump, write: Callable[[Array], Any]) -> Dump:
     """`dump` without its streams, whose bytes go to `write`, end to end."""
     size = 0
 
-    def stow(stream: Stream) -> _Extent:
+    def stow(stream: dumps.Stream) -> _Extent:
         nonlocal size
         start = size
         for chunk in stream.chunks():
-            write(np.frombuffer(raw_bytes(chunk), np.uint8))
+            write(np.frombuffer(dumps.raw_bytes(chunk), np.uint8))
             size += chunk.nbytes
         return _Extent(start, stream.dtype, stream.shape, stream.may_hold_pickles)
 
-    outline: Dump = _replaced(dump, Stream, stow)
+    outline: Dump = _replaced(dump, dumps.Stream, stow)
     return outline
 
 
 def unspooled(outline: Dump, read: Callable[[int, int], bytes]) -> Dump:
     """The dump that `spooled` was given. `read` takes a start and a count of bytes."""
 
-    def stream(extent: _Extent) -> Stream:
+    def stream(extent: _Extent) -> dumps.Stream:
         start, dtype, (length, *row), may_hold_pickles = extent
         width = math.prod(row) * dtype.itemsize
         step = max(1, CHUNK_BYTES // max(1, width))
@@ -57,7 +53,7 @@ def unspooled(outline: Dump, read: Callable[[int, int], bytes]) -> Dump:
                 content = bytearray(read(start + first * width, rows * width))
                 yield np.frombuffer(content, dtype).reshape(rows, *row)
 
-        return Stream(dtype, extent.shape, chunks, None, may_hold_pickles)
+        return dumps.Stream(dtype, extent.shape, chunks, None, may_hold_pickles)
 
     dump: Dump = _replaced(outline, _Extent, stream)
     return dump
@@ -88,56 +84,45 @@ class Spool:
         self._file.close()
 
 
-class Arrival(Spool):
+class StagedContents(Spool):
     """A shard's next contents: one saved shard as it is, or items dealt from several."""
 
     def __init__(self, new_buffer: Callable[..., MultiAgentReplayBuffer]) -> None:
         super().__init__()
         self.buffer = new_buffer()
         self._new_buffer = new_buffer
-        self._guests: list[tuple[MultiAgentReplayBuffer, dict[Hashable, Array]]] = []
+        self._saved_tables: list[tuple[Hashable, Table]] = []
+        self._scans: list[Iterator[Sample]] = []
 
-    def unpack(self, outline: Dump, as_guest: bool) -> None:
-        """Open the saved shard that was written. A guest is only kept to be dealt out."""
-        dump = unspooled(outline, self.read)
-        with reading("a shard"):
-            if as_guest:
-                guest = self._new_buffer(capacity=dump["options"]["capacity"], num_shards=1)
-                guest._adopt(dump)
-                self._guests.append((guest, {k: guest.priorities(k) for k in guest.replay_buffers}))
-                self.buffer._num_added += guest.num_added
+    def unpack(self, outline: Dump, to_deal: bool) -> None:
+        """Open the saved shard that has been written: as the contents, or only to `deal` it out."""
+        dump, backend = unspooled(outline, self.read), backend_of(self.buffer)
+        with refusals.reading("a shard"):
+            if to_deal:
+                capacity = dump["options"]["capacity"]
+                saved = backend_of(self._new_buffer(capacity=capacity, num_shards=1))
+                saved.restore(dump)
+                self._saved_tables += [(k, s.table) for k, s in saved.stores.items() if s.table]
+                backend.env_steps += saved.env_steps
             else:
-                self.buffer._adopt(dump)
+                backend.restore(dump)
         self._file.seek(0)
         self._file.truncate()
 
-    def deal(self, turn: int, turns: int) -> list[tuple[Hashable, Parcel, float]]:
-        """Part `turn` of each guest's table, which is cut into `turns` parts, oldest first.
+    def deal(self, blocks: int) -> list[tuple[Hashable, Sample, float]]:
+        """The next block of each saved table, with the largest priority that the table has had.
 
-        Each comes with the largest priority ever set. A part with no items is sent too, so that
-        every turn shows the columns and dtypes of all guests.
+        Each table is cut into `blocks` blocks, oldest first. One with no items is sent too, so
+        that every round shows the columns and dtypes of all tables.
         """
-        found = []
-        for guest, priorities in self._guests:
-            for key, source in guest.replay_buffers.items():
-                table, count = source._table, len(source)
-                places = np.arange(count * turn // turns, count * (turn + 1) // turns)
-                if count:
-                    ids, values = table.selector.head + places, priorities[key][places]
-                    largest = getattr(table.selector, "largest", 1.0)
-                    found.append((key, Parcel.read(table, 0, ids, values), largest))
-        return found
+        self._scans = self._scans or [table.scan(blocks) for _, table in self._saved_tables]
+        return [
+            (key, next(scan), table.largest_priority)
+            for (key, table), scan in zip(self._saved_tables, self._scans, strict=True)
+        ]
 
-    def take(self, parcels: Mapping[Hashable, tuple[Parcel, float]]) -> None:
-        """Store dealt items."""
-        buffer = self.buffer
-        for key, (parcel, largest) in parcels.items():
-            if key not in buffer.replay_buffers:
-                buffer.replay_buffers[key] = buffer._new_policy_buffer(key)
-            table = buffer.replay_buffers[key]._table
-            table.add(parcel.as_items())
-            if isinstance(table.selector, PrioritySelector):
-                table.selector.largest = max(table.selector.largest, largest)
-        if isinstance(buffer, MultiAgentMixInReplayBuffer):
-            nothing_fresh: Any = {}
-            buffer.last_added_batches = nothing_fresh
+    def take(self, dealt: Mapping[Hashable, tuple[Sample, float]]) -> None:
+        """Store dealt items. The mix-in does not serve them as fresh."""
+        for key, (sample, largest) in dealt.items():
+            table = add_items(backend_of(self.buffer), key, sample.as_items())
+            table.largest_priority, table.first_fresh = largest, table.ids.stop

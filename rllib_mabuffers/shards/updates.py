@@ -7,11 +7,8 @@ from typing import Any
 import numpy as np
 
 from ..batches.policy_rows import label
-from ..core.common.errors import located
-from ..core.common.nests import Array, as_values
-from ..core.selection.selector import Selector
+from ..core import Array, Mixture, flat_update, refusals
 from .client import ShardClient
-from .parcel import generations_of
 
 
 def update(client: ShardClient, prio_dict: Mapping[Hashable, tuple[Any, Any]]) -> int:
@@ -19,7 +16,7 @@ def update(client: ShardClient, prio_dict: Mapping[Hashable, tuple[Any, Any]]) -
     work: dict[int, dict[Hashable, Any]] = collections.defaultdict(dict)
     for policy_id, given in prio_dict.items():
         ids, errors = _flat_update(policy_id, given)
-        homes = generations_of(ids) % len(client)
+        homes = Mixture.sources_of(ids) % len(client)
         for index in np.unique(homes).tolist():
             work[index][policy_id] = ids[homes == index], errors[homes == index]
     reachable = {index: (work[index],) for index in client.up() if index in work}
@@ -30,21 +27,11 @@ def update(client: ShardClient, prio_dict: Mapping[Hashable, tuple[Any, Any]]) -
 
 
 def _flat_update(policy_id: Hashable, given: Any) -> tuple[Array, Array]:
-    """Ids and errors of one length. Their values are for the shards to check."""
+    """Ids and errors of one length. The errors' values are for the shards to check."""
     try:
-        ids, errors = map(as_values, given)
-    except (TypeError, ValueError, RuntimeError):
-        raise ValueError(f"{label(policy_id)}: expected (batch_indexes, td_errors)") from None
-    flat = []
-
-    def count_none(flat_ids: Array) -> slice:
-        flat.append(flat_ids)
-        return slice(0)
-
-    try:
-        Selector().check_update(ids, errors, count_none)
-        if len(flat[0]) and generations_of(flat[0]).min() < 0:
-            raise ValueError(f"batch_indexes must be ids, got {flat[0].min()}")
+        ids, errors = flat_update(given)
+        if len(ids) and Mixture.sources_of(ids).min() < 0:
+            raise ValueError(f"batch_indexes must be ids, got {ids.min()}")
     except ValueError as error:
-        raise located(label(policy_id), error) from None
-    return flat[0], np.array(errors, np.float64).ravel()
+        raise refusals.located(label(policy_id), error) from None
+    return ids, errors

@@ -10,7 +10,7 @@ from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from rllib_mabuffers import ApexDQNConfig, MultiAgentPrioritizedReplayBuffer
 from rllib_mabuffers.algorithms.apex_flow import Pace
 from rllib_mabuffers.algorithms.apex_networks import learner_clock
-from rllib_mabuffers.algorithms.apex_transitions import Transitions
+from rllib_mabuffers.algorithms.apex_transitions import ApexTransitions
 from tests.apex.helpers import small, two_agents
 from tests.batches.helpers import P
 from tests.episodes.helpers import chunk
@@ -115,7 +115,7 @@ def test_a_refusal_goes_to_the_driver():
 @pytest.mark.parametrize("chunk_length", [1, 2, 4, 7])
 @pytest.mark.parametrize("end", ["terminated", "truncated"])
 def test_returns_span_chunks_but_not_episodes(chunk_length, end):
-    transitions, found = Transitions(3, 0.5), []
+    transitions, found = ApexTransitions(3, 0.5), []
     episode = SingleAgentEpisode(observations=[{"t": 0}])
     for t in range(1, 8):
         episode.add_env_step({"t": t}, action=t, reward=2.0**t, **{end: t == 7})
@@ -136,7 +136,7 @@ def test_returns_span_chunks_but_not_episodes(chunk_length, end):
 
 
 def test_agents_that_take_turns_keep_their_own_steps():
-    transitions, rows = Transitions(2, 1.0), []
+    transitions, rows = ApexTransitions(2, 1.0), []
     episode = MultiAgentEpisode(agent_to_module_mapping_fn=lambda *_: P)
     episode.add_env_reset(observations={0: 0})
     for t in range(1, 7):
@@ -160,7 +160,7 @@ def test_agents_that_take_turns_keep_their_own_steps():
 @pytest.mark.parametrize("n_step", [1, 2])
 @pytest.mark.parametrize("end", ["terminated", "truncated"])
 def test_an_ending_that_arrives_without_a_step_is_kept(n_step, end):
-    transitions = Transitions(n_step, 1.0)
+    transitions = ApexTransitions(n_step, 1.0)
     found = [transitions.of([part]).get(P) for part in (chunk(0, 3), chunk(3, 3, end=end))]
     ended = np.concatenate([rows["terminateds"] for rows in found if rows]).tolist()
     assert ended == [False] * (3 - n_step) + [end == "terminated"] * n_step
@@ -171,7 +171,7 @@ def test_a_game_that_ends_without_a_step_of_an_agents_terminates_its_last():
     episode.add_env_reset(observations={"a": 0, "b": 0})
     acted = {"a": 0, "b": 0}
     episode.add_env_step({"a": 1, "b": 1}, acted, acted)
-    rest, transitions = episode.cut(1), Transitions(1, 1.0)
+    rest, transitions = episode.cut(1), ApexTransitions(1, 1.0)
     rest.add_env_step({"a": 2}, acted, acted, terminateds={"__all__": True})
     assert transitions.of([episode]) == {}
     found = transitions.of([rest])
@@ -179,7 +179,7 @@ def test_a_game_that_ends_without_a_step_of_an_agents_terminates_its_last():
 
 
 def test_steps_of_an_episode_that_is_given_up_are_kept_and_rewards_are_clipped():
-    transitions = Transitions(3, 1.0, clip_rewards=True)
+    transitions = ApexTransitions(3, 1.0, clip_rewards=True)
     given_up = SingleAgentEpisode(
         observations=[0, 1, 2], actions=[0, 0], rewards=[5, 7], len_lookback_buffer=0
     )

@@ -139,7 +139,7 @@ def check(buffer, twin, steps, n_step):
         buffer.update_priorities(errors, module)
         twin.update_priorities({module: (columns["batch_indexes"], errors)})
         assert_same(buffer.priorities(module), twin.priorities(module))
-        if not buffer._store.synchronized:
+        if buffer._backend.options["replay_mode"] != "synchronized":
             assert np.isin(errors, buffer.priorities(module)).all()
     assert buffer.get_state() == twin.get_state()
 

@@ -38,7 +38,7 @@ def batch_calls(buffer, turn):
 
 def episode_calls(buffer, turn):
     if turn and hasattr(buffer, "update_priorities"):  # For the sample of the turn before.
-        count = len(buffer._latest["default_policy"][0])
+        count = len(buffer._backend.latest.by_module["default_policy"][0])
         buffer.update_priorities(np.arange(count) + turn, "default_policy")
     finished = team([2, 1], base=turn)
     finished.id_ = f"team {turn}"

@@ -62,7 +62,7 @@ def test_checkpoints_open_and_train_on(path, tmp_path):
 
 def test_every_class_has_fixtures_of_the_current_format():
     classes = {
-        getattr(rllib_mabuffers, name)._public_name()
+        getattr(rllib_mabuffers, name).__name__
         for name in rllib_mabuffers.__all__
         if hasattr(getattr(rllib_mabuffers, name), "_public_name")
     }

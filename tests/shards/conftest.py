@@ -51,8 +51,8 @@ def warm(_actors, monkeypatch):
 
 
 def _take_over(pools, recipe, count, _):
-    supervisor, key = pools[count]._client.supervisor, uuid.uuid4().bytes
-    shards = [handle.actor for handle in pools[count]._client.handles]
+    supervisor, key = pools[count]._backend.client.supervisor, uuid.uuid4().bytes
+    shards = [handle.actor for handle in pools[count]._backend.client.handles]
     handles = [ShardHandle(actor, generation) for generation, actor in enumerate(shards)]
     calls = [actor.__ray_call__.remote(_host, recipe, generation) for actor, generation in handles]
     ray.get([*calls, supervisor.__ray_call__.remote(_keep, recipe, key, shards)])

@@ -87,19 +87,19 @@ def test_producers_add_directly_wait_for_slow_shards_and_outlive_dead_ones(caplo
     assert (stats["shard_restarts"], stats["lost_items"], stats["stale_updates"]) == (1, 4, 3)
 
     # The keeper takes the successor with it, but neither the first shard nor the counts.
-    successor, first, second = replay._client.handles[1], stats["shard_0"], stats["shard_1"]
+    successor, first, second = replay._backend.client.handles[1], stats["shard_0"], stats["shard_1"]
     os.kill(
-        ray.get(replay._client.supervisor.__ray_call__.remote(lambda _: os.getpid())),
+        ray.get(replay._backend.client.supervisor.__ray_call__.remote(lambda _: os.getpid())),
         signal.SIGKILL,
     )
     until(lambda: replay.stats()["shard_restarts"] == 2)
     assert replay.stats()["lost_items"] == 4 + second[f"policy_{P}"]["num_entries"]
-    assert replay._client.handles[1].generation > successor.generation
+    assert replay._backend.client.handles[1].generation > successor.generation
     ray.get(producer.add.remote([ranked(30, 31), ranked(31, 32)]))
     assert len(replay) == first[f"policy_{P}"]["num_entries"] + 2
 
     replay.close()
-    kill(replay._client.supervisor)
+    kill(replay._backend.client.supervisor)
     with pytest.raises(RuntimeError, match="closed"):
         replay.stats()
     with pytest.raises(RuntimeError, match="closed"):
@@ -130,7 +130,7 @@ def test_named_shards_in_a_placement_group(monkeypatch):
     monkeypatch.setattr(ShardClient, "send", kill_before_adopting)
     with pytest.raises(ConnectionError, match=r"shard 0 was lost.*load it again"):
         replay.set_state(state)
-    assert ray.get_actor(f"r-{replay._roster.seats[0].life}") == replay.shards[0]
+    assert ray.get_actor(f"r-{replay._backend.client.handles[0].generation}") == replay.shards[0]
     replay.close()
     remove_placement_group(group)
 
@@ -177,7 +177,7 @@ def test_calls_leave_no_task_events():
         events = ray._private.state.state._connect_and_get_accessor().get_task_events()
         return {TaskEvents.FromString(event).task_id.hex() for event in events}
 
-    client = ray.get(ray.put(sharded()))._client
+    client = ray.get(ray.put(sharded()))._backend.client
     calls = [*client.send("status", {0: (), 1: ()}), client.supervisor.losses.remote()]
     ray.get(calls)
     later = client.supervisor.losses.options(enable_task_events=True).remote()

@@ -12,7 +12,7 @@ from ray.rllib.policy.sample_batch import SampleBatch
 from rllib_mabuffers import MultiAgentPrioritizedReplayBuffer, ShardedReplay, load
 from rllib_mabuffers.core.common.memory import memory_limit
 from rllib_mabuffers.core.common.nests import map_leaves, objects
-from tests.batches.helpers import P, multi, ranked, steps
+from tests.batches.helpers import P, multi, prioritized, steps
 from tests.helpers import assert_same
 from tests.shards.helpers import EXACT, ranked, sharded, weight_of
 
@@ -53,7 +53,7 @@ def rows_one_by_one(buffer, count):
     ids=range(10),
 )
 def test_columns_and_dtypes_do_not_depend_on_the_shard(columns, tmp_path):
-    replay, single = sharded(), ranked()
+    replay, single = sharded(), prioritized()
     for number, own in enumerate(columns):
         replay.add(row(number, **own))
         single.add(row(number, **own))
@@ -87,7 +87,7 @@ def test_another_user_converts_to_the_stored_dtypes_and_leaves_its_batch_alone()
 )
 def test_an_empty_shard_refuses_what_one_buffer_would(columns):
     messages = []
-    for buffer in (sharded(3), ranked()):
+    for buffer in (sharded(3), prioritized()):
         for own in columns[:-1]:
             buffer.add(row(0, **own))
         with pytest.raises(ValueError, match="column") as refusal:

@@ -12,9 +12,9 @@ import ray
 from ray.rllib.policy.sample_batch import SampleBatch
 
 from rllib_mabuffers.core.common.guard import signals_waiting
+from rllib_mabuffers.core.mixture import ID_BITS
 from rllib_mabuffers.core.snapshot import snapshots as snapshot
-from rllib_mabuffers.shards.parcel import ID_BITS
-from tests.batches.helpers import P, held, ranked
+from tests.batches.helpers import P, held, prioritized
 from tests.shards.helpers import sharded
 
 OPTIONS = {"storage_unit": "episodes"}
@@ -38,8 +38,8 @@ def saved_shards(path):
     contents = []
     with snapshot.opened(path, False) as dump:
         for node in dump["shards"]:
-            buffer = ranked(2, **OPTIONS | {"alpha": 0})
-            buffer._adopt(node["buffer"])
+            buffer = prioritized(2, **OPTIONS | {"alpha": 0})
+            buffer._backend.restore(node["buffer"])
             assert held(buffer) == held(buffer, column="rewards")
             contents.append((buffer.num_added, held(buffer), buffer.priorities().tolist()))
     return contents

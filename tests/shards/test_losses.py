@@ -135,7 +135,7 @@ def test_a_lost_keeper_is_asked_again(warm, monkeypatch, name):
         return get(call)
 
     monkeypatch.setattr(ray, "get", getting)
-    assert replay._client.ask_supervisor("losses") == []
+    assert replay._backend.client.ask_supervisor("losses") == []
 
 
 @pytest.mark.parametrize("method", ["arrive", "transfer", "stock", "check_staged_room", "adopt"])

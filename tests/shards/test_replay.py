@@ -7,7 +7,7 @@ from ray.rllib.policy.sample_batch import SampleBatch
 import rllib_mabuffers
 from rllib_mabuffers import ShardedReplay, load
 from rllib_mabuffers.cli.inspection import inspect
-from tests.batches.helpers import P, multi, ranked, steps
+from tests.batches.helpers import P, multi, prioritized, steps
 from tests.helpers import assert_same
 from tests.shards.helpers import EXACT, ranked, sharded, weight_of
 
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.usefixtures("warm")
 
 def test_uneven_shards_draw_and_weigh_as_one_buffer():
     options = {"alpha": 0.7, "beta": 0.5}
-    replay, single = sharded(3, **options), ranked(**options)
+    replay, single = sharded(3, **options), prioritized(**options)
     for batch in (ranked(2, 4), ranked(4, 30), ranked(200, 201)):
         replay.add(batch)
         single.add(batch)
@@ -146,7 +146,7 @@ def _items(buffer):
     ids=str,
 )
 def test_items_come_back_as_from_one_buffer_also_after_resharding(options, tmp_path):
-    replay, single = sharded(**options), ranked(**options)
+    replay, single = sharded(**options), prioritized(**options)
     for number in range(3):
         others = {"b": _episode(number, agent=1)} if number and "replay_mode" in options else {}
         for buffer in (replay, single):
@@ -250,7 +250,7 @@ def test_a_refused_state_changes_no_shard():
     assert state == replay.get_state()
     replay.add(ranked(4, 6))
     del state["shards"][1]["buffer"]["policies"]
-    for bad in (state, ranked().get_state()):
+    for bad in (state, prioritized().get_state()):
         with pytest.raises(ValueError, match="cannot read the state"):
             replay.set_state(bad)
     assert sorted(weight_of(replay)) == [2, 3, 4, 5]

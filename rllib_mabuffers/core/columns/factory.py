@@ -3,21 +3,21 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
-from ..common import memory, options
+from ..common import memory
 from ..common.dumps import Dump, Stream
-from ..common.errors import Warner
 from ..common.guard import Guard
 from ..common.memory import gigabytes
 from ..common.nests import Array, Data, leaves
+from ..common.refusals import Warner
 from . import disk
 from .column import ArrayColumn, Column
 from .frame_pool import FramePool
 from .frames import FrameColumn, frame_words, is_stack
+from .schema import Schema
 
 _LARGE_ROW = 64
 """From this many bytes a row, a column goes into `storage_dir`."""

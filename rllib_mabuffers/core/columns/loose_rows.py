@@ -2,6 +2,12 @@
 
 import numpy as np
 
+from ..common.dumps import Dump
+from ..common.nests import Data
+from .factory import ColumnFactory
+from .rows import Rows
+from .schema import Schema
+
 _LABEL = "an unfinished item"
 
 

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 
 from ..common.dumps import Dump, Stream
-from ..common.errors import PickleRefused
 from ..common.nests import Array
 from ..common.object_codec import is_pickled
+from ..common.refusals import PickleRefused
 
 _BATCH_BYTES = 1 << 20
 

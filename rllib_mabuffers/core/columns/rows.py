@@ -7,8 +7,7 @@ import numpy as np
 
 from ..common import object_codec, ring
 from ..common.dumps import Dump
-from ..common.errors import Warner
-from ..common.nests import PRIVATE, REQUIRED, Array, Data, blank, leaves, objects, select
+from ..common.nests import PRIVATE, Array, Data, leaves, select
 from . import object_streams
 from .column import (
     NO_SLOTS,

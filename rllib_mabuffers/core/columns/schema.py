@@ -1,10 +1,14 @@
 """What a front's columns mean. The core knows no column by name, except through a schema."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+
+from ..common import object_codec
+from ..common.nests import PRIVATE, Array, Data, assign, join, map_leaves, objects, row_shape
+from ..common.refusals import Warner
 
 _ABSENT = PRIVATE + "absent"
 
@@ -69,7 +73,9 @@ class Schema:
         """Join (rows, row count) pairs, with every column that any of them has."""
         joined = {}
         for name, like in {n: v for data, _ in reversed(pieces) for n, v in data.items()}.items():
-            parts = [data[name] if name in data else self.blank(name, like, n) for data, n in pieces]
+            parts = [
+                data[name] if name in data else self.blank(name, like, n) for data, n in pieces
+            ]
             shape = row_shape(like)
             for part in parts:
                 if row_shape(part) != shape:

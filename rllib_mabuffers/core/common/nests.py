@@ -7,6 +7,7 @@ import numpy as np
 import numpy.typing as npt
 
 from . import casting
+from .kernel import kernel
 
 Array = npt.NDArray[Any]
 Data = dict[str, Any]
@@ -116,5 +117,3 @@ def ranges(starts: Array, lengths: Array) -> Array:
             positions[done] = starts[i] + offset
             done += 1
     return positions
-
-

@@ -6,12 +6,12 @@ import math
 import numbers
 import os
 import re
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from .errors import Warner
+from .refusals import Warner
 
 Schedule = float | list[list[float]]
 

@@ -5,9 +5,9 @@ import contextlib
 from ..columns.rows import Rows
 from ..common import ring
 from ..common.dumps import Dump
-from ..common.nests import Array
+from ..common.nests import Array, ranges
 from ..selection.selector import Selector
-from .spans import Lengths, Spans, ranges
+from .spans import Lengths, Spans
 
 
 class Group:

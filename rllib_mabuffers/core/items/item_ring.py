@@ -1,19 +1,21 @@
 """The half of a table that stores and evicts items."""
 
-from collections.abc import Callable, Container, Hashable, Mapping
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 import numpy as np
 
-from .columns.column import NO_SLOTS
-from .columns.factory import ColumnFactory
-from .columns.rows import Rows, StagedRows
-from .common import ring
-from .common.dumps import Dump
-from .common.nests import Array, Data
-from .items.group import Group
-from .items.spans import Lengths, Spans, positions_of
-from .selection.selector import PriorityRule, Selector, new_selector
+from ..columns.column import NO_SLOTS
+from ..columns.factory import ColumnFactory
+from ..columns.rows import Rows, StagedRows
+from ..common import ring
+from ..common.dumps import Dump
+from ..common.nests import Array, Data
+from ..selection.priorities import PriorityRule
+from ..selection.selector import Selector, new_selector
+from .group import Group
+from .spans import Spans, positions_of
+from .values import GroupRows, Items
 
 
 class StagedItems(NamedTuple):
@@ -248,9 +250,7 @@ class ItemRing:
 
     def _new_group(self, key: Hashable) -> Group:
         """A group with no rows yet. If it was retired, its positions go on from where they were."""
-        selector = (
-            self.retired[key] if key in self.retired else new_selector(self._row_rule)
-        )
+        selector = self.retired[key] if key in self.retired else new_selector(self._row_rule)
         rows = Rows(self._factory, self._label(key), may_grow=not self._row_per_step)
         rows.head = rows.tail = selector.tail
         return Group(rows, Spans(self.selector.tail, rows.tail), selector, self.clock)

@@ -5,6 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..columns.schema import Schema
+from ..common.nests import Array, Data, ranges, select
+from .spans import Lengths
+
 
 class GroupRows(NamedTuple):
     """The rows that one group has in some items, item by item."""

@@ -3,6 +3,8 @@
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
+from ..common.nests import Array, Data
+
 TERMINATED, TRUNCATED = 1, 2
 """The bits of an ending, as a run stores it. A run that has not ended has neither."""
 

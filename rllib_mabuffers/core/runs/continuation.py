@@ -5,6 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from ..common.nests import Array, leaves, map_leaves, row_shape
+from .ragged import in_common_form
+
 
 def continues(
     skipped: int, last: Any, first: Any, space: Any = None, *, may_skip: bool = False

@@ -6,6 +6,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..columns.column import NO_SLOTS
+from ..columns.schema import Schema
+from ..common.dumps import Dump, Stream
+from ..common.nests import Array
+from .chunks import AgentSteps, EpisodeChunk
+from .continuation import continues
+from .links import Runs
+from .owners import Owners
+from .pending_rows import PendingRows
+
 
 class OpenRun(NamedTuple):
     """A run whose agent has not ended."""

@@ -1,9 +1,16 @@
 """One group's share of an add: agents' steps, joined to their runs and put in order of env step."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+
+from ..columns.column import NO_SLOTS
+from ..columns.schema import Schema
+from ..common.nests import Array, Data, select
+from ..items.values import GroupRows
+from .chunks import AgentSteps
+from .links import ABOUT, ITEM, LINKS, RUN, Runs, StagedRuns, unlinked
+from .ragged import in_common_form
 
 
 class PendingRows:

@@ -4,7 +4,7 @@ from typing import Any
 
 from gymnasium import spaces
 
-from ..core.common import object_codec
+from ..common import object_codec
 
 _ARGUMENTS = {
     "Box": ("low", "high", "shape", "dtype"),

@@ -5,6 +5,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..columns.rows import Rows
+from ..common.nests import Array
+from ..items.group import Group
+from ..selection.quota import draw_useful
+from ..table import Table
+from . import kernels
+from .links import ITEM, LINKS
+from .window import Window
+
 
 class Starts(NamedTuple):
     """One group's drawn rows."""

@@ -5,6 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..columns.schema import Schema
+from ..common.nests import Array, join, map_leaves, select
+from . import kernels
+from .chunks import AgentSteps, EpisodeChunk
+from .continuation import continues
+from .links import chain
+
 
 class Transitions(NamedTuple):
     """Consecutive transitions of one agent."""

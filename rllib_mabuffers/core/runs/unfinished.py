@@ -1,18 +1,16 @@
 """Holds rows back until their episode is whole, for tables whose items are whole episodes."""
 
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from ..core.columns.rows import copy_data, dump_data, restore_data
-from ..core.common import object_codec
-from ..core.common.dumps import Dump
-from ..core.common.errors import Warner
-from ..core.common.nests import Data, concatenate, leaves, select
-from .cutting import run_begins, split
-from .policy_rows import PolicyRows, flat_column
+from ..columns.loose_rows import copy_rows, dump_rows, restore_rows
+from ..columns.schema import Schema
+from ..common import object_codec
+from ..common.dumps import Dump
+from ..common.nests import Data, leaves, select
+from ..common.refusals import Warner
+from .continuation import continues
 
 _PATIENCE = 100_000
 """An episode is given up when this many rows, or a whole capacity, arrive without its next."""
@@ -91,7 +89,9 @@ class UnfinishedEpisodes:
                     f"{self._capacity}"
                 )
             if ends:
-                finished += [(_Link(data, rows, before.newest).whole(schema), total)] if whole else []
+                finished += (
+                    [(_Link(data, rows, before.newest).whole(schema), total)] if whole else []
+                )
             elif whole:
                 piece = _Link(copy_rows(schema, data, rows), rows, before.newest)
                 episodes[key] = _Open(piece, total, before.nbytes + _nbytes(piece.data), seen)
@@ -120,7 +120,11 @@ class UnfinishedEpisodes:
     def dump(self) -> Dump:
         schema = self._schema
         episodes = [
-            {"key": key, "seen_at": seen_at, "rows": new and dump_rows(schema, new.whole(schema), rows)}
+            {
+                "key": key,
+                "seen_at": seen_at,
+                "rows": new and dump_rows(schema, new.whole(schema), rows),
+            }
             for key, (new, rows, _, seen_at) in self._episodes.items()
         ]
         return {"episodes": episodes, "seen": self._seen, "dropped": self.dropped}

@@ -8,6 +8,7 @@ from ..common.dumps import Dump, Stream
 from ..common.kernel import kernel
 from ..common.nests import Array
 from .masses import combined_error
+from .priorities import flat_update
 from .selector import Selector
 
 PATIENCE = 16

@@ -5,6 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..common.kernel import kernel
+from ..common.nests import Array, as_array
+
 _INT64, _FLOAT64 = np.dtype(np.int64), np.dtype(np.float64)
 
 

@@ -6,6 +6,9 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from ..common.nests import Array
+from .selector import Selector
+
 Key = TypeVar("Key", bound=Hashable)
 
 _BLOCK = 1 << 14
@@ -158,6 +161,8 @@ def draw_useful(
         drawn += quota.replayed
         if useful is None:
             return Draw(*selector.draw(rng, quota.replayed, beta))
-        return Draw(*selector.draw_among(useful, rng, quota.replayed, beta)) if len(useful) else None
+        return (
+            Draw(*selector.draw_among(useful, rng, quota.replayed, beta)) if len(useful) else None
+        )
 
     return draw_to_quota(Quota(-(-steps // longest), steps), draw, steps_of)[0]

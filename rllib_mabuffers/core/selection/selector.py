@@ -2,8 +2,6 @@
 
 import copy
 import warnings
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,8 +9,9 @@ from ..common import ring
 from ..common.dumps import Dump, Stream
 from ..common.kernel import kernel
 from ..common.memory import allocate
-from ..common.nests import Array, as_array
+from ..common.nests import Array
 from . import masses, tree
+from .priorities import PriorityRule, check_priorities
 
 _NO_PRIORITIES = np.empty(0)
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..common import object_codec
 from ..common.dumps import Stream
-from ..common.errors import PickleRefused
+from ..common.refusals import PickleRefused
 
 
 def to_json(node: Any, name_array: Callable[[Stream, str], str], allow_pickle: bool) -> Any:

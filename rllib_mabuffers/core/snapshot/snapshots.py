@@ -21,9 +21,9 @@ from zlib_ng.zlib_ng import crc32
 
 from ..common import ring
 from ..common.dumps import Dump, Stream, raw_bytes
-from ..common.errors import reading
 from ..common.nests import Array
-from . import manifest
+from ..common.refusals import reading
+from . import atomic, manifest
 
 FORMAT_VERSION = 2
 """Of states and snapshots. Raise it with any change that older releases would misread."""

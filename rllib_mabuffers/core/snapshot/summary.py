@@ -5,6 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..common.dumps import Dump
+from ..common.nests import PRIVATE, Array
+from ..items.group import steps_taken
+from ..items.spans import Spans
+from .footprint import Footprint, leaf_columns
+
 
 class TableSummary(NamedTuple):
     capacity: int

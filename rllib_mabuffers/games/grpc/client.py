@@ -10,9 +10,7 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from ...core.common import options
-from ...core.common.nests import Array, Data, as_values
-from ...core.snapshot import atomic, snapshots
+from ...core import Array, Data, nests, options, snapshots
 from ..game import Game, checked, checked_priorities
 from . import endpoint
 
@@ -112,7 +110,10 @@ class RemoteGameReplay:
     def update_priorities(self, batch_indexes: Any, errors: Any) -> None:
         """Set priorities to |error| + eps. A position may have a row of errors."""
         try:
-            ids, errors = np.asarray(as_values(batch_indexes)), np.array(as_values(errors), float)
+            ids, errors = (
+                np.asarray(nests.as_values(batch_indexes)),
+                np.array(nests.as_values(errors), float),
+            )
         except (TypeError, ValueError) as error:
             raise ValueError(f"expected arrays of batch_indexes and errors ({error})") from None
         request = messages.PriorityUpdate()

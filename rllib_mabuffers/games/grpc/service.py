@@ -13,6 +13,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from ...core import backend_of
 from ..replay import GameReplay
 from . import tensors, wire
 from .endpoint import Endpoint

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ...core.common.nests import Array
+from ...core import Array
 
 _KINDS: dict[int, tuple[np.dtype[Any], str]] = {
     1: (np.dtype("<f4"), "float_val"),

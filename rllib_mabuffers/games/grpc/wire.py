@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ...core.common.nests import Array, Data
+from ...core import Array, Data
 from ..game import Game
 from . import tensors
 from .endpoint import LARGEST_MESSAGE

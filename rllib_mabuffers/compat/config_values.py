@@ -6,8 +6,8 @@ from typing import Any
 
 from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 
-from ..compat.unread_settings import is_retired
-from ..core.common import options
+from ..core import options
+from .unread_settings import is_retired
 
 # A setting's default shows its type, except for these.
 _WHOLE = (

@@ -1,0 +1,197 @@
+"""What one user of a `ShardedReplay` holds: the way to the shards, and its place in their turns."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from ray import cloudpickle
+from ray.rllib.policy.sample_batch import MultiAgentBatch
+
+from ..batches.backend import BatchBackend
+from ..batches.output import to_sample_batches
+from ..compat.columns import SCHEMA
+from ..core import Backend, Dump, Mixture, Warner, backend_of, dumps, options, snapshots
+from . import routing, sampling, saving, updates
+from .client import ShardClient
+from .input_checks import InputChecks
+from .sampling import TableStatuses
+from .server import ShardServer, Status
+
+_Choice = Callable[[list[Hashable]], Collection[Hashable]]
+"""From the tables that have items, to those that a sample is to come from."""
+
+_SHARED = ("class_name", "options", "settings", "client")
+
+
+class ShardBackend(Backend):
+    """Starts `count` shards, each of which holds a ``shard_class(**given)``."""
+
+    def __init__(
+        self,
+        kind: type,
+        shard_class: Any,
+        given: Mapping[str, Any],
+        count: int,
+        seed: Any,
+        actor_options: Mapping[str, Any],
+    ) -> None:
+        given = {**given, "num_shards": count}
+        model: BatchBackend = backend_of(shard_class(**given, seed=0))  # It checks the options.
+        self.settings = model.settings
+        config = {name: value for name, value in model.options.items() if name != "seed"}
+        config |= {"type": model.class_name, "capacity": self.settings.capacity * count}
+        super().__init__(kind, {"replay_buffer_config": config, "num_shards": count}, seed)
+        recipe = functools.partial(ShardServer, shard_class, given, int(self.rng.integers(2**62)))
+        self.client = ShardClient.started(cloudpickle.dumps(recipe), count, actor_options)
+        self.guard = threading.RLock()  # Calls wait on the network, so it holds no signal back.
+        self._turn = 0
+        self._start_use()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _SHARED}
+
+    def __setstate__(self, shared: dict[str, Any]) -> None:
+        """A copy is another user of the same shards. It starts at a turn of its own."""
+        vars(self).update(shared)
+        self.guard, self.rng = threading.RLock(), np.random.default_rng()
+        self._turn = int(self.rng.integers(len(self.client)))
+        self._start_use()
+
+    def count_items(self) -> int:
+        with self.guard:
+            return sum(status.held.items for status in self._survey().values())
+
+    def count_added(self) -> int:
+        """The env steps ever added, those of lost shards included."""
+        with self.guard:
+            return self._added(self._survey())
+
+    def add(self, batch: MultiAgentBatch, keywords: dict[str, Any]) -> None:
+        def deliver(checked: MultiAgentBatch) -> None:
+            deliveries = routing.route(checked, self.settings, len(self.client), self._warn)
+            self._turn = routing.deliver(self.client, deliveries, keywords, self._turn)
+
+        with self.guard:
+            self._checks.admit(batch, deliver)
+
+    def sample(self, count: int, beta: Any, choose: _Choice) -> MultiAgentBatch:
+        plan = self.settings.beta if beta is None else options.schedule("beta", beta)
+        with self.guard:
+            while True:  # Until no shard is lost on the way.
+                statuses = self._survey()
+                tables = sampling.by_table(statuses)
+                mixtures = self._mixtures(tables, count, choose(list(tables)))
+                if sampling.fill(self.client, mixtures, tables):
+                    break
+            beta = options.value_at(plan, self._added(statuses) if isinstance(plan, list) else 0)
+            batches, steps = {}, 0
+            for mixture in mixtures.values():
+                sample = mixture.sample(beta, SCHEMA)
+                batches.update(to_sample_batches(sample, self.settings))
+                steps += sample.total_steps
+        return MultiAgentBatch(batches, steps)
+
+    def update(self, by_policy: Mapping[Hashable, Any]) -> None:
+        with self.guard:
+            self._undelivered_updates += updates.update(self.client, by_policy)
+
+    def discard(self, policy_id: Hashable) -> None:
+        """Drop the items of a policy that is gone."""
+        with self.guard:
+            self._checks.forget(policy_id)
+            self.client.call_all("discard", policy_id)
+
+    def stats(self, debug: bool) -> dict[str, Any]:
+        client = self.client
+        with self.guard:
+            replies = client.call_all("stats", debug)
+            for index, (held, _, _) in replies.items():
+                client.held[index] = held
+            losses = client.ask_supervisor("losses")
+            stale = self._undelivered_updates + sum(stale for _, stale, _ in replies.values())
+        stats: dict[str, Any] = {
+            "num_entries": sum(held.items for held, _, _ in replies.values()),
+            "num_shards": len(client),
+            "num_shards_up": len(replies),
+            "shard_restarts": len(losses),
+            "lost_items": sum(loss.items for loss in losses),
+            "stale_updates": stale,
+        }
+        shards = {f"shard_{index}": own for index, (_, _, own) in replies.items()}
+        for name in (name for own in shards.values() for name in own if name.startswith("policy_")):
+            if name not in stats:
+                figures = [own[name] for own in shards.values() if name in own]
+                stats[name] = Mixture.stats(figures, len(client))
+        return stats | shards
+
+    def get_state(self) -> dict[str, Any]:
+        with self._dumping() as dump:
+            state: dict[str, Any] = dumps.freeze(dump)
+        return state
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        with self.guard:
+            self.client.call_all("ping")  # That the buffer is closed is no fault of the state.
+            super().set_state(state)
+
+    def save(self, path: snapshots.Path, allow_pickle: bool) -> None:
+        with self._dumping() as dump:
+            snapshots.save(path, dump, allow_pickle)
+
+    def restore(self, dump: Dump) -> None:
+        with self.guard, saving.transfer(self.client) as self._ticket:
+            super().restore(dump)
+
+    def _start_use(self) -> None:
+        self._warn = Warner()
+        self._checks = InputChecks(self.client, self._warn)
+        self._undelivered_updates = 0
+
+    def _survey(self) -> dict[int, Status]:
+        statuses: dict[int, Status] = self.client.call_all("status")
+        for index, status in statuses.items():
+            self.client.held[index] = status.held
+        return statuses
+
+    def _added(self, statuses: Mapping[int, Status]) -> int:
+        counts = [*self.client.ask_supervisor("losses"), *(s.held for s in statuses.values())]
+        return sum(count.added for count in counts)
+
+    def _mixtures(
+        self, tables: TableStatuses, count: int, chosen: Collection[Hashable]
+    ) -> dict[Hashable, Mixture]:
+        """One for each of the `chosen` tables that has something to give."""
+        ratio = self.options["replay_buffer_config"].get("replay_ratio", 1.0)
+        least, mixtures = self.settings.min_sample_size or 0, {}
+        for key, shards in tables.items():
+            if key in chosen:
+                masses = {index: status.mass for index, status in shards.items()}
+                mixtures[key] = Mixture(
+                    masses, self.rng, count, min_steps=least, replay_ratio=ratio
+                )
+        return {key: mixture for key, mixture in mixtures.items() if not mixture.quota.is_empty}
+
+    @contextlib.contextmanager
+    def _dumping(self) -> Iterator[Dump]:
+        """A dump with those of all shards, whose streams can be read within the block."""
+        with self.guard, saving.transfer(self.client) as ticket:
+            yield self.dump() | {"shards": saving.dump_shards(self.client, ticket)}
+
+    def _dump_contents(self) -> Dump:
+        return {"turn": self._turn}
+
+    def _stage_contents(self, dump: Dump) -> Callable[[], None]:
+        if "shards" not in dump:
+            raise ValueError(f"it is the state of a {dump['class']}, not of a ShardedReplay")
+        client, turn = self.client, int(dump["turn"])
+        generations = saving.stage_shards(client, self._ticket, dump["shards"])
+
+        def commit() -> None:
+            self._start_use()  # First, since the shards commit even if the wait is interrupted.
+            saving.adopt_shards(client, self._ticket, generations)
+            self._turn = turn % len(client)
+
+        return commit
