@@ -4,6 +4,7 @@ import argparse
 import functools
 import itertools
 
+import grpc
 import numpy as np
 
 from rllib_mabuffers import Game, GameReplay, RemoteGameReplay
@@ -47,7 +48,10 @@ def served(games: list[Game], rounds: int) -> None:
     arguments = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
     histories = [wire.encode_game(game, None) for game in games]
     with server_process(*arguments) as (_, address), RemoteGameReplay(address) as client:
-        rpc, next_game = client._stub, itertools.cycle(games).__next__
+        rpc, next_game = (
+            protocol.stub(grpc.insecure_channel(address)),
+            itertools.cycle(games).__next__,
+        )
         rpc.SaveMultipleHistory(iter(histories))
         calls = {
             "save_game": lambda: client.save_game(next_game()),

@@ -19,6 +19,7 @@ from ray.rllib.algorithms.registry import ALGORITHMS
 from ray.tune.registry import get_trainable_cls
 
 import rllib_mabuffers
+from rllib_mabuffers.compat.algorithms import attribute_for
 from rllib_mabuffers.compat.buffer_types import buffer_class
 
 KEYS = ("run", "stop", "config", "env", "num_samples")
@@ -129,7 +130,7 @@ def checked_config(run: str, config: Any, env: Any) -> dict[str, Any]:
     defaults = get_trainable_cls(run).get_default_config()
     known = {*dir(defaults), *defaults.to_dict(), "multiagent"}
     for key, value in config.items():
-        if defaults._translate_special_keys(key, warn_deprecated=False) not in known:
+        if attribute_for(defaults, key) not in known:
             raise ValueError(f"{run} has no config key {key!r}.{hint(key, known)}")
         for each in choices(value):
             if isinstance(each, str) and re.match(f"{_NUMBER}|(true|false)$", each.lower()):

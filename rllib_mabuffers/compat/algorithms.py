@@ -64,3 +64,8 @@ def extend_learner_class(config: Any, extend: Callable[[Any], Any]) -> None:
     """Replace the learner class that the user has given, if any, with `extend` of it."""
     if config._learner_class is not None:
         config._learner_class = extend(config._learner_class)
+
+
+def attribute_for(config: Any, key: str) -> str:
+    """The attribute of `config` that a key of a config dict sets."""
+    return str(config._translate_special_keys(key, warn_deprecated=False))

@@ -10,8 +10,11 @@ import ray
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.examples.envs.classes.multi_agent import MultiAgentPendulum
+from ray.rllib.policy.sample_batch import MultiAgentBatch
+from ray.rllib.utils.metrics import NUM_ENV_STEPS_SAMPLED_LIFETIME as SAMPLED
 
 from rllib_mabuffers import ApexDQNConfig, DQNConfig, SACConfig
+from rllib_mabuffers.compat.learners import batch_arguments, episode_arguments, take_td_errors
 
 from ..helpers import assert_same
 from ..saving.checkpoints import CONFIGS
@@ -210,6 +213,18 @@ def test_an_agent_that_seldom_acts_is_missing_from_synchronized_batches(learners
     config = dqn(Seldom, replay_mode="synchronized", alpha=0).learners(num_learners=learners)
     with trained(config.training(train_batch_size_per_learner=16)) as (algo, _):
         assert changed_by(algo, algo.train) == {"p0", "p1"}
+        if learners:  # With one row of p1's, one learner would wait for the other's gradients.
+            buffer, group = algo.local_replay_buffer, algo.learner_group
+            batch = buffer.sample_batch(999)
+            episodes = sorted(buffer.sample(999), key=lambda episode: episode.module_id)
+            uneven = MultiAgentBatch({"p0": batch["p0"][:5], "p1": batch["p1"][:1]}, 6)
+            for data in (
+                batch_arguments(group, uneven),
+                episode_arguments(group, [*episodes[:5], episodes[-1]]),
+            ):
+                errors = take_td_errors(group.update(timesteps={SAMPLED: 99}, **data))
+                assert {module: len(own) for module, own in errors.items()} == {"p0": 5}
+            assert episode_arguments(group, [episodes[0], episodes[-1]]) == {}
 
 
 @pytest.mark.parametrize(

@@ -135,20 +135,20 @@ def test_ctrl_c_arrives_when_another_thread_takes_the_signal():
 
 
 def test_a_handler_that_saves_waits_for_a_save_that_is_under_way(tmp_path):
-    class Terminated(rllib_mabuffers.PathReplayBuffer):
-        def _dump(self):
-            if not sizes:
-                os.kill(os.getpid(), signal.SIGTERM)
-                os.kill(os.getpid(), signal.SIGUSR1)
-            sizes.append(self.num_steps_can_sample())
-            return super()._dump()
+    def signalling_dump():
+        if not sizes:
+            os.kill(os.getpid(), signal.SIGTERM)
+            os.kill(os.getpid(), signal.SIGUSR1)
+        sizes.append(buffer.num_steps_can_sample())
+        return dump()
 
     def finish(*_):
         add_sample(buffer, 1)
         buffer.save(tmp_path / "buffer")
         raise SystemExit
 
-    buffer, sizes, others = Terminated(9), [], []
+    buffer, sizes, others = rllib_mabuffers.PathReplayBuffer(9), [], []
+    dump, buffer._backend.dump = buffer._backend.dump, signalling_dump
     with (
         handling(signal.SIGTERM, finish),
         handling(signal.SIGUSR1, lambda *_: others.append(1)),

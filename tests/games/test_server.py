@@ -77,7 +77,7 @@ def test_the_client_agrees_with_a_local_buffer(serve, support, tmp_path):
         assert_same(remote.sample(8), batch := local.sample(8))
         for replay in (remote, local):
             replay.update_priorities(batch["batch_indexes"], np.arange(8) / 3)
-    assert local._sample_bytes() * 8 == sum(values.nbytes for values in batch.values())
+    assert local._backend.sample_bytes() * 8 == sum(values.nbytes for values in batch.values())
     assert remote.stats(True) == pytest.approx(local.stats(True))
     assert_same(remote.priorities(), local.priorities())
     assert_same_games(remote.games(), local.games())

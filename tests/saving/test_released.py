@@ -64,8 +64,9 @@ def test_every_class_has_fixtures_of_the_current_format():
     classes = {
         getattr(rllib_mabuffers, name).__name__
         for name in rllib_mabuffers.__all__
-        if hasattr(getattr(rllib_mabuffers, name), "_public_name")
+        if hasattr(getattr(rllib_mabuffers, name), "__backend__")
     }
+    assert len(classes) == 9
     assert classes <= {specimen.kind for specimen in WITH_FIXTURES}
     directory = FIXTURES / f"v{FORMAT_VERSION}"
     for pattern in ("*.zip", "*.state"):

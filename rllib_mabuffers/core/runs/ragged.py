@@ -4,14 +4,14 @@ They are kept as arrays for as long as they agree, and from then on as one objec
 result does not depend on which of them happen to arrive together.
 """
 
+import functools
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
 
 from ..common.nests import objects, row_shape, unbatched
 
-_FIXED = (spaces.Box, spaces.Discrete, spaces.MultiBinary, spaces.MultiDiscrete)
+_FIXED = ("Box", "Discrete", "MultiBinary", "MultiDiscrete")
 
 
 def in_common_form(columns: list[Any], space: Any) -> list[Any]:
@@ -21,7 +21,7 @@ def in_common_form(columns: list[Any], space: Any) -> list[Any]:
     is, and will be refused.
     """
     first, shapes = columns[0], [row_shape(column) for column in columns]
-    if isinstance(space, _FIXED) or all(shape == shapes[0] for shape in shapes):
+    if all(shape == shapes[0] for shape in shapes) or _is_a(space, *_FIXED):
         return columns
     if all(isinstance(column, dict) and column.keys() == first.keys() for column in columns):
         by_key = [in_common_form([c[key] for c in columns], member(space, key)) for key in first]
@@ -39,16 +39,25 @@ def in_common_form(columns: list[Any], space: Any) -> list[Any]:
 def member(space: Any, key: Any) -> Any:
     """The space of a Dict's or Tuple's member, or None if that is not known."""
     try:
-        return space[key] if isinstance(space, spaces.Dict | spaces.Tuple) else None
+        return space[key] if _is_a(space, "Dict", "Tuple") else None
     except (LookupError, TypeError):
         return None
 
 
 def varies(space: Any) -> bool:
     """Whether `space` is known, and its values are not arrays or nests of one fixed form."""
-    return isinstance(space, spaces.Sequence | spaces.Graph | spaces.OneOf) or hasattr(
-        space, "max_len"
-    )
+    return _is_a(space, "Sequence", "Graph", "OneOf") or hasattr(space, "max_len")
+
+
+def _is_a(space: Any, *kinds: str) -> bool:
+    return isinstance(space, _space_classes(kinds))
+
+
+@functools.cache
+def _space_classes(kinds: tuple[str, ...]) -> tuple[type, ...]:
+    from gymnasium import spaces  # Buffers without spaces do not load it.
+
+    return tuple(getattr(spaces, kind) for kind in kinds)
 
 
 def _kind(column: Any) -> Any:

@@ -1,8 +1,9 @@
-"""Gymnasium's common spaces as plain values. RLlib's own encoding can hold pickles."""
+"""Gymnasium's common spaces as plain values. RLlib's own encoding can hold pickles.
+
+Gymnasium is imported on first use, so that buffers without spaces do not load it.
+"""
 
 from typing import Any
-
-from gymnasium import spaces
 
 from ..common import object_codec
 
@@ -15,18 +16,20 @@ _ARGUMENTS = {
 
 
 def encode(space: Any) -> bytes:
-    """`space` as a cell. One of another kind is left out: samples work without it."""
+    """`space` as bytes. One of another kind is left out: samples work without it."""
     return object_codec.encode(_describe(space))
 
 
-def decode(cell: bytes) -> Any:
+def decode(encoded: bytes) -> Any:
     """The space that `encode` was given, or None."""
-    if object_codec.is_pickled(cell):
+    if object_codec.is_pickled(encoded):
         raise ValueError("a space is malformed")
-    return _build(object_codec.decode(cell))
+    return _build(object_codec.decode(encoded))
 
 
 def _describe(space: Any) -> Any:
+    from gymnasium import spaces
+
     if isinstance(space, spaces.Dict | spaces.Tuple):
         is_dict = isinstance(space, spaces.Dict)
         pairs = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
@@ -45,6 +48,8 @@ def _describe(space: Any) -> Any:
 
 
 def _build(described: Any) -> Any:
+    from gymnasium import spaces
+
     if described is None:
         return None
     kind, arguments = described
