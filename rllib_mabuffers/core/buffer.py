@@ -40,8 +40,12 @@ class Backend:
 
     def beta(self, given: Any = None) -> float:
         """The current exponent of the importance weights, by `given` or else by the option."""
-        plan = self.options["beta"] if given is None else options.schedule("beta", given)
-        return options.value_at(plan, self._steps_added()) if isinstance(plan, list) else plan
+        schedule = self.options["beta"] if given is None else options.schedule("beta", given)
+        return (
+            options.value_at(schedule, self._steps_added())
+            if isinstance(schedule, list)
+            else schedule
+        )
 
     def dump(self) -> Dump:
         """All that is held. It refers to live storage, so use it under the lock."""
@@ -140,10 +144,10 @@ class Buffer(Generic[B]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle has the options, the state, and any attributes that a user has added."""
-        recipe = type(self), dict(self._backend.options)
-        ours = vars(_blank(own_class(type(self)), recipe[1]))
-        added = {name: value for name, value in vars(self).items() if name not in ours}
-        return _blank, recipe, (added, self.get_state())
+        blank_args = type(self), dict(self._backend.options)
+        own_attributes = vars(_blank(own_class(type(self)), blank_args[1]))
+        added = {name: value for name, value in vars(self).items() if name not in own_attributes}
+        return _blank, blank_args, (added, self.get_state())
 
     def __setstate__(self, pickled: tuple[dict[str, Any], Any]) -> None:
         attributes, state = pickled
@@ -166,7 +170,7 @@ def from_dump(kind: Any, dump: Dump, overrides: Mapping[str, Any]) -> Any:
     size = next(iter(inspect.signature(own_class(kind)).parameters))
     if size != "capacity" and {size, "capacity"} <= overrides.keys():
         raise ValueError(f"capacity and {size} are the same option; give one of them")
-    overrides = {size if name == "capacity" else name: own for name, own in overrides.items()}
+    overrides = {size if name == "capacity" else name: value for name, value in overrides.items()}
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values()):
         for name in overrides.keys() - known.keys():
             raise ValueError(f"{kind.__name__} has no option {name!r}; it has {list(known)}")

@@ -20,7 +20,7 @@ from .table import Share
 ID_BITS = 40
 """An id in a mixture is its source's number, followed by this many bits of the source's own id."""
 
-_SUMMED = ("added_count", "sampled_count", "est_size_bytes", "num_entries", "dropped_updates")
+_SUMMED_STATS = ("added_count", "sampled_count", "est_size_bytes", "num_entries", "dropped_updates")
 
 
 class Mixture:
@@ -81,8 +81,8 @@ class Mixture:
         samples = [share.fresh for share in shares if share.fresh is not None]
         order: list[Array] = [np.arange(sum(len(sample.ids) for sample in samples))]
         for own in self._rounds:
-            for _, replayed, own_least in own:
-                weights = (replayed.weights * (least / own_least)) ** beta
+            for _, replayed, store_least in own:
+                weights = (replayed.weights * (least / store_least)) ** beta
                 samples.append(replayed._replace(weights=weights))
             count = sum(len(share.replayed.ids) for share in own)
             order.append(sum(map(len, order)) + self._rng.permutation(count))
@@ -112,5 +112,5 @@ class Mixture:
     @staticmethod
     def stats(figures: Sequence[Mapping[str, Any]], stores: int) -> dict[str, Any]:
         """The totals of `Table.stats` over equally large `stores`, of which some may have none."""
-        totals = {name: sum(own[name] for own in figures) for name in _SUMMED}
+        totals = {name: sum(own[name] for own in figures) for name in _SUMMED_STATS}
         return totals | {"fill": sum(own["fill"] / stores for own in figures)}

@@ -63,7 +63,7 @@ class Column(ABC):
     def dump(self, live: list[slice]) -> Dump:
         """The values in `live`, in order."""
 
-    def _misshapen(self, values: Any) -> ValueError:
+    def _shape_error(self, values: Any) -> ValueError:
         expected = row_shape(self.take(NO_SLOTS))
         return ValueError(f"has rows of shape {row_shape(values)}, expected {expected}")
 
@@ -79,16 +79,16 @@ class TypedColumn(Column):
         if self.shape and _is_ragged(values):
             return ObjectColumn.replacing(self, live).admit(values, live, make)
         if type(values) is not np.ndarray or values.shape[1:] != self.shape:
-            raise self._misshapen(values)
+            raise self._shape_error(values)
         if values.dtype == self.dtype:
             return self, values
         dtype = casting.holding(self.dtype, values)
         if dtype == self.dtype:
             return self, values.astype(dtype)
         wider = make(np.empty((0, *self.shape), dtype))
-        for run in ring.chunks(live, values[:1].nbytes):
-            wider, held = wider.admit(self._cast(self.take(np.r_[run]), dtype), [], make)
-            wider.put(run, held)
+        for segment in ring.chunks(live, values[:1].nbytes):
+            wider, held = wider.admit(self._cast(self.take(np.r_[segment]), dtype), [], make)
+            wider.put(segment, held)
         return wider.admit(self._cast(values, dtype), [], make)
 
     def _cast(self, values: Array, dtype: np.dtype[Any]) -> Array:
@@ -153,8 +153,8 @@ class ObjectColumn(Column):
     def replacing(cls, column: Column, live: list[slice]) -> "ObjectColumn":
         """The `live` slots of `column`, as one object a row."""
         wider = cls(())
-        for run in ring.chunks(live, 1024):
-            wider.put(run, wider.encoded(objects(unbatched(column.take(np.r_[run])))))
+        for segment in ring.chunks(live, 1024):
+            wider.put(segment, wider.encoded(objects(unbatched(column.take(np.r_[segment])))))
         return wider
 
     def admit(self, values: Any, live: list[slice], make: Maker) -> tuple[Column, Any]:
@@ -163,7 +163,7 @@ class ObjectColumn(Column):
     def encoded(self, values: Any) -> list[bytes]:
         """What `admit` gives to `put`. A column of objects never has to be widened."""
         if type(values) is not np.ndarray or (self._shape and values.shape[1:] != self._shape):
-            raise self._misshapen(values)
+            raise self._shape_error(values)
         if self._shape and len(values):
             values = values.reshape(len(values), -1)
         rows = values.tolist() if values.ndim == 1 or self._shape else values
@@ -195,12 +195,14 @@ class ObjectColumn(Column):
         return column
 
     def nbytes(self, rows: int, spare: list[slice]) -> int:
-        evicted = self._encoded_bytes and sum(sum(map(len, self._encoded[run])) for run in spare)
+        evicted = self._encoded_bytes and sum(
+            sum(map(len, self._encoded[segment])) for segment in spare
+        )
         return 8 * rows + self._encoded_bytes - evicted
 
     def dump(self, live: list[slice]) -> Dump:
         streams = object_streams.to_dump(
-            lambda: (self._encoded[run] for run in ring.chunks(live, 256))
+            lambda: (self._encoded[segment] for segment in ring.chunks(live, 256))
         )
         return {"kind": "objects", "shape": list(self._shape), **streams}
 
@@ -216,10 +218,10 @@ class NestedColumn(Column):
         if _is_ragged(values):
             return ObjectColumn.replacing(self, live).admit(values, live, make)
         if not isinstance(values, tuple if self._is_tuple else dict):
-            raise self._misshapen(values)
+            raise self._shape_error(values)
         given = dict(enumerate(values)) if isinstance(values, tuple) else values
         if given.keys() != self._members.keys():
-            raise self._misshapen(values)
+            raise self._shape_error(values)
         members, admitted = {}, {}
         for key, member in self._members.items():
             try:

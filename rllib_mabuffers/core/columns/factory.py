@@ -43,7 +43,7 @@ class ColumnFactory:
         self.schema = schema
         self.warn = Warner()
         self._guard = guard
-        self._cleared = False
+        self._directory_prepared = False
         self._depth = frame_stack
         self._directory = storage_dir
         self._pools: dict[int, FramePool] = {}
@@ -52,7 +52,7 @@ class ColumnFactory:
 
     def column(self, name: str, size: int, like: Array, may_grow: bool) -> Column:
         """An empty column of `size` slots for typed values."""
-        if self._depth and self._stacks(name, like):
+        if self._depth and self._is_frame_stack(name, like):
             return FrameColumn(self._pool(frame_words(like, self._depth)), self._depth, size, like)
         return ArrayColumn(self._allocator(_width(like), may_grow), size, like)
 
@@ -60,32 +60,36 @@ class ColumnFactory:
         """The least that one row like those of `data` takes."""
         return sum(self._widths(data))
 
-    def check_room(self, capacity: int, kinds: Iterable[Data], allocated: bool = False) -> None:
+    def check_room(self, capacity: int, layouts: Iterable[Data], allocated: bool = False) -> None:
         """Refuse a capacity if that many rows of each of `kinds` cannot fit.
 
         Files that are `allocated` already have shown that they fit.
         """
-        kinds = list(kinds)
-        for data in kinds:
+        layouts = list(layouts)
+        for data in layouts:
             name = self.schema.observation
-            stacks = (self._stacks(name, leaf) for leaf in leaves(data.get(name, ())))
+            stacks = (self._is_frame_stack(name, leaf) for leaf in leaves(data.get(name, ())))
             if self._depth and not any(stacks):
                 self.warn(
                     "frame_stack",
                     f"frame_stack={self._depth} saves nothing: no observation is an image with "
                     f"a multiple of {self._depth} channels on its last axis.",
                 )
-        if lack := self._lack(capacity, [(data, 1.0) for data in kinds], not allocated):
-            raise ValueError(f"capacity {capacity:,} needs at least {lack}")
+        if shortage := self._shortage(capacity, [(data, 1.0) for data in layouts], not allocated):
+            raise ValueError(f"capacity {capacity:,} needs at least {shortage}")
 
-    def forecast(self, capacity: int, kinds: list[tuple[Data, float]]) -> None:
+    def forecast(self, capacity: int, layouts: list[tuple[Data, float]]) -> None:
         """Warn if a capacity will not fit with these (rows, how many of them a step)."""
-        if lack := self._lack(capacity, kinds, True):
-            self.warn("room", f"If steps go on like these, capacity {capacity:,} will need {lack}.")
+        if shortage := self._shortage(capacity, layouts, True):
+            self.warn(
+                "room", f"If steps go on like these, capacity {capacity:,} will need {shortage}."
+            )
 
-    def _lack(self, capacity: int, kinds: list[tuple[Data, float]], disk_too: bool) -> str | None:
+    def _shortage(
+        self, capacity: int, layouts: list[tuple[Data, float]], disk_too: bool
+    ) -> str | None:
         in_memory = on_disk = 0.0
-        for data, rate in kinds:
+        for data, rate in layouts:
             for width in self._widths(data):
                 if self._directory and width >= _LARGE_ROW:
                     on_disk += rate * width
@@ -93,7 +97,7 @@ class ColumnFactory:
                     in_memory += rate * width
         places = [(in_memory, memory.memory_limit(), "of memory")]
         if self._directory and disk_too:
-            room = disk.free_space(self._ready(self._directory))
+            room = disk.free_space(self._prepared(self._directory))
             places.append((on_disk, room, f"free in storage_dir {self._directory!r}"))
         for step, room, place in places:
             if capacity * step > room:
@@ -154,7 +158,7 @@ class ColumnFactory:
             self._pools[words] = FramePool(words, self._allocator(8 * words))
         return self._pools[words]
 
-    def _stacks(self, name: str, like: Array) -> bool:
+    def _is_frame_stack(self, name: str, like: Array) -> bool:
         observations = self.schema.observation, self.schema.next_observation
         return self._depth is not None and name in observations and is_stack(like, self._depth)
 
@@ -162,7 +166,7 @@ class ColumnFactory:
         """A step brings at least one new frame."""
         for name, values in data.items():
             for leaf in leaves(values):
-                if not self._stacks(name, leaf):
+                if not self._is_frame_stack(name, leaf):
                     yield _width(leaf)
                 elif name == self.schema.observation:
                     yield _width(leaf) // (self._depth or 1)
@@ -171,13 +175,13 @@ class ColumnFactory:
         if self._directory and width >= _LARGE_ROW:
             if self._guard is not None:
                 self._guard.has_files = True
-            return functools.partial(disk.allocate, self._ready(self._directory))
+            return functools.partial(disk.allocate, self._prepared(self._directory))
         return functools.partial(memory.allocate, may_grow=may_grow)
 
-    def _ready(self, directory: str) -> str:
-        if not self._cleared:
+    def _prepared(self, directory: str) -> str:
+        if not self._directory_prepared:
             disk.prepare(directory)
-            self._cleared = True
+            self._directory_prepared = True
         return directory
 
 

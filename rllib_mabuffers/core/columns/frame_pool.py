@@ -12,7 +12,7 @@ from ..common.nests import Array
 ADDRESS, USES, HASH, CHAIN = range(4)
 """An entry of the index. `CHAIN` is the next frame in its bucket, or the next free one."""
 _TOP, _FREE, _LIVE, _ALL_USES = range(4)
-_LEAST_BLOCK = 4 << 20
+_MIN_BLOCK_BYTES = 4 << 20
 
 
 class FramePool:
@@ -27,7 +27,7 @@ class FramePool:
         self.index = np.zeros((1, 4), np.int64)
         self._allocate = allocate
         self._blocks: list[Array] = []
-        self._room = self._promised = self._kept_blocks = 0
+        self._capacity = self._promised = self._kept_blocks = 0
         self._buckets = np.zeros(1, np.int32)
         self._counts = np.zeros(4, np.int64)
 
@@ -45,7 +45,7 @@ class FramePool:
         """The promised frames will not come. Drop the blocks that were made for them."""
         self._promised = 0
         while len(self._blocks) > self._kept_blocks:
-            self._room -= len(self._blocks.pop())
+            self._capacity -= len(self._blocks.pop())
 
     def store(self, frames: Array, numbers: Array) -> None:
         """Let `numbers` stand for `frames`, and no longer for the frames that they stood for."""
@@ -59,21 +59,21 @@ class FramePool:
         _release_all(self.index, self._buckets, self._counts, numbers)
 
     def _reserve(self, frames: int) -> None:
-        lacking = self._counts.item(_LIVE) + frames - self._room
+        lacking = self._counts.item(_LIVE) + frames - self._capacity
         if lacking <= 0:
             return
-        count = max(lacking, self._room // 8, _LEAST_BLOCK // (8 * self.words + 32))
+        count = max(lacking, self._capacity // 8, _MIN_BLOCK_BYTES // (8 * self.words + 32))
         block = self._allocate((count, self.words), np.uint64)
-        if self._room + count >= len(self.index):
-            index = memory.allocate((2 * (self._room + count), 4), np.int64)
-            index[: self._room + 1] = self.index[: self._room + 1]
-            self._buckets = np.zeros(1 << (self._room + count).bit_length(), np.int32)
+        if self._capacity + count >= len(self.index):
+            index = memory.allocate((2 * (self._capacity + count), 4), np.int64)
+            index[: self._capacity + 1] = self.index[: self._capacity + 1]
+            self._buckets = np.zeros(1 << (self._capacity + count).bit_length(), np.int32)
             self.index = index
             _rechain(index, self._buckets, self._counts)
-        new = slice(self._room + 1, self._room + count + 1)
+        new = slice(self._capacity + 1, self._capacity + count + 1)
         self.index[new, ADDRESS] = block.ctypes.data + np.arange(count) * 8 * self.words
         self._blocks.append(block)
-        self._room += count
+        self._capacity += count
 
     def dump(self) -> Stream:
         """Every place that has been used, in order of number."""
@@ -82,8 +82,8 @@ class FramePool:
         def chunks() -> Iterator[Array]:
             left = top
             for block in self._blocks:
-                for run in ring.chunks([slice(0, min(left, len(block)))], 8 * self.words):
-                    yield block[run]
+                for segment in ring.chunks([slice(0, min(left, len(block)))], 8 * self.words):
+                    yield block[segment]
                 left = max(0, left - len(block))
 
         return Stream(np.dtype(np.uint64), (top, self.words), chunks)

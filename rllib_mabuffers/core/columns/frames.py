@@ -47,11 +47,13 @@ class FrameColumn(TypedColumn):
 
     def put(self, slots: slice, admitted: Any) -> None:
         numbers = self.numbers[slots]
-        for run in ring.chunks([slice(0, len(numbers))], 4 * admitted[:1].nbytes):
-            stacks = np.ascontiguousarray(admitted[run]).reshape(run.stop - run.start, -1)
+        for segment in ring.chunks([slice(0, len(numbers))], 4 * admitted[:1].nbytes):
+            stacks = np.ascontiguousarray(admitted[segment]).reshape(
+                segment.stop - segment.start, -1
+            )
             frames = np.zeros((len(stacks) * self._depth, self.pool.words), np.uint64)
             self._split(stacks.view(self._bits), frames.view(self._bits))
-            self.pool.store(frames, numbers[run].reshape(-1))
+            self.pool.store(frames, numbers[segment].reshape(-1))
 
     def take(self, slots: Array) -> Any:
         stacks = np.empty((len(slots), math.prod(self.shape)), self._bits)

@@ -20,8 +20,8 @@ def to_dump(batches: Callable[[], Iterable[list[bytes]]]) -> Dump:
 
     def contents() -> Iterator[Array]:
         for batch, sizes in zip(batches(), lengths(), strict=True):
-            for run in _runs(sizes):
-                yield np.frombuffer(b"".join(batch[run]), np.uint8)
+            for segment in _batch_slices(sizes):
+                yield np.frombuffer(b"".join(batch[segment]), np.uint8)
 
     count = sum(map(len, batches()))
     total = sum(sum(map(len, batch)) for batch in batches())
@@ -34,23 +34,23 @@ def to_dump(batches: Callable[[], Iterable[list[bytes]]]) -> Dump:
 
 def from_dump(dump: Dump) -> Iterator[list[bytes]]:
     """The cells of a dump, in batches. No column gets a cell from a file by any other way."""
-    cells = dump["cells"].expect(np.uint8, len(dump["cells"]))
-    contents, left, rest = iter(cells.chunks()), len(cells), b""
+    encoded = dump["cells"].expect(np.uint8, len(dump["cells"]))
+    contents, left, rest = iter(encoded.chunks()), len(encoded), b""
     for sizes in dump["lengths"].expect(np.int64, len(dump["lengths"])).chunks():
         if sizes.min() < 0 or sizes.max() > left or (left := left - int(sizes.sum())) < 0:
             raise ValueError("an object column's lengths do not match its cells")
-        for run in _runs(sizes):
-            bounds = [0, *np.cumsum(sizes[run]).tolist()]
-            pieces, size = [rest], len(rest)
+        for segment in _batch_slices(sizes):
+            bounds = [0, *np.cumsum(sizes[segment]).tolist()]
+            chunks, size = [rest], len(rest)
             while size < bounds[-1]:
-                pieces.append(next(contents).tobytes())
-                size += len(pieces[-1])
-            block = b"".join(pieces)
+                chunks.append(next(contents).tobytes())
+                size += len(chunks[-1])
+            block = b"".join(chunks)
             batch = [block[bounds[i] : bounds[i + 1]] for i in range(len(bounds) - 1)]
             if any(map(is_pickled, batch)):
                 if not dump["pickled"]:
                     raise ValueError("an object column holds a pickle that it does not declare")
-                if not cells.may_hold_pickles:
+                if not encoded.may_hold_pickles:
                     raise PickleRefused("it")
             rest = block[bounds[-1] :]
             yield batch
@@ -58,7 +58,7 @@ def from_dump(dump: Dump) -> Iterator[list[bytes]]:
         raise ValueError("an object column's lengths do not match its cells")
 
 
-def _runs(sizes: Array) -> Iterator[slice]:
+def _batch_slices(sizes: Array) -> Iterator[slice]:
     """Runs of cells that take about a megabyte, or are one larger cell."""
     cuts = np.flatnonzero(np.diff(np.cumsum(sizes) // _BATCH_BYTES, prepend=0)).tolist()
     bounds = sorted({0, *cuts, len(sizes)})

@@ -90,9 +90,9 @@ class Rows:
         if count:
             first = self.tail % self.size
             if first + count <= self.size:
-                run = slice(first, first + count)
+                segment = slice(first, first + count)
                 for name, column in self.columns.items():
-                    column.put(run, values[name])
+                    column.put(segment, values[name])
             else:
                 for name, column in self.columns.items():
                     _put(column, self.size, self.tail, values[name], count)
@@ -102,12 +102,12 @@ class Rows:
         """Store staged rows one by one, in a ring that is used as an array and never wraps."""
         self.columns, values, count, self.size = staged
         for row, slot in enumerate(slots):
-            run, own = (
+            segment, own = (
                 slice(slot, slot + 1),
                 values if count == 1 else select(values, np.s_[row : row + 1]),
             )
             for name, column in self.columns.items():
-                column.put(run, own[name])
+                column.put(segment, own[name])
             if slot >= self.tail:
                 self.tail = slot + 1
 
@@ -233,12 +233,12 @@ class Rows:
         make = self._maker(name, size)
         column = new_column(like, make)
         width = sum(leaf[:1].nbytes for leaf in leaves(like))
-        for run in ring.chunks(ring.slots(self.head, self.tail, size), width):
-            blanks = self.schema.blank(name, like, run.stop - run.start)
-            column.put(run, column.admit(blanks, [], make)[1])
+        for segment in ring.chunks(ring.slots(self.head, self.tail, size), width):
+            blanks = self.schema.blank(name, like, segment.stop - segment.start)
+            column.put(segment, column.admit(blanks, [], make)[1])
         return column
 
 
 def _put(column: Column, size: int, position: int, admitted: Any, count: int) -> None:
-    for run, source in ring.placements(position, count, size):
-        column.put(run, select(admitted, source))
+    for segment, source in ring.placements(position, count, size):
+        column.put(segment, select(admitted, source))

@@ -62,28 +62,28 @@ class Schema:
         assign(padded, places, data)
         return padded
 
-    def concatenate(self, pieces: Sequence[tuple[Data, int]]) -> Data:
+    def concatenate(self, batches: Sequence[tuple[Data, int]]) -> Data:
         """Join (rows, row count) pairs in order of arrival, by the rules that a table applies."""
-        for name in self.required - pieces[-1][0].keys():
-            if any(name in data for data, _ in pieces):
+        for name in self.required - batches[-1][0].keys():
+            if any(name in data for data, _ in batches):
                 raise ValueError(f"column {name!r} is missing, but earlier rows have it")
-        return self.merge(pieces)
+        return self.merge(batches)
 
-    def merge(self, pieces: Sequence[tuple[Data, int]]) -> Data:
+    def merge(self, batches: Sequence[tuple[Data, int]]) -> Data:
         """Join (rows, row count) pairs, with every column that any of them has."""
         joined = {}
-        for name, like in {n: v for data, _ in reversed(pieces) for n, v in data.items()}.items():
-            parts = [
-                data[name] if name in data else self.blank(name, like, n) for data, n in pieces
+        for name, like in {n: v for data, _ in reversed(batches) for n, v in data.items()}.items():
+            columns = [
+                data[name] if name in data else self.blank(name, like, n) for data, n in batches
             ]
             shape = row_shape(like)
-            for part in parts:
-                if row_shape(part) != shape:
+            for column in columns:
+                if row_shape(column) != shape:
                     raise ValueError(
-                        f"column {name!r} has rows of shape {row_shape(part)}, expected {shape}"
+                        f"column {name!r} has rows of shape {row_shape(column)}, expected {shape}"
                     )
             try:
-                joined[name] = map_leaves(lambda *arrays: join(arrays), *parts)
+                joined[name] = map_leaves(lambda *arrays: join(arrays), *columns)
             except ValueError as error:
                 raise ValueError(f"column {name!r} {error}") from None
         return joined

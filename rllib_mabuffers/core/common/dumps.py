@@ -30,10 +30,10 @@ class Stream:
     """False for a stream from a file whose reader has not allowed them."""
 
     @classmethod
-    def of(cls, array: Array, runs: list[slice] | None = None) -> "Stream":
+    def of(cls, array: Array, segments: list[slice] | None = None) -> "Stream":
         """The rows of `array`, or just those in `runs`."""
-        chosen = [slice(0, len(array))] if runs is None else runs
-        shape = (sum(run.stop - run.start for run in chosen), *array.shape[1:])
+        chosen = [slice(0, len(array))] if segments is None else segments
+        shape = (sum(segment.stop - segment.start for segment in chosen), *array.shape[1:])
         width = array[:1].nbytes
         return cls(array.dtype, shape, lambda: (array[c] for c in ring.chunks(chosen, width)))
 
@@ -55,7 +55,9 @@ class Stream:
     def into(self, target: Array, start: int = 0) -> Array:
         """Write the rows into the ring `target` from position `start` on, and return it."""
         if self.fill and target.dtype == self.dtype and len(self) <= len(target):
-            self.fill([target[run] for run in ring.slots(start, start + len(self), len(target))])
+            self.fill(
+                [target[segment] for segment in ring.slots(start, start + len(self), len(target))]
+            )
             return target
         for chunk in self.chunks():
             ring.write(target, start, chunk)

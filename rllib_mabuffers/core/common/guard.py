@@ -14,7 +14,7 @@ _SIGNALS = [int(getattr(signal, f"SIG{n}")) for n in _NAMES.split() if hasattr(s
 """Those by which people, timers and job schedulers interrupt a program."""
 
 
-class _StandIn:
+class _DeferringHandler:
     """Takes the place of a signal's handler during a change.
 
     At other times it calls the handler, so no harm is done if an exception leaves it in place.
@@ -22,10 +22,10 @@ class _StandIn:
 
     def __init__(self, number: int, handler: Any) -> None:
         self.number = number
-        self.handler: Any = handler.handler if isinstance(handler, _StandIn) else handler
+        self.handler: Any = handler.handler if isinstance(handler, _DeferringHandler) else handler
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        if _main.changes:
+        if _main.depth:
             _main.arrived[number] = self.handler, frame
         else:
             self.handler(number, frame)
@@ -36,10 +36,10 @@ class _MainThread:
 
     def __init__(self) -> None:
         self.ident = threading.main_thread().ident
-        self.changes = 0
+        self.depth = 0
         """How many it is inside of."""
         self.handlers: list[Any] = []
-        self.stand_ins: list[_StandIn] = []
+        self.deferring: list[_DeferringHandler] = []
         self.arrived: dict[int, tuple[Any, FrameType | None]] = {}
 
     def deliver(self) -> None:
@@ -74,15 +74,15 @@ class Guard:
     def __enter__(self) -> None:
         main = _main
         if threading.get_ident() == main.ident:
-            if not main.changes:
+            if not main.depth:
                 handlers = list(map(_signal.getsignal, _SIGNALS))
                 if handlers != main.handlers:
                     pairs = zip(_SIGNALS, handlers, strict=True)
-                    stand_ins = [_StandIn(*pair) for pair in pairs if callable(pair[1])]
-                    main.stand_ins, main.handlers = stand_ins, handlers
-                for stand_in in main.stand_ins:
-                    _signal.signal(stand_in.number, stand_in)
-            main.changes += 1
+                    deferring = [_DeferringHandler(*pair) for pair in pairs if callable(pair[1])]
+                    main.deferring, main.handlers = deferring, handlers
+                for wrapper in main.deferring:
+                    _signal.signal(wrapper.number, wrapper)
+            main.depth += 1
         try:
             self.lock.acquire()
         except BaseException:
@@ -102,17 +102,17 @@ def signals_waiting() -> Guard:
 def _end_change() -> None:
     main = _main
     if threading.get_ident() == main.ident:
-        main.changes -= 1
-        if not main.changes:
+        main.depth -= 1
+        if not main.depth:
             try:
-                for stand_in in main.stand_ins:
-                    _signal.signal(stand_in.number, stand_in.handler)
+                for wrapper in main.deferring:
+                    _signal.signal(wrapper.number, wrapper.handler)
             finally:
                 if main.arrived:
                     main.deliver()
 
 
-class _Forked:
+class _ForkedLock:
     """The lock of a buffer whose files belong to another process."""
 
     def acquire(self) -> NoReturn:
@@ -135,7 +135,7 @@ def _before_fork() -> None:
     """Wait for other threads' changes, which would stay half made in the child."""
     _forking.held = []
     for guard in list(_guards):
-        if not isinstance(guard.lock, _Forked):
+        if not isinstance(guard.lock, _ForkedLock):
             guard.lock.acquire()
             _forking.held.append(guard)
 
@@ -145,9 +145,9 @@ def _after_fork(in_child: bool) -> Callable[[], None]:
         for guard in vars(_forking).pop("held", ()):
             guard.lock.release()
             if in_child and guard.has_files:
-                guard.lock = _Forked()
+                guard.lock = _ForkedLock()
         if in_child and _main.ident != threading.get_ident():
-            _main.ident, _main.changes, _main.arrived = threading.get_ident(), 0, {}
+            _main.ident, _main.depth, _main.arrived = threading.get_ident(), 0, {}
 
     return release
 

@@ -27,34 +27,34 @@ def placements(start: int, count: int, size: int) -> Iterator[tuple[slice, slice
     Of more rows than the ring holds, the newest are placed.
     """
     done = max(0, count - size)
-    for run in slots(start + done, start + count, size):
-        length = run.stop - run.start
-        yield run, slice(done, done + length)
+    for segment in slots(start + done, start + count, size):
+        length = segment.stop - segment.start
+        yield segment, slice(done, done + length)
         done += length
 
 
 def write(ring: Array, start: int, values: Array) -> None:
     """Store `values` from position `start` on."""
-    for run, source in placements(start, len(values), len(ring)):
-        ring[run] = values[source]
+    for segment, source in placements(start, len(values), len(ring)):
+        ring[segment] = values[source]
 
 
 def moves(start: int, stop: int, old_size: int, new_size: int) -> list[tuple[slice, slice]]:
     """(old slots, new slots) that carry positions `start` to `stop` into another ring."""
     pairs = []
-    for run in slots(start, stop, old_size):
-        for target, part in placements(start, run.stop - run.start, new_size):
-            pairs.append((slice(run.start + part.start, run.start + part.stop), target))
-        start += run.stop - run.start
+    for segment in slots(start, stop, old_size):
+        for target, source in placements(start, segment.stop - segment.start, new_size):
+            pairs.append((slice(segment.start + source.start, segment.start + source.stop), target))
+        start += segment.stop - segment.start
     return pairs
 
 
-def chunks(runs: list[slice], row_bytes: int) -> Iterator[slice]:
+def chunks(segments: list[slice], row_bytes: int) -> Iterator[slice]:
     """`runs` cut into pieces that fit the processor's cache."""
     step = max(1, _CHUNK_BYTES // max(1, row_bytes))
-    for run in runs:
-        for start in range(run.start, run.stop, step):
-            yield slice(start, min(start + step, run.stop))
+    for segment in segments:
+        for start in range(segment.start, segment.stop, step):
+            yield slice(start, min(start + step, segment.stop))
 
 
 def room(needed: int, expected: int, current: int, step: int = 8) -> int:

@@ -98,7 +98,7 @@ class ItemRing:
         # Ids, steps and positions are all the same here, so there is nothing to look up.
         rows, spans = group.rows, group.spans
         if priorities is not None:
-            _watch(self.selector, priorities)
+            _warn_if_too_large(self.selector, priorities)
         rows.commit(rows.stage(data, count, rows.size))
         tail = clock.items = clock.tail = spans.items = spans.tail = group.selector.tail = rows.tail
         head = max(rows.head, tail - self.capacity)
@@ -107,47 +107,51 @@ class ItemRing:
 
     def stage(self, items: Items) -> StagedItems:
         """Check new items and make room for them. Nothing that can be seen is changed."""
-        number, parts, steps, _ = items
-        if parts and not self.groups and not self.retired:
-            self._reserve([part.data for part in parts.values()], False)
+        number, by_group, steps, _ = items
+        if by_group and not self.groups and not self.retired:
+            self._reserve([new_rows.data for new_rows in by_group.values()], False)
             if not self._row_per_step:
                 # A ring may end up an eighth larger than its rows.
                 scale = 1.125 / positions_of(number, steps)
                 self._factory.forecast(
-                    self.capacity, [(p.data, p.rows * scale) for p in parts.values()]
+                    self.capacity, [(p.data, p.rows * scale) for p in by_group.values()]
                 )
         added = positions_of(number, steps)
         if steps is not None and added > self.capacity and steps.max() > self.capacity:
             raise ValueError(
-                f"{', '.join(map(self._label, parts))}: an item of {steps.max()} steps is "
+                f"{', '.join(map(self._label, by_group))}: an item of {steps.max()} steps is "
                 f"longer than the capacity, {self.capacity}"
             )
         head = self.clock.first_from(self.clock.tail + added - self.capacity)
         if (excess := added - self.capacity) > 0:  # Some of the new items go at once.
             head += excess if steps is None else 1 + int(steps.cumsum().searchsorted(excess))
         groups = {}
-        for key, part in parts.items():
+        for key, new_rows in by_group.items():
             group = self.groups.get(key) or self._new_group(key)
-            size = self.capacity if self._row_per_step else self._size(group, part, items, head)
-            rows = group.rows.stage(part.data, part.rows, size)
+            size = (
+                self.capacity
+                if self._row_per_step
+                else self._ring_size(group, new_rows, items, head)
+            )
+            rows = group.rows.stage(new_rows.data, new_rows.rows, size)
             groups[key] = group, rows, group.selector.resized(size)
-            group.spans.reserve(self.selector.tail, number, part.lengths)
-            _watch(group.selector, part.priorities)
+            group.spans.reserve(self.selector.tail, number, new_rows.lengths)
+            _warn_if_too_large(group.selector, new_rows.priorities)
         self.clock.reserve(self.selector.tail, number, steps)
-        _watch(self.selector, items.priorities)
+        _warn_if_too_large(self.selector, items.priorities)
         losing = {key: group for key, group in self.groups.items() if group.spans.oldest < head}
         return StagedItems(items, head, groups, losing)
 
     def commit(self, staged: StagedItems) -> None:
         """Store staged items, and evict the oldest to make room. It cannot fail; `tidy` follows."""
-        (number, parts, steps, priorities), head, groups, losing = staged
+        (number, by_group, steps, priorities), head, groups, losing = staged
         first = self.selector.tail
         for key, (group, staged_rows, selector) in groups.items():
             self.groups[key], group.selector = group, selector
             self.retired.pop(key, None)
             group.rows.commit(staged_rows)
-            group.spans.append(first, number, parts[key].lengths)
-            _evict(group, head, parts[key].priorities)
+            group.spans.append(first, number, by_group[key].lengths)
+            _evict(group, head, by_group[key].priorities)
         for key, group in losing.items():
             if key not in groups:
                 _evict(group, head, None)
@@ -224,11 +228,11 @@ class ItemRing:
         rows = int(node["selector"]["tail"])
         _restore_selector(selector, node["selector"], rows, rows)
 
-    def _size(self, group: Group, part: GroupRows, items: Items, head: int) -> int:
+    def _ring_size(self, group: Group, new_rows: GroupRows, items: Items, head: int) -> int:
         """The size of a group's ring once it has taken `part`, and `head` is the oldest item."""
         rows, first = group.rows, self.selector.tail
-        start = group.spans.start(head) + positions_of(head - first, part.lengths)
-        needed = max(1, rows.tail + part.rows - start)
+        start = group.spans.start(head) + positions_of(head - first, new_rows.lengths)
+        needed = max(1, rows.tail + new_rows.rows - start)
         if needed <= rows.size:
             return rows.size
 
@@ -236,15 +240,15 @@ class ItemRing:
             end = self.clock.tail + positions_of(items.number, items.steps)
             return max(1, end - self.clock.start(item) - positions_of(item - first, items.steps))
 
-        held, own = steps_from(head), steps_from(max(head, group.spans.oldest))
+        held_steps, own_steps = steps_from(head), steps_from(max(head, group.spans.oldest))
         # A newcomer may be taking the table over, or may be gone soon. So its ring only doubles.
-        step = 2 if 2 * own < held else 8
-        return ring.room(needed, -(-needed * self.capacity // own), rows.size, step)
+        growth = 2 if 2 * own_steps < held_steps else 8
+        return ring.room(needed, -(-needed * self.capacity // own_steps), rows.size, growth)
 
-    def _reserve(self, kinds: list[Data], allocated: bool) -> None:
+    def _reserve(self, layouts: list[Data], allocated: bool) -> None:
         """A step takes at least one row of the lightest of `kinds`."""
         self._factory.check_room(
-            self.capacity, [min(kinds, key=self._factory.row_bytes)], allocated
+            self.capacity, [min(layouts, key=self._factory.row_bytes)], allocated
         )
         self.selector = self.selector.resized(self.capacity)
 
@@ -256,7 +260,7 @@ class ItemRing:
         return Group(rows, Spans(self.selector.tail, rows.tail), selector, self.clock)
 
 
-def _watch(selector: Selector, priorities: Array | None) -> None:
+def _warn_if_too_large(selector: Selector, priorities: Array | None) -> None:
     if priorities is not None and len(priorities):
         selector.watch(np.fmax.reduce(priorities))
 

@@ -49,7 +49,7 @@ class Spans:
         """The first item held that starts at or after `position`, or `items` if none does."""
         if self.one_each:
             return max(self.oldest, min(position, self.items))
-        return _scan(self._entries, self._low, self._high, position)
+        return _first_item_from(self._entries, self._low, self._high, position)
 
     def bounds(self, ids: Array) -> tuple[Array, Array]:
         """Where each item starts, and how many positions it takes."""
@@ -59,19 +59,19 @@ class Spans:
 
     def taking(self) -> Array:
         """The ids of the items held that have positions."""
-        return self._held()[:-1, _ITEM].copy()
+        return self._held_entries()[:-1, _ITEM].copy()
 
     def reserve(self, first: int, count: int, lengths: Lengths) -> None:
         """Make room for an `append` with these arguments. Nothing that can be seen is changed."""
         if self.one_each:
-            if not self._stays_plain(first, lengths):
-                self._use(self._held(), count)
+            if not self._stays_one_each(first, lengths):
+                self._reallocate(self._held_entries(), count)
         elif self._high + count >= len(self._entries):
-            self._use(self._held(), count)
+            self._reallocate(self._held_entries(), count)
 
     def append(self, first: int, count: int, lengths: Lengths) -> None:
         """Add `count` items with ids from `first` on. Any that were skipped take no positions."""
-        if self.one_each and self._stays_plain(first, lengths):
+        if self.one_each and self._stays_one_each(first, lengths):
             self.items = self.tail = first + count
             return
         given = _ONE_EACH if lengths is None else lengths
@@ -90,13 +90,13 @@ class Spans:
     def trim(self) -> None:
         """Give back the memory of evicted items' entries."""
         if not self.one_each:
-            self._use(self._held(), 0)
+            self._reallocate(self._held_entries(), 0)
 
     def dump(self, head: int, tail: int) -> Dump:
         """The spans of items `head` to `tail`, in the shortest of three forms."""
         if self.one_each and self.items == tail:
             return {}
-        entries = self._held()
+        entries = self._held_entries()
         dump = {"starts": Stream.of(entries[:, _START])}
         return (
             dump if len(self) == tail - head else dump | {"items": Stream.of(entries[:-1, _ITEM])}
@@ -114,20 +114,20 @@ class Spans:
             lengths = np.diff(starts)
             if starts[0] < 0 or (lengths < 0).any() or (np.diff(ids, prepend=head - 1) < 1).any():
                 raise ValueError("items overlap")
-            spans._use(np.column_stack([ids, starts])[np.append(lengths > 0, True)], 0)
+            spans._reallocate(np.column_stack([ids, starts])[np.append(lengths > 0, True)], 0)
             spans.oldest, spans.tail = spans._entries.item(0, _ITEM), starts.item(-1)
             spans.one_each = False
         return spans
 
-    def _stays_plain(self, first: int, lengths: Lengths) -> bool:
+    def _stays_one_each(self, first: int, lengths: Lengths) -> bool:
         return first == self.items and (lengths is None or _all_ones(lengths))
 
-    def _held(self) -> Array:
+    def _held_entries(self) -> Array:
         if self.one_each:
             return np.arange(self.oldest, self.items + 1)[:, None].repeat(2, axis=1)
         return self._entries[self._low : self._high + 1]
 
-    def _use(self, held: Array, room: int) -> None:
+    def _reallocate(self, held: Array, room: int) -> None:
         """Put `held` into a new array, with `room` for more entries and a quarter to spare."""
         entries = allocate(((len(held) + room) * 5 // 4 + 64, 2), np.int64)
         entries[: len(held)] = held
@@ -166,7 +166,7 @@ def _all_ones(lengths: Array) -> bool:
 
 
 @kernel
-def _scan(entries: Array, low: int, high: int, position: int) -> int:
+def _first_item_from(entries: Array, low: int, high: int, position: int) -> int:
     while low < high and entries[low, _START] < position:
         low += 1
     return int(entries[low, _ITEM])

@@ -68,17 +68,17 @@ class Sample(NamedTuple):
         by_group = {}
         for key in dict.fromkeys(key for sample in samples for key in sample.by_group):
             found = [sample.by_group[key] for sample in samples if key in sample.by_group]
-            data = schema.merge([(own.data, own.rows) for own in found])
+            data = schema.merge([(group.data, group.rows) for group in found])
             lengths = np.concatenate([sample.lengths(key) for sample in samples])
-            by_group[key] = GroupRows(data, sum(own.rows for own in found), lengths)
+            by_group[key] = GroupRows(data, sum(group.rows for group in found), lengths)
         ids, weights, steps = map(np.concatenate, zip(*(s[:3] for s in samples), strict=True))
         return cls(ids, weights, steps, by_group)
 
     def as_items(self) -> Items:
         """The items that `Table.scan` has read, for another table to store."""
         by_group = {
-            key: own._replace(lengths=self.lengths(key).copy())
-            for key, own in self.by_group.items()
-            if own.rows
+            key: group._replace(lengths=self.lengths(key).copy())
+            for key, group in self.by_group.items()
+            if group.rows
         }
         return Items(len(self.ids), by_group, self.steps.copy(), self.weights.copy())

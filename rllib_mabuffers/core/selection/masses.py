@@ -6,20 +6,20 @@ from ..common.kernel import kernel, prefetch
 from ..common.nests import Array
 from . import tree
 
-_LEAST_PRIORITY = 1e-12  # Keeps an item drawable where eps is 0.
-_LEAST_MASS, MOST_MASS = 1e-140, 1e140  # Sums and ratios of masses stay finite.
+_MIN_PRIORITY = 1e-12  # Keeps an item drawable where eps is 0.
+_MIN_MASS, MOST_MASS = 1e-140, 1e140  # Sums and ratios of masses stay finite.
 _BLOCK = 4096  # Items whose part of the tree is refreshed at a time.
 
 
 @kernel
-def combined_error(most: float, mean: float) -> float:
+def combined_error(largest: float, mean: float) -> float:
     """One error for an item that has several: 0.9 times their maximum and 0.1 times their mean."""
-    return most - 0.1 * (most - mean)
+    return largest - 0.1 * (largest - mean)
 
 
 @kernel
 def _mass(priority: float, alpha: float) -> float:
-    return float(min(max(priority**alpha, _LEAST_MASS), MOST_MASS))
+    return float(min(max(priority**alpha, _MIN_MASS), MOST_MASS))
 
 
 @kernel
@@ -57,8 +57,8 @@ def advance(
 ) -> None:  # fmt: skip
     size = len(priorities)
     # Slots that new items take over need no clearing, but some new items may never be held.
-    taken_over = tail - size if head <= old_tail else old_head
-    cleared = range(max(old_head, taken_over), min(head, old_tail))
+    overwritten_before = tail - size if head <= old_tail else old_head
+    cleared = range(max(old_head, overwritten_before), min(head, old_tail))
     admitted = range(max(old_tail, head), tail)
     changed = np.empty(min(len(cleared) + len(admitted), _BLOCK), np.int64)
     count = 0
@@ -73,7 +73,7 @@ def advance(
     slot = admitted.start % size - 1
     for item in admitted:
         priority = given[item - old_tail] if len(given) else np.nan
-        priority = default if np.isnan(priority) else max(priority, floor, _LEAST_PRIORITY)
+        priority = default if np.isnan(priority) else max(priority, floor, _MIN_PRIORITY)
         if priority != last:
             last, mass = priority, _mass(priority, alpha)
         changed[count] = slot = slot + 1 if slot + 1 < size else 0
@@ -114,7 +114,7 @@ def update(
         tally[row, 1] += (error - tally[row, 1]) / tally[row, 2]
     largest = 0.0
     for row in range(items):
-        priority = max(combined_error(tally[row, 0], tally[row, 1]) + eps, _LEAST_PRIORITY)
+        priority = max(combined_error(tally[row, 0], tally[row, 1]) + eps, _MIN_PRIORITY)
         priorities[slots[row]], nodes[slots[row]] = priority, _mass(priority, alpha)
         largest = max(largest, priority)
     tree.refresh(nodes, levels, slots[:items])

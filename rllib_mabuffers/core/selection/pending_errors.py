@@ -19,7 +19,7 @@ PATIENCE = 16
 _ID, _SAMPLE, _CALL = range(3)
 # An item's record has two tallies: of the errors since the latest sample, and of earlier ones.
 _RECENT, _EARLIER = 3, 7
-_FIRST_CALL, _MOST, _MEAN, _COUNT = range(4)
+_FIRST_CALL, _MAX, _MEAN, _COUNT = range(4)
 _POLICY_WIDTH, _ITEM_WIDTH = 3, 11
 
 
@@ -54,20 +54,20 @@ class PendingErrors:
     @classmethod
     def restored(cls, dump: Dump | list[Dump], issued: int) -> "PendingErrors":
         """The reports in a dump, on items with ids below `issued`."""
-        reports = cls()
+        pending = cls()
         if isinstance(dump, list):  # Format 1 has each policy's errors since the latest sample.
             items = Selector()
             items.advance(0, issued)
             for node in dump:
                 update = flat_update((node["ids"].read(), node["errors"].read()))
                 items.check_update(*update)
-                reports._record({node["key"]: update})
-            return reports
-        reports.samples, reports._calls = map(int, dump["counts"])
-        reports._items = _checked(dump["items"], _ITEM_WIDTH)
+                pending._record({node["key"]: update})
+            return pending
+        pending.samples, pending._calls = map(int, dump["counts"])
+        pending._items = _read_records(dump["items"], _ITEM_WIDTH)
         for node in dump["policies"]:
-            reports._policies[node["key"]] = _checked(node["items"], _POLICY_WIDTH)
-        return reports
+            pending._policies[node["key"]] = _read_records(node["items"], _POLICY_WIDTH)
+        return pending
 
     def _record(self, updates: Mapping[Hashable, tuple[Array, Array]]) -> tuple[Array, Array]:
         """Note the errors. Returns their ids, and for each its item's combined error."""
@@ -76,15 +76,17 @@ class PendingErrors:
         ids, errors = map(np.concatenate, zip(*updates.values(), strict=True))
         self._items, places = _merged(self._items, ids, ids.argsort(), self.samples)
         previous_calls = []
-        for policy, (own, _) in updates.items():
+        for policy, (own_ids, _) in updates.items():
             records = self._policies.pop(policy, np.empty((0, _POLICY_WIDTH)))
-            self._policies[policy], own_places = _merged(records, own, own.argsort(), self.samples)
-            previous_calls.append(_stamp(self._policies[policy], own_places, *now))
-        for idle in self._idle():
+            self._policies[policy], own_places = _merged(
+                records, own_ids, own_ids.argsort(), self.samples
+            )
+            previous_calls.append(_mark_updated(self._policies[policy], own_places, *now))
+        for idle in self._idle_policies():
             del self._policies[idle]
         return ids, _combine(self._items, places, np.concatenate(previous_calls), errors, *now)
 
-    def _idle(self) -> list[Hashable]:
+    def _idle_policies(self) -> list[Hashable]:
         idle = []
         for policy, records in self._policies.items():
             if records[:, _SAMPLE].max(initial=-np.inf) >= self.samples - PATIENCE:
@@ -93,7 +95,7 @@ class PendingErrors:
         return idle
 
 
-def _checked(stream: Stream, width: int) -> Array:
+def _read_records(stream: Stream, width: int) -> Array:
     records = stream.read()
     well_formed = records.dtype == np.float64 and records.shape[1:] == (width,)
     if not (well_formed and np.isfinite(records).all() and records.min(initial=0) >= 0):
@@ -123,7 +125,7 @@ def _merged(records: Array, ids: Array, order: Array, sample: int) -> tuple[Arra
 
 
 @kernel
-def _stamp(records: Array, places: Array, sample: int, call: int) -> Array:
+def _mark_updated(records: Array, places: Array, sample: int, call: int) -> Array:
     """Mark records as used now. Returns the call in which each was used before, or 0."""
     before = np.empty(len(places))
     for i in range(len(places)):
@@ -134,11 +136,13 @@ def _stamp(records: Array, places: Array, sample: int, call: int) -> Array:
 
 
 @kernel
-def _add(tally: Array, first_call: float, most: float, mean: float, count: float) -> None:
+def _add_to_tally(
+    tally: Array, first_call: float, largest: float, mean: float, count: float
+) -> None:
     if count:
         if not tally[_COUNT]:
             tally[_FIRST_CALL] = first_call
-        tally[_MOST] = max(tally[_MOST], most)
+        tally[_MAX] = max(tally[_MAX], largest)
         tally[_COUNT] += count
         tally[_MEAN] += (mean - tally[_MEAN]) / (tally[_COUNT] / count)
 
@@ -151,7 +155,7 @@ def _combine(
         record = items[places[i]]
         recent, earlier = record[_RECENT:_EARLIER], record[_EARLIER:]
         if record[_SAMPLE] != sample:
-            _add(earlier, recent[_FIRST_CALL], recent[_MOST], recent[_MEAN], recent[_COUNT])
+            _add_to_tally(earlier, recent[_FIRST_CALL], recent[_MAX], recent[_MEAN], recent[_COUNT])
             recent[:] = 0.0
         record[_SAMPLE], record[_CALL] = sample, call
         if 0 < recent[_FIRST_CALL] <= previous_calls[i]:
@@ -159,12 +163,12 @@ def _combine(
         elif 0 < earlier[_FIRST_CALL] <= previous_calls[i]:
             earlier[:] = 0.0
     for i in range(len(places)):
-        _add(items[places[i], _RECENT:_EARLIER], call, abs(errors[i]), abs(errors[i]), 1.0)
+        _add_to_tally(items[places[i], _RECENT:_EARLIER], call, abs(errors[i]), abs(errors[i]), 1.0)
     combined, both = np.empty(len(places)), np.empty(_EARLIER - _RECENT)
     for i in range(len(places)):
         recent, earlier = items[places[i], _RECENT:_EARLIER], items[places[i], _EARLIER:]
         for field in range(len(both)):
             both[field] = earlier[field]
-        _add(both, recent[_FIRST_CALL], recent[_MOST], recent[_MEAN], recent[_COUNT])
-        combined[i] = combined_error(both[_MOST], both[_MEAN])
+        _add_to_tally(both, recent[_FIRST_CALL], recent[_MAX], recent[_MEAN], recent[_COUNT])
+        combined[i] = combined_error(both[_MAX], both[_MEAN])
     return combined

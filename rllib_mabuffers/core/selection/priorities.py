@@ -24,7 +24,7 @@ def check_priorities(values: Any, name: str) -> Array:
         priorities = np.array(as_array(values), np.float64).ravel()
     except (TypeError, ValueError):
         raise ValueError(f"{name} must be numbers, got {values!r}") from None
-    if (bad := _first_unfit(priorities)) >= 0:
+    if (bad := _first_invalid(priorities)) >= 0:
         raise ValueError(f"{name} must be finite and not negative, got {priorities[bad]}")
     return priorities
 
@@ -77,7 +77,7 @@ def _whole_numbers(ids: Array) -> Array:
 
 
 @kernel
-def _first_unfit(priorities: Array) -> int:
+def _first_invalid(priorities: Array) -> int:
     for i in range(len(priorities)):
         if not 0.0 <= priorities[i] < np.inf:
             return i

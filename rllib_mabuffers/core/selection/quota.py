@@ -51,8 +51,8 @@ class Quota:
     def __init__(self, count: int, min_steps: int = 0, mass: Mass | None = None) -> None:
         self.fresh, self.replayed = 0, count
         self._count, self._mass = count, mass
-        self._min_steps = self._lacking = min_steps if count else 0
-        self._is_cut = mass is None
+        self._min_steps = self._missing_steps = min_steps if count else 0
+        self._cut_to_min_steps = mass is None
         if mass is not None and mass.items == mass.steps:
             self.replayed = max(count, self._min_steps)
 
@@ -72,7 +72,7 @@ class Quota:
 
         wanted = max(self._count, self._items_for(self._min_steps))
         share = rounded(wanted * (1 - replay_ratio))
-        self.fresh, self._is_cut = min(share, self._mass.fresh), wanted > self._count
+        self.fresh, self._cut_to_min_steps = min(share, self._mass.fresh), wanted > self._count
         self.replayed = wanted - self.fresh
         if not (self._min_steps or math.isclose(self.fresh, wanted * (1 - replay_ratio))):
             # Keep the ratio when fresh items run short, or their share was rounded.
@@ -81,15 +81,17 @@ class Quota:
 
     def lacks_after(self, steps: int) -> bool:
         """Count the steps that a round gave. Returns whether another round is needed."""
-        self._lacking -= steps
-        if self._lacking > 0:
-            self._is_cut, self.fresh = True, 0
-            self.replayed = self._items_for(self._lacking) if self._mass else 2 * self.replayed
-        return self._lacking > 0
+        self._missing_steps -= steps
+        if self._missing_steps > 0:
+            self._cut_to_min_steps, self.fresh = True, 0
+            self.replayed = (
+                self._items_for(self._missing_steps) if self._mass else 2 * self.replayed
+            )
+        return self._missing_steps > 0
 
     def cut(self, steps: Array) -> tuple[int, int]:
         """Given the steps of all drawn items: how many to keep, and the last one's excess steps."""
-        if not self._is_cut or self._lacking > 0 or not len(steps):
+        if not self._cut_to_min_steps or self._missing_steps > 0 or not len(steps):
             return len(steps), 0
         totals = steps.cumsum()
         last = int(totals.searchsorted(self._min_steps))

@@ -60,10 +60,10 @@ class Selector:
         self, ids: Array, rng: np.random.Generator, count: int, beta: float
     ) -> tuple[Array, Array]:
         """As `draw`, from the held items `ids` alone. O(len(ids))."""
-        own = self._masses(ids)
-        chosen = rng.choice(len(ids), count, p=own / own.sum())
+        item_masses = self._masses(ids)
+        chosen = rng.choice(len(ids), count, p=item_masses / item_masses.sum())
         self.sample_age = masses.mean_age(ids[chosen], self.tail)
-        return ids[chosen], (self.mass()[1] / own[chosen]) ** beta
+        return ids[chosen], (self.mass()[1] / item_masses[chosen]) ** beta
 
     def update(self, ids: Array, errors: Array, eps: float | None = None) -> None:
         """Set priorities from errors that `check_update` has passed. `eps` overrides the rule's."""
@@ -116,7 +116,7 @@ class PrioritySelector(Selector):
     def __init__(self, priority_rule: PriorityRule) -> None:
         super().__init__()
         self._alpha, self._eps = priority_rule
-        self._highest = masses.MOST_MASS ** (1 / max(self._alpha, 0.5))
+        self._warning_threshold = masses.MOST_MASS ** (1 / max(self._alpha, 0.5))
         self.clear(0)
 
     @property
@@ -172,7 +172,9 @@ class PrioritySelector(Selector):
             self.largest = largest
 
     def watch(self, largest: float) -> None:
-        if largest > self._highest and self._alpha * np.log(largest) > np.log(masses.MOST_MASS):
+        if largest > self._warning_threshold and self._alpha * np.log(largest) > np.log(
+            masses.MOST_MASS
+        ):
             warnings.warn(
                 f"A priority is past the limit, p ** alpha = {masses.MOST_MASS:g}. All that are "
                 "past it are drawn equally often. Has training diverged?",

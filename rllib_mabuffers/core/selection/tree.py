@@ -51,7 +51,7 @@ def prefetch_above(nodes: Array, levels: Array, leaf: int) -> None:
 
 
 @kernel
-def _four(nodes: Array, first: np.uint64) -> float:
+def _sum_of_four(nodes: Array, first: np.uint64) -> float:
     """The sum of four nodes. Unsigned indexes spare the check for negative ones."""
     third = first + _ONE + _ONE
     return float((nodes[first] + nodes[first + _ONE]) + (nodes[third] + nodes[third + _ONE]))
@@ -78,7 +78,9 @@ def refresh(nodes: Array, levels: Array, changed: Array) -> None:
             changed[done] = parent
             done += 1
             a, b = np.uint64(sums + parent * _FAN), np.uint64(minima + parent * _FAN)
-            nodes[np.uint64(above + parent)] = _four(nodes, a) + _four(nodes, a + np.uint64(4))
+            nodes[np.uint64(above + parent)] = _sum_of_four(nodes, a) + _sum_of_four(
+                nodes, a + np.uint64(4)
+            )
             # Positive floats are ordered as their bits are, and 0 - 1 is the largest of all.
             least = bits[b] - _ONE
             for child in range(1, _FAN):
@@ -88,7 +90,7 @@ def refresh(nodes: Array, levels: Array, changed: Array) -> None:
 
 
 @kernel
-def _halve(node: np.uint64, target: float, left: float, width: int) -> tuple[np.uint64, float]:
+def _pick_half(node: np.uint64, target: float, left: float, width: int) -> tuple[np.uint64, float]:
     right = target >= left
     return node + np.uint64(right * width), target - left * right
 
@@ -103,9 +105,9 @@ def descend(nodes: Array, levels: Array, uniforms: Array) -> Array:
         for i in range(len(found)):
             first = node = np.uint64(here + found[i] * _FAN)
             # Halve the children three times, without a branch to mispredict.
-            node, target = _halve(node, rest[i], _four(nodes, node), 4)
-            node, target = _halve(node, target, nodes[node] + nodes[node + _ONE], 2)
-            node, rest[i] = _halve(node, target, nodes[node], 1)
+            node, target = _pick_half(node, rest[i], _sum_of_four(nodes, node), 4)
+            node, target = _pick_half(node, target, nodes[node] + nodes[node + _ONE], 2)
+            node, rest[i] = _pick_half(node, target, nodes[node], 1)
             while nodes[node] == 0.0 and node > first:  # Rounding ran past the last child.
                 node -= _ONE
             found[i] = np.int64(node) - here

@@ -42,7 +42,7 @@ class Footprint:
         if column["kind"] == "frames":
             uses = column["numbers"].shape[0] * column["numbers"].shape[1]
             return int(column["numbers"].nbytes + uses * self._frame_costs[_words(column)])
-        return sum(part.nbytes for part in column.values() if isinstance(part, Stream))
+        return sum(entry.nbytes for entry in column.values() if isinstance(entry, Stream))
 
     def of_rows(self, rows: Dump) -> int:
         return sum(self.of_column(column) for _, column in leaf_columns(rows))

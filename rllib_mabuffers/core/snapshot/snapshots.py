@@ -118,7 +118,7 @@ def opened(path: Path, allow_pickle: bool | None) -> Iterator[Dump]:
                 raise
 
 
-def _described(header: bytes) -> Any:
+def _parse_npy_header(header: bytes) -> Any:
     """(shape, Fortran order, dtype) from an `.npy` header, or None if it is damaged."""
     with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
         return np.lib.format.read_array_header_1_0(io.BytesIO(header[8:]))
@@ -220,7 +220,7 @@ class _Reader:
         if len(header) + shape[0] * width != size:
             raise Damaged(f"{name} does not have the size that its header states")
 
-        if name in self._named or _described(header) != (shape, False, dtype):
+        if name in self._named or _parse_npy_header(header) != (shape, False, dtype):
             raise Damaged(f"{name} is not what the manifest says")
         self._named.add(name)
 
@@ -237,14 +237,18 @@ class _Reader:
             self._unfinished.discard(name)
 
         def chunks() -> Iterator[Array]:
-            counts = [run.stop - run.start for run in ring.chunks([slice(0, shape[0])], width)]
+            counts = [
+                segment.stop - segment.start for segment in ring.chunks([slice(0, shape[0])], width)
+            ]
             scratch = np.empty((max(counts, default=0), *shape[1:]), dtype)
             return read(scratch[:count] for count in counts)
 
         def fill(arrays: list[Array]) -> None:
             if any(array.shape[1:] != shape[1:] for array in arrays):
                 raise Damaged(f"{name} has rows of another shape than expected")
-            for _ in read(a[run] for a in arrays for run in ring.chunks([slice(0, len(a))], width)):
+            for _ in read(
+                a[segment] for a in arrays for segment in ring.chunks([slice(0, len(a))], width)
+            ):
                 pass
 
         return Stream(dtype, shape, chunks, fill, self._allow_pickle)
@@ -254,6 +258,6 @@ class _Reader:
         for name in self._unfinished:
             start, size = self._extent(name)
             checksum = 0
-            for run in ring.chunks([slice(start, start + size)], 1):
-                checksum = crc32(self._read(run.start, run.stop - run.start), checksum)
+            for segment in ring.chunks([slice(start, start + size)], 1):
+                checksum = crc32(self._read(segment.start, segment.stop - segment.start), checksum)
             self._check(name, checksum)
