@@ -1,7 +1,8 @@
 """The core of every buffer: it stores, evicts, draws, reads, updates and saves arrays.
 
-A front imports these names and nothing else from the core. The core imports neither Ray nor torch,
-and knows a front's column names only through its `Schema`. It uses these words:
+A *front* is a package that builds public buffers on the core, such as `batches` or `episodes`. It
+imports these names and nothing else from the core. The core imports neither Ray nor torch, and
+knows a front's column names only through its `Schema`. It uses these words:
 
 row
     One agent's one step, across all columns. Its *position* is its number in order of arrival.
@@ -18,8 +19,16 @@ run
 dump
     A buffer's contents as plain values and streams of arrays, from which states and snapshots
     are made.
+head, tail
+    The oldest id or position that is held, and one past the newest. They never wrap around: a
+    ring buffer keeps position p in *slot* ``p % size``.
+mass
+    An item's priority to the power of alpha. Items are drawn in proportion to it.
+fresh
+    Not yet served by the *mix-in*, which starts a sample with new items in order of arrival and
+    fills the rest with drawn (*replayed*) ones.
 
-Every change has two steps. ``stage`` checks and allocates, and changes nothing that can be seen.
+Every change has two steps. ``stage`` validates and allocates, but leaves the contents unchanged.
 ``commit`` cannot fail. That is how one call is all or nothing across several tables.
 """
 

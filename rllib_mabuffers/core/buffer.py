@@ -1,4 +1,4 @@
-"""What every public buffer has: a lock, a random generator, the beta clock and a state.
+"""What every public buffer has: a lock, a random generator, a beta schedule, and saving.
 
 Pickles of released versions name `_rebuild` and `_blank` by this module's path.
 """
@@ -18,7 +18,7 @@ from .snapshot import atomic, snapshots
 
 
 class Backend:
-    """All that a public buffer holds. Each front extends this class, and users never see it.
+    """The internal state of a public buffer. Each front extends this class, and users never see it.
 
     The public class only checks and translates arguments. That keeps its methods few, and leaves
     its attribute names to users' subclasses.
@@ -39,7 +39,7 @@ class Backend:
         self.rng = np.random.default_rng(entropy)
 
     def beta(self, given: Any = None) -> float:
-        """The current exponent of the importance weights, by `given` or else by the option."""
+        """The importance-sampling exponent now. `given`, a number or schedule, overrides ours."""
         schedule = self.options["beta"] if given is None else options.schedule("beta", given)
         return (
             options.value_at(schedule, self._steps_added())
@@ -48,7 +48,7 @@ class Backend:
         )
 
     def dump(self) -> Dump:
-        """All that is held. It refers to live storage, so use it under the lock."""
+        """The buffer's whole state. It refers to live storage, so use it under the lock."""
         return {
             "format_version": snapshots.FORMAT_VERSION,
             "class": self.class_name,
@@ -69,7 +69,11 @@ class Backend:
             self.rng.bit_generator.state = bits.state
 
     def resume(self, dump: Dump, *, keep_seed: bool) -> None:
-        """As `restore`, for a new buffer. With `keep_seed`, it draws by its own seed."""
+        """As `restore`, for a new buffer.
+
+        With `keep_seed` the buffer keeps its own seed and generator state. Otherwise it takes both
+        from the dump.
+        """
         if keep_seed:
             dump = dump | {"random": self._dump_generator()}
         else:
@@ -94,7 +98,7 @@ class Backend:
             self.restore(dump)
 
     def _steps_added(self) -> int:
-        """The clock that a schedule of beta follows."""
+        """The step count at which a schedule of beta is evaluated."""
         raise NotImplementedError
 
     def _dump_contents(self) -> Dump:
@@ -102,7 +106,7 @@ class Backend:
         raise NotImplementedError
 
     def _stage_contents(self, dump: Dump) -> Callable[[], None]:
-        """Read those entries, changing nothing. Returns the step that puts them in place."""
+        """Validate the front's entries of `dump`. Returns a function that commits them."""
         raise NotImplementedError
 
     def _dump_generator(self) -> Dump:
@@ -162,9 +166,10 @@ def backend_of(buffer: Buffer[B]) -> B:
 
 
 def from_dump(kind: Any, dump: Dump, overrides: Mapping[str, Any]) -> Any:
-    """A buffer of class `kind` with the contents of `dump`, and its options but for `overrides`.
+    """A buffer of class `kind` with the contents and options of `dump`.
 
-    `capacity` among them stands for the constructor's first argument, whatever its name.
+    `overrides` replace saved options. The key `capacity` stands for the constructor's first
+    argument, whatever its name.
     """
     known = inspect.signature(kind).parameters
     size = next(iter(inspect.signature(own_class(kind)).parameters))
@@ -188,5 +193,5 @@ def _blank(kind: Any, settings: Mapping[str, Any]) -> Any:
 
 
 def _rebuild(kind: Any, state: dict[str, Any]) -> Any:
-    """Opens a pickle of format 1."""
+    """Unpickle a buffer that was pickled in format 1."""
     return from_dump(kind, thaw(state), {})

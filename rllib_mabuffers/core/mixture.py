@@ -1,9 +1,9 @@
-"""Several stores drawn as one.
+"""Samples from several stores, such as the tables of shards, as if they were one.
 
-A store is picked with probability mass / total mass, and then picks an item with probability
-p ** alpha / mass. Weights are taken against the least p ** alpha of all stores. So a sample is
-distributed as if one store held all items. The stores may be in other processes: the caller
-carries the requests to them, and their `Share`s back.
+A store is picked with probability mass / total mass, and then picks an item with probability p **
+alpha / mass. Importance weights are normalised by the smallest p ** alpha of all stores. So a
+sample is distributed as if one store held all items. The stores may be in other processes: the
+caller sends them the requests and collects their `Share`s.
 """
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -24,7 +24,12 @@ _SUMMED_STATS = ("added_count", "sampled_count", "est_size_bytes", "num_entries"
 
 
 class Mixture:
-    """One sample from several stores, given the mass of each. See `Table.sample` for the rest."""
+    """Plans and assembles one sample from several stores, given the `Mass` of each.
+
+    It works in rounds. `split` says what to ask of each store, and `receive` takes the replies.
+    `fill` repeats this until the quota is met, and `sample` joins the result. The other arguments
+    are as in `Table.sample`.
+    """
 
     def __init__(
         self,
@@ -43,7 +48,7 @@ class Mixture:
         self.quota.mix_in(replay_ratio, rng)
 
     def split(self) -> dict[int, tuple[int, int]]:
-        """For each store that the next round asks, the arguments of `Table.share`."""
+        """The next round's requests: ``{store: (fresh, replayed)}``, for `Table.share`."""
         stores, masses = list(self._masses), self._masses.values()
         totals = np.array([mass.total for mass in masses])
         replayed = self._rng.multinomial(self.quota.replayed, totals / totals.sum())
@@ -59,9 +64,10 @@ class Mixture:
         mixtures: Mapping[Hashable, "Mixture"],
         ask: Callable[[list[Hashable]], Mapping[Hashable, Sequence[Share]]],
     ) -> None:
-        """Collect the shares of several samples at once.
+        """Run rounds for several mixtures at once, until each has met its quota.
 
-        `ask` makes a round for the samples that it is given the keys of, following their `split`.
+        `ask` is given the keys of the mixtures that need another round. It sends the requests from
+        their `split`, and returns the shares by key.
         """
 
         def draw_round(quotas: Mapping[Hashable, Quota]) -> dict[Hashable, int]:
@@ -70,7 +76,7 @@ class Mixture:
         top_up({key: mixture.quota for key, mixture in mixtures.items()}, draw_round)
 
     def receive(self, shares: Sequence[Share]) -> int:
-        """Keep the shares of one round. Returns their steps."""
+        """Keep the shares of one round. Returns how many steps they have in all."""
         self._rounds.append(shares)
         return sum(own.total_steps for share in shares for own in share[:2] if own is not None)
 
@@ -106,11 +112,11 @@ class Mixture:
 
     @staticmethod
     def untagged(ids: Array) -> Array:
-        """The ids that their sources know the items by."""
+        """The ids without their source's number. Padding (-1) is kept."""
         return np.where(ids == -1, -1, ids & (1 << ID_BITS) - 1)
 
     @staticmethod
     def stats(figures: Sequence[Mapping[str, Any]], stores: int) -> dict[str, Any]:
-        """The totals of `Table.stats` over equally large `stores`, of which some may have none."""
+        """Sum `Table.stats` over `stores` equally large stores. Missing ones count as empty."""
         totals = {name: sum(own[name] for own in figures) for name in _SUMMED_STATS}
         return totals | {"fill": sum(own["fill"] / stores for own in figures)}

@@ -18,32 +18,33 @@ from .selection.quota import Draw, Mass, Quota, draw_to_quota, draw_useful
 from .selection.selector import Selector
 
 Updates = dict[Hashable, tuple[Array, Array]]
-"""For each of some groups, flat ids and their errors."""
+"""A validated priority update: ``{group: (ids, TD errors)}``, as flat arrays."""
 
 
 class Share(NamedTuple):
-    """What one table gives to a sample of a `Mixture`."""
+    """One table's contribution to a `Mixture` sample."""
 
     fresh: Sample | None
     replayed: Sample
-    """Its weights are `least` / p ** alpha, with no beta applied yet."""
+    """The drawn items. Their weights are `least` / p ** alpha, with no beta applied yet."""
     least: float
+    """The smallest p ** alpha in the table."""
 
 
 class Table(ItemRing):
-    """Draws, reads and updates the items that `ItemRing` stores, and takes its arguments.
+    """Adds sampling and priority updates to `ItemRing`, and takes the same arguments.
 
-    Where a method takes a `group`, it is about that group's single rows if the table is `by_row`.
-    No method takes a lock: the buffer does.
+    If the table is `by_row`, the ids and priorities in a method that takes a `group` are those of
+    that group's rows. Otherwise they are the items'. No method takes a lock: the buffer does.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.sampled_steps = 0
         self.sampled_rows: Counter[Hashable] = Counter()
-        """By group, where rows are counted instead of the items' steps."""
+        """The rows sampled from each group, for callers that count rows and not steps."""
         self.first_fresh = 0
-        """The mix-in has served the items before this one."""
+        """The id of the first item that the mix-in has not served yet."""
         self._pending = PendingErrors()
         self._is_shared = not (self._by_row or self._row_per_step)
 
@@ -76,7 +77,7 @@ class Table(ItemRing):
         return range(0) if rows is None else range(rows.head, rows.tail)
 
     def bounds(self, group: Hashable, ids: Array) -> tuple[Array, Array]:
-        """The position of a group's first row in each of the items `ids`, and its rows in each."""
+        """For each item in `ids`: the position of the group's first row, and its row count."""
         return self.groups[group].spans.bounds(ids)
 
     def steps_of(self, ids: Array) -> Array:
@@ -95,7 +96,7 @@ class Table(ItemRing):
 
     @property
     def largest_priority(self) -> float:
-        """What a new item gets by default. Setting it never lowers it."""
+        """The default priority of new items. Setting it never lowers it."""
         return self.selector.largest
 
     @largest_priority.setter
@@ -103,13 +104,13 @@ class Table(ItemRing):
         self.selector.largest = max(self.selector.largest, priority)
 
     def stats(self, debug: bool = False) -> dict[str, Any]:
-        """The table's figures. `debug` adds the spread of the priorities, in O(items held)."""
+        """Monitoring statistics. `debug` adds those of the priorities, in O(items held)."""
         size = sum(map(self._bytes_of, self.groups))
         counts = self.steps_added, self.sampled_steps, len(self), self.steps
         return self._figures(*counts, size) | self.selector.health(debug)
 
     def group_stats(self, group: Hashable, debug: bool = False) -> dict[str, Any]:
-        """The same figures for one group, in rows."""
+        """As `stats` for one group, with counts in rows."""
         held, rows = group in self.groups, self.positions(group)
         steps, size = (self.groups[group].steps, self._bytes_of(group)) if held else (0, 0)
         figures = self._figures(rows.stop, self.sampled_rows[group], len(rows), steps, size)
@@ -144,14 +145,14 @@ class Table(ItemRing):
         return self.groups[group].rows.read(positions, names)
 
     def column(self, group: Hashable, name: str) -> Array:
-        """The ring of a plain column itself, for a front's kernels. It lasts until the next add.
+        """An array column's ring buffer, uncopied, for kernels. It is valid until the next add.
 
         The row at position p is in slot ``p % len(ring)``.
         """
         return self.groups[group].rows.array(name)
 
     def scan(self, blocks: int) -> Iterator[Sample]:
-        """All items, oldest first, in so many blocks. Their priorities stand in for weights."""
+        """Read all items, oldest first, as `blocks` samples whose `weights` are priorities."""
         first, priorities = self.selector.head, self.priorities()
         for block in range(blocks):
             places = np.arange(len(self) * block // blocks, len(self) * (block + 1) // blocks)
@@ -193,9 +194,10 @@ class Table(ItemRing):
     def sample_steps(
         self, group: Hashable, rng: np.random.Generator, count: int, beta: float
     ) -> tuple[Data, Array, Array] | None:
-        """The direct path for `sample`, as (rows, ids, weights). It goes with `add_rows`.
+        """The fast path of `sample` for a `row_per_step` table. Returns (rows, ids, weights).
 
-        It is for a table with a row per step. It returns None unless each item is one row.
+        It returns None unless the group has rows and every item is a single row, as those from
+        `add_rows` are. The caller then uses `sample`.
         """
         if group not in self.groups or not (self.clock.one_each and self.clock.tail):
             return None
@@ -204,8 +206,10 @@ class Table(ItemRing):
         return self.groups[group].rows.read(ids), ids, weights
 
     def share(self, rng: np.random.Generator, fresh: int, replayed: int) -> Share:
-        """Serve one round of a `Mixture`. Drawing and reading are one call, so nothing is evicted
-        between them."""
+        """Serve up to `fresh` fresh items and `replayed` drawn ones to a `Mixture`.
+
+        Drawing and reading are one call, so that nothing is evicted between them.
+        """
         first = None
         if fresh:
             served = self.fresh_ids[:fresh]
@@ -229,7 +233,11 @@ class Table(ItemRing):
     def stage_update(
         self, updates: Mapping[Hashable, Any], counted: Callable[[Array], Any] | None = None
     ) -> Updates:
-        """Check an update. `counted` maps flat ids to an index of the errors that are not ignored."""
+        """Validate ``{group: (ids, errors)}`` for `commit_update`.
+
+        `counted` takes the flat ids and returns an index of the entries to keep. The others, such
+        as padding, are ignored.
+        """
         staged = {}
         for group, update in updates.items():
             try:
@@ -244,7 +252,7 @@ class Table(ItemRing):
         return staged
 
     def commit_update(self, staged: Updates) -> None:
-        """Where groups share their items, the errors of different groups are combined."""
+        """Set the priorities. Errors from groups that share an item are combined into one."""
         if self._is_shared:
             self._pending.apply(self.selector, staged)
             return
@@ -271,7 +279,7 @@ class Table(ItemRing):
     def _draw_for(
         self, groups: Container[Hashable] | None, rng: np.random.Generator, count: int, beta: float
     ) -> Draw:
-        """Items in which one of `groups` has rows. One of them must have some."""
+        """Draw only items in which one of `groups` has rows. There must be such an item."""
         if groups is None or all(key in groups for key in self.groups):
             return self.draw(rng, count, beta)
 
@@ -282,7 +290,7 @@ class Table(ItemRing):
         return draw_useful(self.selector, rng, beta, count, 1, has_rows)
 
     def _bytes_of(self, group: Hashable) -> int:
-        """What a group takes, with an equal share of the items' priorities."""
+        """A group's bytes, plus an equal share of those of the items' priorities."""
         return self.groups[group].nbytes + self.selector.nbytes // len(self.groups)
 
     def _figures(

@@ -29,7 +29,7 @@ RowPriorities = Callable[[Hashable, GroupRows], Array | None]
 
 
 class Counts(NamedTuple):
-    """Steps and episodes; for a group or an agent, its rows and runs."""
+    """Counters of env steps and episodes. For a group or an agent they count rows and runs."""
 
     steps_added: int
     episodes_added: int
@@ -41,7 +41,8 @@ class Counts(NamedTuple):
 class Trajectories:
     """A `table` whose items are env steps, and whose groups have rows that are linked into runs.
 
-    Each observation is stored once. What follows a row is found by its link when it is sampled.
+    Each observation is stored once. A row links to its agent's next row, and sampling follows the
+    links to find next observations and n-step returns.
 
     Args:
         capacity: The env steps that may be held.
@@ -87,7 +88,7 @@ class Trajectories:
         return Counts(rows.stop, runs, rows.start, gone, self.table.sampled_rows[group])
 
     def take_agent_counts(self) -> dict[Hashable, Counts]:
-        """What has happened since the last call, for each agent that has rows."""
+        """The counts since the last call, for each agent that has rows. Resets them."""
         counts = self._owners.take_counts()
         return {agent: Counts(*own[:RUNS_HELD]) for agent, own in counts.items()}
 
@@ -97,11 +98,11 @@ class Trajectories:
         self._owners.counts[: len(by_owner), ROWS_SAMPLED] += by_owner
 
     def agents(self, owners: Array) -> list[Hashable]:
-        """The agents that a sample's `owners` stand for. A later add may reuse those numbers."""
+        """The agent ids for a sample's `owners`. Call it before an add reuses those numbers."""
         return [self._owners.agents[owner] for owner in owners.tolist()]
 
     def group_stats(self, group: Hashable, debug: bool) -> dict[str, Any]:
-        """The table's figures for a group, with the ends of its runs counted in its size."""
+        """`Table.group_stats`, with the runs' final observations included in the size."""
         stats = self.table.group_stats(group, debug)
         stats["est_size_bytes"] += self._runs[group].ends.nbytes if group in self._runs else 0
         return stats
@@ -161,7 +162,10 @@ class Trajectories:
         window: Window,
         groups: Collection[Hashable] | None = None,
     ) -> dict[Hashable, WindowSample]:
-        """Windows of `steps` steps in all, for each group, or each of `groups`, that has rows."""
+        """Sample transitions or sequences by group. `steps` is the batch size, in steps.
+
+        Groups without rows are left out, and so are those not in `groups` if it is given.
+        """
         table, samples = self.table, {}
         chosen = {key: own for key, own in table.groups.items() if groups is None or key in groups}
         for key, starts in draw_starts(table, chosen, self._synchronized, rng, steps, beta, window):
@@ -243,7 +247,7 @@ class Trajectories:
                 self._episodes.renumber(key, slots, staged.head)
 
     def _check_layout(self) -> None:
-        """Refuse restored trajectories whose parts do not go together."""
+        """Refuse a restored dump whose columns, runs and open episodes are inconsistent."""
         schema = self.factory.schema
         for key, runs in self._runs.items():
             stored = [*schema.carried, schema.action, schema.reward]

@@ -16,18 +16,19 @@ from .runs.window import Window
 class WindowSample(NamedTuple):
     """One group's sample, with an entry for each transition or sequence.
 
-    A grid has the axes (entry, step). Its steps are the window's lookback, then the sequence, and
-    then one that has only the observation and infos that follow. Steps that are not held are blank.
+    A *grid* is an array with the leading axes (entry, step). A sequence's grid has the window's
+    lookback steps, then the sequence, and then one step with only the next observation and infos.
+    Steps that are not held are padded with the schema's blank values.
     """
 
     data: Data
-    """Each transition's first row, with its discounted return as the reward; or sequences' grids."""
+    """Each transition's first row, with the n-step return as reward; or the sequences' grids."""
     following: Data
-    """The observation and infos after each transition."""
+    """The next observation and infos of each transition. Empty for sequences."""
     earlier: Data | None
     """For transitions with a lookback, grids of the steps before."""
     ids: Array
-    """What an update takes."""
+    """The ids to pass to a priority update."""
     weights: Array
     draws: Array
     """Which draw each entry is from. Synchronized groups share draws."""
@@ -36,8 +37,11 @@ class WindowSample(NamedTuple):
     horizons: Array
     """The steps that each transition spans, and 1 for each sequence."""
     links: Array
+    """The `LINKS` record of each entry's first row."""
     about: Array
+    """The `ABOUT` record of each entry's run."""
     endings: Array
+    """The `TERMINATED` and `TRUNCATED` bits, or 0 if the entry stops before its run's end."""
 
     @property
     def terminated(self) -> Array:
@@ -146,9 +150,10 @@ def _in_grid(data: Data, entries: int) -> Data:
 def _following(
     rows: Rows, runs: Runs, window: Window, after: Array, slots: Array
 ) -> tuple[Data, Array, Array]:
-    """What the rows `after` observed, or where that is -1, what the runs in `slots` ended on.
+    """The observations and infos of the rows `after`, the `ABOUT` records, and the endings.
 
-    The runs' `ABOUT` records and the endings that were reached are returned too.
+    Where `after` is -1 the run has no further row. The values then come from the end of the run,
+    whose slot is in `slots`. Only there can the ending be other than 0.
     """
     observation, *others = rows.schema.carried
     names = [observation, *filter(window.reads, others)]

@@ -25,21 +25,22 @@ class Column(ABC):
     """A fixed number of slots, each for one row's value."""
 
     usual: tuple[np.dtype[Any], tuple[int, ...]] | None = None
-    """The dtype and row shape of the arrays that can be `put` without being admitted."""
+    """The dtype and row shape of arrays that can go straight to `put`, skipping `admit`."""
 
     @abstractmethod
     def admit(self, values: Any, live: list[slice], make: Maker) -> tuple["Column", Any]:
-        """Check `values`; return the column that can hold them, and what to `put` in it.
+        """Validate `values`. Returns a column that can hold them, and the values to `put`.
 
-        That column is this one, or a wider copy of its `live` slots. Nothing is changed.
+        That is this column, or a copy of its `live` slots with a wider type. This column's values
+        are not changed.
         """
 
     def reserve(self, slots: int) -> None:  # noqa: B027
-        """Make sure that `put` needs no more memory for the first so many slots."""
+        """Allocate now whatever `put` will need for the first `slots` slots."""
 
     @abstractmethod
     def put(self, slots: slice, admitted: Any) -> None:
-        """Copy values into a run of slots."""
+        """Copy values from `admit` into consecutive slots."""
 
     @abstractmethod
     def take(self, slots: Array) -> Any:
@@ -50,14 +51,14 @@ class Column(ABC):
         """A column of `size` slots, filled by (old slots, new slots) pairs."""
 
     def settle(self) -> None:  # noqa: B027
-        """This column takes the place of the one that it was `resized` from."""
+        """Finish a resize. Called at commit, when this column replaces its `resized` source."""
 
     def release(self, moved: Moves) -> None:  # noqa: B027
-        """This column is given up: let go of what it shares, except in the slots `moved` out."""
+        """Release a discarded column's shared frames, except those in the slots `moved` out."""
 
     @abstractmethod
     def nbytes(self, rows: int, spare: list[slice]) -> int:
-        """The bytes that `rows` rows take, which lie in any slots but the `spare` ones."""
+        """The bytes that the `rows` held rows take. `spare` are the slots that hold none."""
 
     @abstractmethod
     def dump(self, live: list[slice]) -> Dump:
@@ -105,7 +106,10 @@ class ArrayColumn(TypedColumn):
         self.usual = self.dtype, self.shape
         self._allocate = allocate
         self.unsettled: tuple[int, int, int] | None = None
-        """While its rows still lie as in a smaller ring: that size, and the oldest row's slots."""
+        """Set between growing in place and `settle`, while the rows are in their old slots.
+
+        It is (the old size, the oldest row's old slot, its new slot).
+        """
         self.array = allocate((size, *self.shape), self.dtype)
 
     def put(self, slots: slice, admitted: Any) -> None:
@@ -142,7 +146,7 @@ class ArrayColumn(TypedColumn):
 
 
 class ObjectColumn(Column):
-    """Python objects, each row's encoded as one cell."""
+    """Python objects, stored as one byte string per row by `object_codec`."""
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         self._shape = shape
@@ -161,7 +165,7 @@ class ObjectColumn(Column):
         return self, self.encoded(values)
 
     def encoded(self, values: Any) -> list[bytes]:
-        """What `admit` gives to `put`. A column of objects never has to be widened."""
+        """Each row of `values` as bytes, ready for `put`."""
         if type(values) is not np.ndarray or (self._shape and values.shape[1:] != self._shape):
             raise self._shape_error(values)
         if self._shape and len(values):

@@ -29,7 +29,7 @@ def prepare(directory: str) -> None:
     try:
         Path(directory).mkdir(parents=True, exist_ok=True)
         for path in Path(directory).glob(f"{_PREFIX}*{_SUFFIX}"):
-            # A file is locked while it is mapped, so one that can be locked has lost its process.
+            # A file is locked while it is mapped, so one that can be locked is no longer in use.
             with contextlib.suppress(OSError), path.open("rb") as file:
                 _lock(file.fileno())
                 path.unlink()
@@ -46,10 +46,10 @@ def free_space(directory: str) -> int:
 
 
 def allocate(directory: str, shape: tuple[int, ...], dtype: Any) -> Array:
-    """Zeros in a file of their own, which is removed when the array is.
+    """An array of zeros in its own file, which is deleted when the array is freed.
 
-    Its blocks are reserved now, because a write to a mapping that finds the disk full kills
-    the process.
+    Its blocks are reserved now, because a write to a mapping that finds the disk full kills the
+    process.
     """
     size = max(1, math.prod(shape) * np.dtype(dtype).itemsize)
     refusal = f"storage_dir {directory!r} has no room for {gigabytes(size)}"

@@ -20,7 +20,7 @@ from .frames import FrameColumn, frame_words, is_stack
 from .schema import Schema
 
 _LARGE_ROW = 64
-"""From this many bytes a row, a column goes into `storage_dir`."""
+"""A column with at least this many bytes per row goes into `storage_dir`."""
 
 
 class ColumnFactory:
@@ -30,7 +30,7 @@ class ColumnFactory:
         schema: What the front's columns mean.
         frame_stack: Observations are stacks of this many frames, each of which is stored once.
         storage_dir: Large columns go into memory-mapped files in this directory.
-        guard: The buffer's, which has to know whether there are such files.
+        guard: The buffer's guard. It is told of such files, since a forked child cannot use them.
     """
 
     def __init__(
@@ -57,13 +57,13 @@ class ColumnFactory:
         return ArrayColumn(self._allocator(_width(like), may_grow), size, like)
 
     def row_bytes(self, data: Data) -> int:
-        """The least that one row like those of `data` takes."""
+        """A lower bound on the bytes that one row like those of `data` takes."""
         return sum(self._widths(data))
 
     def check_room(self, capacity: int, layouts: Iterable[Data], allocated: bool = False) -> None:
-        """Refuse a capacity if that many rows of each of `kinds` cannot fit.
+        """Refuse a capacity if that many rows of each of `layouts` cannot fit.
 
-        Files that are `allocated` already have shown that they fit.
+        With `allocated`, the files exist already, so free disk space is not checked.
         """
         layouts = list(layouts)
         for data in layouts:
@@ -79,7 +79,7 @@ class ColumnFactory:
             raise ValueError(f"capacity {capacity:,} needs at least {shortage}")
 
     def forecast(self, capacity: int, layouts: list[tuple[Data, float]]) -> None:
-        """Warn if a capacity will not fit with these (rows, how many of them a step)."""
+        """Warn if a full buffer will not fit. `layouts` has (example rows, rows per step) pairs."""
         if shortage := self._shortage(capacity, layouts, True):
             self.warn(
                 "room", f"If steps go on like these, capacity {capacity:,} will need {shortage}."
@@ -109,7 +109,7 @@ class ColumnFactory:
         return None
 
     def abandon(self) -> None:
-        """An `add` was refused. Give back the room that was made for its frames."""
+        """After a refused `add`, free the room that was reserved for its frames."""
         for pool in self._pools.values():
             pool.retract()
 
@@ -119,7 +119,7 @@ class ColumnFactory:
 
     @contextlib.contextmanager
     def restoring(self, dump: list[Stream]) -> Iterator[None]:
-        """Take in the frames in a dump. The block restores the tables that refer to them."""
+        """Restore the frames in `dump`. Restore the tables that use them inside the block."""
         streams: dict[int, Stream] = {}
         for frames in dump:
             _, words = frames.shape
@@ -141,7 +141,10 @@ class ColumnFactory:
                     column.move_to(shared)
 
     def restored_frames(self, dump: Dump, size: int, position: int) -> FrameColumn:
-        """The column in `dump`, whose first row is at `position`. It stays one of frames."""
+        """The frame column in `dump`, whose first row is at `position`.
+
+        It stays a frame column whatever this factory's `frame_stack` is.
+        """
         like, (_, depth) = np.empty((0, *dump["shape"]), dump["dtype"]), dump["numbers"].shape
         if not is_stack(like, depth):
             raise ValueError("is no stack of frames")
@@ -163,7 +166,10 @@ class ColumnFactory:
         return self._depth is not None and name in observations and is_stack(like, self._depth)
 
     def _widths(self, data: Data) -> Iterator[int]:
-        """A step brings at least one new frame."""
+        """The bytes per row of each array. A stacked observation counts as one new frame.
+
+        A stacked next observation counts as nothing, since it shares its frames.
+        """
         for name, values in data.items():
             for leaf in leaves(values):
                 if not self._is_frame_stack(name, leaf):

@@ -1,4 +1,4 @@
-"""Frames that are each stored once, found by their content and freed when nothing uses them."""
+"""Deduplicated frames: a hash table keyed by content, with reference counts."""
 
 from collections.abc import Callable, Iterator
 
@@ -10,8 +10,12 @@ from ..common.kernel import array_at, kernel
 from ..common.nests import Array
 
 ADDRESS, USES, HASH, CHAIN = range(4)
-"""An entry of the index. `CHAIN` is the next frame in its bucket, or the next free one."""
+"""The fields of a frame's row in `FramePool.index`. `USES` is its reference count.
+
+`CHAIN` is the next frame in its hash bucket, or in the free list.
+"""
 _TOP, _FREE, _LIVE, _ALL_USES = range(4)
+"""Counters: the highest number used, the free list's head, the frames held, all references."""
 _MIN_BLOCK_BYTES = 4 << 20
 
 
@@ -37,25 +41,28 @@ class FramePool:
         return frame_cost(self.words, live, uses)
 
     def promise(self, frames: int) -> None:
-        """Make room now for frames that will be stored, on top of those promised before."""
+        """Reserve room for `frames` more frames, so that a later `store` cannot fail."""
         self._reserve(self._promised + frames)
         self._promised += frames
 
     def retract(self) -> None:
-        """The promised frames will not come. Drop the blocks that were made for them."""
+        """Cancel all promises, and free the blocks that were allocated for them."""
         self._promised = 0
         while len(self._blocks) > self._kept_blocks:
             self._capacity -= len(self._blocks.pop())
 
     def store(self, frames: Array, numbers: Array) -> None:
-        """Let `numbers` stand for `frames`, and no longer for the frames that they stood for."""
+        """Store `frames`, and write their numbers into `numbers`.
+
+        The frames that `numbers` referred to before each lose a reference.
+        """
         self._promised = 0
         self._reserve(len(frames))
         self._kept_blocks = len(self._blocks)
         _store(self.index, self._buckets, self._counts, frames, numbers)
 
     def release(self, numbers: Array) -> None:
-        """`numbers` no longer stand for their frames."""
+        """Drop one reference to each frame in `numbers`. Zeros are skipped."""
         _release_all(self.index, self._buckets, self._counts, numbers)
 
     def _reserve(self, frames: int) -> None:
@@ -76,7 +83,7 @@ class FramePool:
         self._capacity += count
 
     def dump(self) -> Stream:
-        """Every place that has been used, in order of number."""
+        """All frames up to the highest number used, in order, including freed ones."""
         top = self._counts.item(_TOP)
 
         def chunks() -> Iterator[Array]:

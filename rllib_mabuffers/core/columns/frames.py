@@ -29,7 +29,7 @@ def frame_words(like: Array, depth: int) -> int:
 
 
 class FrameColumn(TypedColumn):
-    """Stacks of `depth` frames. Any values come back bit for bit; those that repeat are shared."""
+    """Stacks of `depth` frames, with equal frames stored once in a `FramePool`. It is lossless."""
 
     def __init__(self, pool: FramePool, depth: int, size: int, like: Array) -> None:
         super().__init__(like.shape[1:], like.dtype)
@@ -88,7 +88,10 @@ class FrameColumn(TypedColumn):
 
 @functools.cache
 def _kernels(depth: int, channels: int) -> tuple[Callable[..., None], Callable[..., None]]:
-    """With the layout as constants, the compiler turns these loops into vector shuffles."""
+    """The kernels that split stacks into frames and join them again, for one layout.
+
+    With the layout as constants, the compiler turns these loops into vector shuffles.
+    """
     stride = depth * channels
 
     @kernel
@@ -106,11 +109,11 @@ def _kernels(depth: int, channels: int) -> tuple[Callable[..., None], Callable[.
         length, addresses = stacks.shape[1] // depth, np.empty(depth, np.int64)
         for row in range(len(stacks)):
             stack = stacks[row]
-            if not numbers[row, 0]:  # A slot that was never written reads as anything.
+            if not numbers[row, 0]:  # The slot was never written: leave the output unset.
                 continue
             for frame in range(depth):
                 addresses[frame] = index[numbers[row, frame], ADDRESS]
-            frames = to_fixed_tuple(addresses, depth)  # In registers, out of the loop's way.
+            frames = to_fixed_tuple(addresses, depth)  # A tuple can stay in registers.
             for pixel in range(length // channels):
                 for frame in range(depth):
                     stored = array_at(frames[frame], length, stack)

@@ -1,4 +1,4 @@
-"""Rows that are in no table. They pass through columns all the same, so the same rules apply."""
+"""Copies and dumps rows outside any table, through temporary columns with a table's rules."""
 
 import numpy as np
 

@@ -1,4 +1,7 @@
-"""Cells in a dump: their lengths, and their bytes end to end. Both ways hold few at a time."""
+"""Encoded objects in a dump: one stream of their lengths, and one of their bytes end to end.
+
+Writing and reading both go batch by batch, so that few objects are in memory twice.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 
@@ -13,7 +16,7 @@ _BATCH_BYTES = 1 << 20
 
 
 def to_dump(batches: Callable[[], Iterable[list[bytes]]]) -> Dump:
-    """The entries for the cells that `batches` gives, each time that it is called."""
+    """The dump of some encoded objects. Each call of `batches` must yield all of them again."""
 
     def lengths() -> Iterator[Array]:
         return (np.fromiter(map(len, batch), np.int64, len(batch)) for batch in batches())
@@ -33,7 +36,10 @@ def to_dump(batches: Callable[[], Iterable[list[bytes]]]) -> Dump:
 
 
 def from_dump(dump: Dump) -> Iterator[list[bytes]]:
-    """The cells of a dump, in batches. No column gets a cell from a file by any other way."""
+    """The encoded objects of a dump, in batches.
+
+    All that a column loads passes through here, so this is where its pickles are refused.
+    """
     encoded = dump["cells"].expect(np.uint8, len(dump["cells"]))
     contents, left, rest = iter(encoded.chunks()), len(encoded), b""
     for sizes in dump["lengths"].expect(np.int64, len(dump["lengths"])).chunks():
@@ -59,7 +65,7 @@ def from_dump(dump: Dump) -> Iterator[list[bytes]]:
 
 
 def _batch_slices(sizes: Array) -> Iterator[slice]:
-    """Runs of cells that take about a megabyte, or are one larger cell."""
+    """Split objects of these `sizes` into consecutive batches of roughly a megabyte."""
     cuts = np.flatnonzero(np.diff(np.cumsum(sizes) // _BATCH_BYTES, prepend=0)).tolist()
     bounds = sorted({0, *cuts, len(sizes)})
     return map(slice, bounds, bounds[1:])

@@ -1,4 +1,4 @@
-"""A ring of rows in named columns."""
+"""A ring buffer of rows in named columns."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -34,7 +34,8 @@ class StagedRows(NamedTuple):
 class Rows:
     """Holds the rows at positions `head` to `tail`, in a ring of `size` slots.
 
-    Columns are made, widened and filled in as the data demands.
+    A column is created when it first appears, and its dtype is widened when values need that.
+    Rows that lack a column get the schema's blank values.
     """
 
     def __init__(self, factory: ColumnFactory, label: str, may_grow: bool = True) -> None:
@@ -99,7 +100,7 @@ class Rows:
             self.tail += count
 
     def commit_at(self, staged: StagedRows, slots: list[int]) -> None:
-        """Store staged rows one by one, in a ring that is used as an array and never wraps."""
+        """Store staged rows in the given `slots`, in a ring that is used as a plain array."""
         self.columns, values, count, self.size = staged
         for row, slot in enumerate(slots):
             segment, own = (
@@ -135,7 +136,7 @@ class Rows:
         return {name: self.columns[name].take(slots) for name in names}
 
     def array(self, name: str) -> Array:
-        """The ring itself of a plain column, for kernels. It lasts until the next commit."""
+        """An array column's ring buffer, uncopied, for kernels. Valid until the next commit."""
         column = self.columns[name]
         if not isinstance(column, ArrayColumn):
             raise self._refusal(name, ValueError("is not an array"))
@@ -185,7 +186,7 @@ class Rows:
         return column
 
     def _encoded(self, name: str, column: ObjectColumn, given: Any) -> list[bytes]:
-        """An env may put anything in its infos, and that should not end a run."""
+        """Encode objects. Uncopyable infos are dropped with a warning, so training can go on."""
         try:
             return column.encoded(given)
         except object_codec.Uncopyable:
@@ -206,8 +207,8 @@ class Rows:
         self.columns, self.size = columns, size
 
     def _resized(self, size: int) -> dict[str, Column]:
-        # Evicted rows that were not overwritten yet move too: a column may count on seeing
-        # each value that it was given overwritten.
+        # Evicted rows that were not overwritten yet move too: a frame column releases a row's
+        # frames when its slot is overwritten, so leaving those rows behind would leak them.
         moves = ring.moves(max(0, self.tail - self.size), self.tail, self.size, size)
         return {name: column.resized(size, moves) for name, column in self.columns.items()}
 

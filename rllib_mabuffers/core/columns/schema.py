@@ -35,7 +35,7 @@ class Schema:
 
     @property
     def carried(self) -> list[str]:
-        """The columns of which a run has one more value than it has steps."""
+        """The columns that also have a value after a run's last step: observation and infos."""
         return [name for name in (self.observation, self.infos) if name != _ABSENT]
 
     @property
@@ -46,7 +46,7 @@ class Schema:
         return "".join(special) + "and otherwise " * bool(special) + "as zeros"
 
     def blank(self, name: str, like: Any, count: int) -> Any:
-        """`count` rows of what column `name` reads as in rows that never had it."""
+        """`count` rows of the default value of column `name`, shaped and typed as `like`."""
 
         def fill(leaf: Array) -> Array:
             if name == self.infos and leaf.dtype == object and leaf.ndim == 1:

@@ -18,7 +18,7 @@ def holding(stored: np.dtype[Any], values: _Array) -> np.dtype[Any]:
 
 
 def common(arrays: Sequence[_Array]) -> np.dtype[Any]:
-    """The widest dtype among `arrays`, unless a column would refuse one after the others."""
+    """The promoted dtype of `arrays`. Refuses a mix of dtypes that a column would refuse."""
     dtype = arrays[0].dtype
     if dtype.kind == "O":
         return dtype

@@ -1,7 +1,7 @@
 """Arrays inside a dump, and dumps as plain states.
 
 A *dump* is a tree of dicts, lists and plain values whose arrays are `Stream`s, so that it can
-be written or read piece by piece. It refers to live storage: use it under the buffer's lock.
+be written or read chunk by chunk. It refers to live storage: use it under the buffer's lock.
 """
 
 import math
@@ -19,7 +19,7 @@ Dump = dict[str, Any]
 
 @dataclass(frozen=True)
 class Stream:
-    """An array that is handed over in chunks of whole rows. A chunk lasts until the next."""
+    """An array that is read in chunks of whole rows. A chunk is valid until the next is read."""
 
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
@@ -27,11 +27,11 @@ class Stream:
     fill: Callable[[list[Array]], None] | None = None
     """Reads all rows straight into the given arrays, where that saves a copy."""
     may_hold_pickles: bool = True
-    """False for a stream from a file whose reader has not allowed them."""
+    """False for a stream from a file that was opened without `allow_pickle`."""
 
     @classmethod
     def of(cls, array: Array, segments: list[slice] | None = None) -> "Stream":
-        """The rows of `array`, or just those in `runs`."""
+        """The rows of `array`, or just those in `segments`."""
         chosen = [slice(0, len(array))] if segments is None else segments
         shape = (sum(segment.stop - segment.start for segment in chosen), *array.shape[1:])
         width = array[:1].nbytes
@@ -95,9 +95,8 @@ def freeze(node: Any) -> Any:
 
 def thaw(node: Any) -> Any:
     """The dump that `freeze` was given."""
-    if isinstance(node, dict) and isinstance(
-        node.get("$array"), bytes
-    ):  # No user's name has bytes.
+    # A user's column may be named "$array" too, but its value is never bytes.
+    if isinstance(node, dict) and isinstance(node.get("$array"), bytes):
         return Stream.of(np.frombuffer(node["$array"], node["dtype"]).reshape(node["shape"]))
     return _map_children(thaw, node)
 

@@ -1,4 +1,4 @@
-"""Large rings grow where they are, so that their rows are never held twice."""
+"""Grows large ring buffers in place, so that their rows are never in memory twice."""
 
 import mmap
 import os
@@ -18,7 +18,7 @@ class Pages(mmap.mmap):
     """Its file, if it has one."""
 
     def grow(self, size: int) -> None:
-        """Have at least `size` bytes. The pages may move, which spoils every array on them."""
+        """Grow to at least `size` bytes. The mapping may move, which invalidates its arrays."""
         if size > len(self):
             if self.path is not None:
                 with open(self.path, "r+b") as file:
@@ -27,16 +27,17 @@ class Pages(mmap.mmap):
 
 
 def grown(array: Array, rows: int) -> tuple[Array, Array] | None:
-    """(`array` anew, one of `rows` rows that starts with it), if it can grow where it is.
+    """Grow `array` in place to `rows` rows, or return None if that is not possible.
 
-    `array` itself must not be used again.
+    Returns two views of the same memory, one of the old length and one of the new. `array` itself
+    must then not be used again.
     """
     pages: Any = array.base
     if sys.platform != "linux" or not isinstance(pages, Pages):
         return None
     try:
         pages.grow(rows * array[:1].nbytes)
-    except (OSError, BufferError):  # A copy is tried instead, and says what is lacking.
+    except (OSError, BufferError):  # The caller then tries a copy, and reports any shortage.
         return None
     old, new = (np.ndarray((n, *array.shape[1:]), array.dtype, pages) for n in (len(array), rows))
     return old, new

@@ -11,11 +11,11 @@ from typing import Any, NoReturn
 
 _NAMES = "INT TERM HUP QUIT USR1 USR2 ALRM VTALRM PROF XCPU URG TSTP BREAK"
 _SIGNALS = [int(getattr(signal, f"SIG{n}")) for n in _NAMES.split() if hasattr(signal, f"SIG{n}")]
-"""Those by which people, timers and job schedulers interrupt a program."""
+"""The signals by which people, timers and job schedulers interrupt a program."""
 
 
 class _DeferringHandler:
-    """Takes the place of a signal's handler during a change.
+    """Replaces a signal's handler inside a `Guard`, and records the signal for later.
 
     At other times it calls the handler, so no harm is done if an exception leaves it in place.
     """
@@ -32,12 +32,12 @@ class _DeferringHandler:
 
 
 class _MainThread:
-    """Python runs signal handlers in this thread alone, between any two of its instructions."""
+    """The signal state of the main thread, which is the only one in which Python runs handlers."""
 
     def __init__(self) -> None:
         self.ident = threading.main_thread().ident
         self.depth = 0
-        """How many it is inside of."""
+        """How many nested `Guard` blocks the main thread is in."""
         self.handlers: list[Any] = []
         self.deferring: list[_DeferringHandler] = []
         self.arrived: dict[int, tuple[Any, FrameType | None]] = {}
@@ -57,9 +57,9 @@ _main = _MainThread()
 
 
 class Guard:
-    """A buffer's `lock`. Used as a context it takes the lock, and makes signal handlers wait.
+    """A buffer's `lock`. As a context manager it takes the lock and defers signal handlers.
 
-    They run when the block ends, so a `KeyboardInterrupt` is raised there, and a handler that
+    Those run when the block ends, so a `KeyboardInterrupt` is raised there, and a handler that
     saves the buffer finds it whole. Blocking the signals would not do: any other thread could
     take them, and the handlers would still run in this one.
     """
@@ -95,7 +95,7 @@ class Guard:
 
 
 def signals_waiting() -> Guard:
-    """A context in which signal handlers wait, and no other thread does."""
+    """A context that defers signal handlers, but blocks no other thread."""
     return Guard(holds_forks_back=False)
 
 

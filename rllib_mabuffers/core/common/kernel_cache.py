@@ -10,7 +10,10 @@ from numba.core.caching import FunctionCache, IndexDataCacheFile
 
 
 class KernelCache(FunctionCache):
-    """Numba notices a change only in a kernel's own file, but kernels take in the core's code."""
+    """A cache that any change to the core's source invalidates.
+
+    Numba watches only a kernel's own file, but kernels include code from other files of the core.
+    """
 
     _cache_file: Any
 
@@ -33,9 +36,10 @@ class KernelCache(FunctionCache):
 
 
 class _Files(IndexDataCacheFile):
-    """Names each compiled version by what it is for.
+    """Names each cache file by a hash of its key.
 
-    Numba numbers them, so processes that compile at once can file one's code under another's key.
+    Numba numbers the files instead, so processes that compile at the same time can store one
+    signature's code under another's key.
     """
 
     def save(self, key: Any, data: Any) -> None:

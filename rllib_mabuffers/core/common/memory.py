@@ -29,16 +29,16 @@ def allocate(shape: tuple[int, ...], dtype: Any, may_grow: bool = False) -> Arra
         pages = Pages(-1, size, flags=mmap.MAP_PRIVATE)
     except (OSError, MemoryError, OverflowError) as error:
         raise ValueError(f"cannot allocate {gigabytes(size)}; lower the capacity") from error
-    # Huge pages speed up random reads. The first stretch does without, so that a nearly
-    # empty buffer with many columns stays small. But Linux resizes only a mapping that has the
-    # same advice throughout, and a ring that grows is never nearly empty.
+    # Huge pages speed up random reads. The first 2 MB use normal pages, so that a nearly empty
+    # buffer with many columns stays small. An array that may grow uses huge pages throughout:
+    # Linux resizes only a mapping with uniform advice, and such an array is never nearly empty.
     with contextlib.suppress(OSError, ValueError):
         pages.madvise(mmap.MADV_HUGEPAGE, 0 if may_grow else _HUGE_PAGE)
     return np.ndarray(shape, dtype, pages)
 
 
 def memory_limit() -> int:
-    """The bytes that this process can hope for: the machine's, or its container's or job's."""
+    """The machine's memory in bytes, or this process's cgroup limit if that is lower."""
     limits = [psutil.virtual_memory().total]
     with contextlib.suppress(OSError):
         for line in Path("/proc/self/cgroup").read_text().splitlines():

@@ -1,4 +1,4 @@
-"""Rows in transit: a dict of columns, each an array or a nest of dicts and tuples of arrays."""
+"""Batches of rows: a dict of columns, each an array or a nest of dicts and tuples of arrays."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -13,7 +13,7 @@ Array = npt.NDArray[Any]
 Data = dict[str, Any]
 
 PRIVATE = "@"
-"""Starts the name of a column that a front keeps for itself."""
+"""The prefix of internal columns' names, which users are not shown."""
 
 
 def as_values(raw: Any) -> Any:
@@ -29,8 +29,8 @@ def as_values(raw: Any) -> Any:
     except ValueError:  # Ragged rows.
         return objects(raw)
     if type(raw) is list and values.dtype.kind in "USf" and len(set(map(type, raw))) > 1:
-        # NumPy would make text of a number, or round a large one. Rows that come one by one
-        # are refused for that, so these are too.
+        # In a list of mixed types, NumPy may turn a number into text or round a large integer.
+        # A column refuses such rows when they are added one by one, so `join` checks these too.
         join([as_array(row)[None] for row in raw])
     return values
 
@@ -100,7 +100,7 @@ def assign(target: Any, index: Any, values: Any) -> None:
 
 
 def join(arrays: Sequence[Array]) -> Array:
-    """Concatenate. What a column would refuse if it came piece by piece is refused here too."""
+    """Concatenate, refusing a mix of dtypes that a column would refuse in separate adds."""
     dtype = arrays[0].dtype
     if all(array.dtype == dtype for array in arrays):
         return np.concatenate(arrays)

@@ -1,7 +1,7 @@
 """Python objects as bytes, which makes a deep and compact copy of them.
 
-A cell is empty for ``{}``, MessagePack for plain values, and otherwise a pickle behind a
-byte that MessagePack never uses. So one byte tells whether decoding can run code.
+The encoding is empty for ``{}``, MessagePack for plain values, and otherwise a pickle prefixed with
+a byte that MessagePack never uses. So the first byte tells whether decoding can run code.
 """
 
 import functools
@@ -30,7 +30,7 @@ class _TooDeep(Exception):
 
 
 def encode(value: Any) -> bytes:
-    """The cell for `value`."""
+    """`value` as bytes. Raises `Uncopyable` if it can be neither packed nor pickled."""
     if type(value) is dict and not value:
         return b""
     try:

@@ -1,4 +1,4 @@
-"""Option values, as people type them and as YAML hands them over."""
+"""Parses and validates option values, including the strings that YAML configs produce."""
 
 import difflib
 import enum
@@ -16,11 +16,11 @@ from .refusals import Warner
 Schedule = float | list[list[float]]
 
 MOST_ITEMS = 10**8
-"""In one sample."""
+"""The most items in one sample."""
 MOST_STEPS = 10**6
-"""In one sequence or unrolled window."""
+"""The most steps in one sequence or unrolled window."""
 MOST_HORIZON = 10**18
-"""Of a return, which stops at its episode's end and so costs no more for being long."""
+"""The largest n of an n-step return. A return stops at its episode's end, so n can be huge."""
 _MOST_FRAMES = 1000  # In one stack. Numba builds no longer tuples.
 
 _GROUPED_DIGITS = re.compile(r"\s*[1-9]\d{0,2}([.,]\d{3})+\s*")
@@ -84,7 +84,7 @@ def count(name: str, value: Any, low: int = 1) -> int:
 
 
 def optional_integer(name: str, value: Any, low: int = 1, high: float = math.inf) -> int | None:
-    """As `integer`, or None, which YAML reads as a word if it is spelled Python's way."""
+    """As `integer`, or None. The string "None" counts too, since YAML does not parse it."""
     return None if _is_none(value) else integer(name, value, low, high)
 
 
@@ -106,7 +106,10 @@ def storage(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def for_loading(saved: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """Saved options with `overrides`, in either spelling, in their place."""
+    """Constructor arguments from `saved` options, with `overrides` applied.
+
+    An override such as `prioritized_replay_alpha` replaces the saved `alpha`.
+    """
     kept = {k: v for k, v in saved.items() if f"prioritized_replay_{k}" not in overrides}
     return {**kept, "seed": 0, **overrides}  # A seed of None would draw on the global generator.
 

@@ -1,4 +1,4 @@
-"""Refusals and warnings that say where the trouble is."""
+"""Errors and warnings that say where the trouble is. To *refuse* is to raise `ValueError`."""
 
 import functools
 import warnings
@@ -26,7 +26,7 @@ def located(where: str, error: Exception) -> ValueError:
 
 @contextmanager
 def reading(what: str) -> Iterator[None]:
-    """Turn whatever a malformed state trips over into a refusal."""
+    """Turn the exceptions that a malformed state or snapshot causes into a `ValueError`."""
     try:
         yield
     except ValueError as error:

@@ -1,4 +1,4 @@
-"""Arithmetic of rings, which keep position `p` in slot ``p % size``."""
+"""Index arithmetic for ring buffers, which keep position `p` in slot ``p % size``."""
 
 from collections.abc import Iterator
 
@@ -11,7 +11,7 @@ _CHUNK_BYTES = 1 << 20
 
 
 def slots(start: int, stop: int, size: int) -> list[slice]:
-    """The one or two runs of slots that hold positions `start` to `stop`."""
+    """The one or two slices of slots that hold positions `start` to `stop`."""
     if start == stop:
         return []
     first = start % size
@@ -24,7 +24,7 @@ def slots(start: int, stop: int, size: int) -> list[slice]:
 def placements(start: int, count: int, size: int) -> Iterator[tuple[slice, slice]]:
     """(slots, source rows) for writing `count` rows from position `start` on.
 
-    Of more rows than the ring holds, the newest are placed.
+    If there are more rows than slots, only the newest rows are placed.
     """
     done = max(0, count - size)
     for segment in slots(start + done, start + count, size):
@@ -50,7 +50,7 @@ def moves(start: int, stop: int, old_size: int, new_size: int) -> list[tuple[sli
 
 
 def chunks(segments: list[slice], row_bytes: int) -> Iterator[slice]:
-    """`runs` cut into pieces that fit the processor's cache."""
+    """`segments` cut into slices of about a megabyte, which fit the processor's cache."""
     step = max(1, _CHUNK_BYTES // max(1, row_bytes))
     for segment in segments:
         for start in range(segment.start, segment.stop, step):
@@ -60,8 +60,9 @@ def chunks(segments: list[slice], row_bytes: int) -> Iterator[slice]:
 def room(needed: int, expected: int, current: int, step: int = 8) -> int:
     """The size for a ring that has outgrown `current` and may end up at `expected` rows.
 
-    A ring touches all its slots in time, so it should end close to its need. It gets there by
-    factors of `step`, so that an early guess does no harm and the last copy is small.
+    A ring buffer eventually writes to every slot, so spare slots cost real memory. The result is
+    therefore the expected size, divided by `step` for as long as `needed` rows fit with room to
+    spare. A wrong early estimate then wastes little, and the last resize copies few rows.
     """
     size = max(needed, expected, current + current // 16)
     while size // step >= max(needed + needed // 8, SMALL):

@@ -1,4 +1,4 @@
-"""One policy's share of a table."""
+"""One group of a table, such as one policy's rows."""
 
 import contextlib
 
@@ -26,7 +26,7 @@ class Group:
 
     @property
     def steps(self) -> int:
-        """The steps of the items in which it has rows."""
+        """The total steps of the items in which this group has rows."""
         return steps_taken(self.spans, self._clock)
 
     def locate(self, ids: Array) -> tuple[Array, Lengths]:
@@ -37,9 +37,9 @@ class Group:
         return ranges(starts, lengths), lengths
 
     def trim(self) -> None:
-        """Give memory and disk back, if most of the ring stands empty."""
+        """Shrink the ring buffer if more than half of it is empty."""
         if size := ring.smaller(len(self.rows), self.rows.size):
-            # With no room for a copy, the large ring stays.
+            # If the smaller copy cannot be allocated, keep the large ring buffer.
             with contextlib.suppress(ValueError, MemoryError):
                 self.spans.trim()
                 selector = self.selector.resized(size)
@@ -55,7 +55,7 @@ class Group:
 
 
 def steps_taken(spans: Spans, clock: Spans) -> int:
-    """The steps, by `clock`, of the items that have positions in `spans`."""
+    """The total steps of the items that have positions in `spans`. `clock` has their steps."""
     if clock.one_each:
         return len(spans)
     if len(spans) == len(clock):

@@ -19,21 +19,22 @@ from .values import GroupRows, Items
 
 
 class StagedItems(NamedTuple):
-    """Items that have passed every check, and the id that will be the oldest."""
+    """Validated items, ready to commit. `head` is the oldest id that will be held afterwards."""
 
     items: Items
     head: int
     groups: dict[Hashable, tuple[Group, StagedRows, Selector]]
     losing: dict[Hashable, Group]
-    """The groups that hold rows of items before `head`."""
+    """The groups that will have rows evicted: those with rows in items before `head`."""
 
 
 class ItemRing:
     """The newest items that fit in `capacity` steps. An item has rows in one or more groups.
 
     A step is whatever the front counts: a row, an env step of all policies, a whole game.
-    Adding is amortised O(rows added), plus O(log capacity) an item where they are ranked.
-    A group's memory follows its rows, and one that loses its last row is retired.
+    Adding is amortised O(rows added), plus O(log capacity) an item with prioritized replay.
+    A group's ring buffer grows and shrinks with its row count. A group whose last row is evicted
+    is *retired*: its columns are freed, and only its counters are kept.
 
     Args:
         capacity: The steps that may be held.
@@ -60,7 +61,7 @@ class ItemRing:
         self.selector = new_selector(None if by_row else rule)
         self.groups: dict[Hashable, Group] = {}
         self.retired: dict[Hashable, Selector] = {}
-        """All that is kept of a group with no rows left: its counters, so that no id is reused."""
+        """The empty selectors of retired groups. Their counters keep ids from being reused."""
         self.clock = Spans()
         """Maps items to steps, so its tail is the number of steps ever added."""
         self._factory = factory
@@ -106,7 +107,7 @@ class ItemRing:
         self.selector.advance(head, tail, priorities)
 
     def stage(self, items: Items) -> StagedItems:
-        """Check new items and make room for them. Nothing that can be seen is changed."""
+        """Validate new items and allocate room for them, leaving the contents unchanged."""
         number, by_group, steps, _ = items
         if by_group and not self.groups and not self.retired:
             self._reserve([new_rows.data for new_rows in by_group.values()], False)
@@ -123,7 +124,7 @@ class ItemRing:
                 f"longer than the capacity, {self.capacity}"
             )
         head = self.clock.first_from(self.clock.tail + added - self.capacity)
-        if (excess := added - self.capacity) > 0:  # Some of the new items go at once.
+        if (excess := added - self.capacity) > 0:  # The oldest new items are evicted at once.
             head += excess if steps is None else 1 + int(steps.cumsum().searchsorted(excess))
         groups = {}
         for key, new_rows in by_group.items():
@@ -160,7 +161,7 @@ class ItemRing:
         self.selector.advance(head, first + number, priorities)
 
     def tidy(self, staged: StagedItems) -> None:
-        """After a commit, give back what evicted rows took, and retire groups that have none."""
+        """After a commit, free the memory of evicted rows, and retire groups left empty."""
         if self._row_per_step:
             return
         for key in staged.losing | staged.groups:
@@ -172,7 +173,7 @@ class ItemRing:
                 group.trim()
 
     def release(self) -> None:
-        """Let go of the frames that this table shares with others. It is not used again."""
+        """Release this table's references to shared frames. It must not be used afterwards."""
         for group in self.groups.values():
             group.rows.release()
 
@@ -229,7 +230,7 @@ class ItemRing:
         _restore_selector(selector, node["selector"], rows, rows)
 
     def _ring_size(self, group: Group, new_rows: GroupRows, items: Items, head: int) -> int:
-        """The size of a group's ring once it has taken `part`, and `head` is the oldest item."""
+        """The slots that a group needs to add `new_rows` and evict the items before `head`."""
         rows, first = group.rows, self.selector.tail
         start = group.spans.start(head) + positions_of(head - first, new_rows.lengths)
         needed = max(1, rows.tail + new_rows.rows - start)
@@ -241,19 +242,23 @@ class ItemRing:
             return max(1, end - self.clock.start(item) - positions_of(item - first, items.steps))
 
         held_steps, own_steps = steps_from(head), steps_from(max(head, group.spans.oldest))
-        # A newcomer may be taking the table over, or may be gone soon. So its ring only doubles.
+        # A group that appeared recently may go on to fill the table, or may stop getting rows.
+        # Its final size is uncertain, so its ring buffer grows by a smaller factor.
         growth = 2 if 2 * own_steps < held_steps else 8
         return ring.room(needed, -(-needed * self.capacity // own_steps), rows.size, growth)
 
     def _reserve(self, layouts: list[Data], allocated: bool) -> None:
-        """A step takes at least one row of the lightest of `kinds`."""
+        """Check that the capacity can fit, and allocate the items' priorities.
+
+        The check is a lower bound: it counts one row a step, of the smallest of `layouts`.
+        """
         self._factory.check_room(
             self.capacity, [min(layouts, key=self._factory.row_bytes)], allocated
         )
         self.selector = self.selector.resized(self.capacity)
 
     def _new_group(self, key: Hashable) -> Group:
-        """A group with no rows yet. If it was retired, its positions go on from where they were."""
+        """A group with no rows yet. A retired group continues from its last position."""
         selector = self.retired[key] if key in self.retired else new_selector(self._row_rule)
         rows = Rows(self._factory, self._label(key), may_grow=not self._row_per_step)
         rows.head = rows.tail = selector.tail
@@ -266,7 +271,7 @@ def _warn_if_too_large(selector: Selector, priorities: Array | None) -> None:
 
 
 def _evict(group: Group, head: int, new_priorities: Array | None) -> None:
-    """Evict a group's rows of the items before `head`, and let its selector draw the new ones."""
+    """Evict a group's rows in items before `head`, and make its new rows drawable."""
     rows, spans = group.rows, group.spans
     if spans.oldest < head:
         rows.head = spans.start(head)

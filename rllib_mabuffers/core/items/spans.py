@@ -1,4 +1,4 @@
-"""Which run of positions belongs to which item."""
+"""Maps each item to its range of positions: its rows in a group, or its steps in a table."""
 
 import numpy as np
 
@@ -15,7 +15,7 @@ _ONE_EACH = np.empty(0, np.int64)
 
 
 class Spans:
-    """Consecutive runs of positions for the items held. An item with no positions costs nothing.
+    """The range of positions (the *span*) of each item held. Items without any take no memory.
 
     While every item has taken exactly one position, an item's id is its position and nothing is
     stored. After that there is an entry (id, first position) for each item that has positions,
@@ -62,7 +62,7 @@ class Spans:
         return self._held_entries()[:-1, _ITEM].copy()
 
     def reserve(self, first: int, count: int, lengths: Lengths) -> None:
-        """Make room for an `append` with these arguments. Nothing that can be seen is changed."""
+        """Allocate room for an `append` with these arguments, leaving the spans unchanged."""
         if self.one_each:
             if not self._stays_one_each(first, lengths):
                 self._reallocate(self._held_entries(), count)
@@ -93,7 +93,11 @@ class Spans:
             self._reallocate(self._held_entries(), 0)
 
     def dump(self, head: int, tail: int) -> Dump:
-        """The spans of items `head` to `tail`, in the shortest of three forms."""
+        """The spans of items `head` to `tail`.
+
+        The dump is empty if every item has one position. It has only the starts if every item has
+        some, and otherwise the items' ids as well.
+        """
         if self.one_each and self.items == tail:
             return {}
         entries = self._held_entries()
@@ -135,7 +139,7 @@ class Spans:
 
 
 def positions_of(count: int, lengths: Lengths) -> int:
-    """How many positions the first `count` of some items take, which may be none of them."""
+    """The total positions of the first `count` items. 0 if `count` is not positive."""
     if count <= 0:
         return 0
     return count if lengths is None else int(lengths[:count].sum())
@@ -144,8 +148,8 @@ def positions_of(count: int, lengths: Lengths) -> int:
 @kernel
 def _find(entries: Array, low: int, high: int, item: int) -> int:
     """The first entry whose id is at least `item`, or else the last one."""
-    # Ids rise by at least one an entry, so the entry is near both ends' guesses. Where no id
-    # has been skipped, the two guesses are the same.
+    # Ids rise by at least one per entry, so the item's distance from the last and the first id
+    # bounds the search on both sides. If no id has been skipped, the two bounds are equal.
     first = min(high, max(low, high - (entries[high, _ITEM] - item)))
     last = max(first, min(high, low + (item - entries[low, _ITEM])))
     while first < last:

@@ -1,4 +1,4 @@
-"""Items on their way into a table, and out of it."""
+"""The values that are passed to a table (`Items`) and returned from it (`Sample`)."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
@@ -22,7 +22,7 @@ class GroupRows(NamedTuple):
 
 
 class Items(NamedTuple):
-    """New items. Those without a priority get the largest that an update has set."""
+    """Items to add. Those without a priority get the table's `largest_priority`."""
 
     number: int
     by_group: Mapping[Hashable, GroupRows]
@@ -75,7 +75,7 @@ class Sample(NamedTuple):
         return cls(ids, weights, steps, by_group)
 
     def as_items(self) -> Items:
-        """The items that `Table.scan` has read, for another table to store."""
+        """Turn a block from `Table.scan` into items for another table, with their priorities."""
         by_group = {
             key: group._replace(lengths=self.lengths(key).copy())
             for key, group in self.by_group.items()

@@ -1,4 +1,4 @@
-"""Steps on their way into trajectories."""
+"""The input of `Trajectories.add`: episode chunks, split by agent."""
 
 from collections.abc import Hashable
 from typing import Any, NamedTuple

@@ -12,7 +12,7 @@ from .ragged import in_common_form
 def continues(
     skipped: int, last: Any, first: Any, space: Any = None, *, may_skip: bool = False
 ) -> bool:
-    """Whether no step of the agent's is missing in between.
+    """Whether the new steps directly follow the agent's earlier ones, with none missing.
 
     Args:
         skipped: How many step numbers lie between the earlier steps and the new ones.
@@ -20,7 +20,7 @@ def continues(
             not known.
         first: A column that starts with the new steps' first observation.
         space: The observation space, if it is known.
-        may_skip: The numbers count env steps, which an agent may sit out.
+        may_skip: The step numbers count env steps, in some of which the agent may not act.
     """
     if skipped < 0 or (skipped and not may_skip):
         return False
@@ -34,7 +34,10 @@ def continues(
 
 
 def _same(trust_objects: bool, held: Array, given: Array) -> bool:
-    """Whether `given` starts with the row `held`. Objects have no sure test of equality."""
+    """Whether `given` starts with the row `held`.
+
+    Python objects cannot be compared reliably, so with `trust_objects` they count as equal.
+    """
     given = given[:1]
     if held.dtype != given.dtype and held.dtype.kind == given.dtype.kind == "f":
         given = given.astype(held.dtype)

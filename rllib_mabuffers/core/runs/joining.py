@@ -1,4 +1,4 @@
-"""Works out which runs and episodes new chunks go on with."""
+"""Works out which stored runs and episodes new chunks continue."""
 
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Iterator
@@ -29,6 +29,8 @@ class OpenRun(NamedTuple):
 
 
 class OpenEpisode(NamedTuple):
+    """An episode that has not ended: its number, its newest env step, and open runs by agent."""
+
     number: int
     last_step: int
     runs: dict[Hashable, OpenRun]
@@ -40,7 +42,7 @@ class Episodes:
     def __init__(self) -> None:
         self.added = 0
         self.open: OrderedDict[Hashable, OpenEpisode] = OrderedDict()
-        """By the caller's id, the one that has waited longest first."""
+        """Unfinished episodes by the caller's episode id, least recently extended first."""
         self.finished: deque[int] = deque()
         """Each finished episode's last env step."""
 
@@ -48,7 +50,7 @@ class Episodes:
         return len(self.open) + len(self.finished)
 
     def commit(self, plan: "JoinPlan", head: int) -> None:
-        """Take in the plan's episodes, and forget those with no step from `head` on."""
+        """Apply `plan`, and forget the episodes whose env steps all lie before `head`."""
         for episode_id, episode in plan.episodes.items():
             self.open.pop(episode_id, None)
             if episode is not None:
@@ -65,7 +67,7 @@ class Episodes:
                     yield episode, agent, run
 
     def renumber(self, group: Hashable, slots: Array, head: int) -> None:
-        """A group's runs have moved. `slots` has the new slot for each old one."""
+        """Update a group's open runs after `Runs.trim`. `slots` maps old slots to new ones."""
         for episode, agent, run in self.held_runs(head):
             if run.group == group:
                 episode.runs[agent] = run._replace(slot=slots.item(run.slot))
@@ -114,7 +116,7 @@ class JoinPlan:
         self.episodes: dict[Hashable, OpenEpisode | None] = {}
         self.finished: list[int] = []
         self.endings: list[tuple[OpenRun, int]] = []
-        """Those that arrived without a step."""
+        """(run, ending bits) for agents whose end arrived without a new step."""
         self.unended: list[Hashable] = []
         """The agents whose episode ended before they did."""
         self.new_owners: dict[Hashable, int] = {}

@@ -11,7 +11,7 @@ from .links import NEXT, PREVIOUS
 def n_step_returns(
     links: Array, rewards: Array, starts: Array, horizons: Array, gamma: float
 ) -> tuple[Array, Array, Array]:
-    """From each start: the discounted return, its steps, and the row after them (or -1).
+    """For each start: the n-step return, the steps summed, and the next row's position (or -1).
 
     A return is shorter than its horizon where the run has no more rows.
     """

@@ -1,8 +1,9 @@
 """Rows linked into trajectories, so that each observation is stored once.
 
 A *run* is one agent's consecutive steps. Its rows may lie anywhere in a group, among other
-runs' rows, and each links to the next and the previous. What follows a run's newest row (its
-last observation, and how it ended) has a slot in `Runs.ends` for as long as a row is held.
+runs' rows, and each links to the next and the previous. A run's *end* is the observation
+after its newest row, and whether the agent terminated or was truncated. The end has a slot in
+`Runs.ends` for as long as any row of the run is held, and that slot identifies the run.
 """
 
 import contextlib
@@ -20,15 +21,25 @@ from ..common.nests import PRIVATE, Array, Data
 from .owners import ROWS_ADDED, ROWS_EVICTED, RUNS_ADDED, RUNS_EVICTED, RUNS_HELD
 
 LINKS = PRIVATE + "links"
-"""A row's neighbours (-1 for none), its run's slot, its step in the run's episode, its item."""
+"""A private column with five integers for each row.
+
+They are the positions of the run's next and previous row (-1 for none), the run's slot, the agent's
+step number in its episode, and the id of the row's item (its env step).
+"""
 NEXT, PREVIOUS, RUN, STEP, ITEM = range(5)
 
 ABOUT = PRIVATE + "about"
-"""A run's newest row (-1 for a free slot), its owner's number, and two of the front's choosing."""
+"""A private column of `Runs.ends` with four integers for each run.
+
+They are the position of the run's newest row (-1 for a free slot), its agent's number in `Owners`,
+its episode's number, and its ending (the `TERMINATED` and `TRUNCATED` bits).
+"""
 LAST, OWNER, EPISODE, ENDING = range(4)
 
 
 class StagedRuns(NamedTuple):
+    """The validated ends of new and extended runs. See `Runs.stage` for the fields."""
+
     runs: "Runs"
     ends: StagedRows
     slots: list[int]
@@ -37,7 +48,7 @@ class StagedRuns(NamedTuple):
 
 
 class Runs:
-    """The runs of one group of a table."""
+    """The runs of one group: their ends, and the upkeep of the links between their rows."""
 
     def __init__(self, factory: ColumnFactory, label: str) -> None:
         self.ends = Rows(factory, label)
@@ -47,7 +58,7 @@ class Runs:
         return self.ends.tail - len(self._free)
 
     def vacant(self, index: int) -> int:
-        """The slot that the `index`-th next run will get."""
+        """The slot for a new run, if `index` other new runs come before it."""
         if index < len(self._free):
             return self._free[-1 - index]
         return self.ends.tail + index - len(self._free)
@@ -72,7 +83,7 @@ class Runs:
         return StagedRuns(self, self.ends.stage(ends, len(slots), size), slots, opened, new_rows)
 
     def leaving(self, rows: Rows, head: int) -> Array:
-        """The run of each held row before `head`. Ask before the table commits."""
+        """The run slot of each row before position `head`. Call it before they are evicted."""
         return _runs_of(rows.array(LINKS), rows.head, min(head, rows.tail))
 
     def commit(
@@ -96,7 +107,7 @@ class Runs:
         return list(about[freed, OWNER].tolist())
 
     def trim(self, rows: Rows) -> Array | None:
-        """If most slots are free, move the runs into fewer. Returns each old slot's new one."""
+        """Compact the runs if most slots are free. Returns a map from old to new slots, or None."""
         if size := ring.smaller(len(self), self.ends.tail):
             with contextlib.suppress(ValueError, MemoryError):  # Then the slots stay as they are.
                 live, new_slots = self._live(), np.zeros(self.ends.tail, np.int64)
@@ -190,7 +201,10 @@ def _relink(
 
 @kernel
 def _evict(about: Array, counts: Array, gone: Array, head: int) -> Array:
-    """Count the evicted rows of the runs `gone`, which is used up. Returns the runs freed."""
+    """Count evicted rows, and free the runs that have no row left. Returns those runs' slots.
+
+    `gone` has the run slot of each evicted row, and is overwritten.
+    """
     freed = 0
     for i in range(len(gone)):
         run, owner = gone[i], about[gone[i], OWNER]

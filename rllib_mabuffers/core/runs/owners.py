@@ -12,18 +12,21 @@ ROWS_ADDED, RUNS_ADDED, ROWS_EVICTED, RUNS_EVICTED, ROWS_SAMPLED, RUNS_HELD = ra
 
 
 class Owners:
-    """Gives each agent that has a run a small number, which is free again once it has none."""
+    """Numbers the agents that have runs, and keeps their counters.
+
+    An agent's number is freed for reuse once its last run is evicted.
+    """
 
     def __init__(self) -> None:
         self.numbers: dict[Hashable, int] = {}
         self.agents: list[Hashable] = []
         """The agent that each number stands for."""
         self.counts = np.zeros((0, RUNS_HELD + 1), np.int64)
-        """For each number, the runs held, and what has happened since `take_counts`."""
+        """A row for each number: the counts since the last `take_counts`, and the runs held."""
         self._free: list[int] = []
 
     def vacant(self, index: int) -> int:
-        """The number that the `index`-th next agent will get."""
+        """The number for a new agent, if `index` other new agents come before it."""
         if index < len(self._free):
             return self._free[index]
         return len(self.agents) + index - len(self._free)
@@ -49,14 +52,14 @@ class Owners:
                 bisect.insort(self._free, number)
 
     def take_counts(self) -> dict[Hashable, list[int]]:
-        """Each agent's counts. Those of what has happened start again from 0."""
+        """Each agent's counts. All but `RUNS_HELD` are then reset to 0."""
         numbers = list(self.numbers.values())
         counts = dict(zip(self.numbers, self.counts[numbers].tolist(), strict=True))
         self.counts[numbers, :RUNS_HELD] = 0
         return counts
 
     def restore(self, agents: list[Hashable], owners: Array) -> None:
-        """Fill this new register from `agents`, given the number of each held run's owner."""
+        """Fill this new object from `agents`, given the number of each held run's owner."""
         runs = np.bincount(owners, minlength=len(agents)).tolist()
         self.agents = [agent if held else None for agent, held in zip(agents, runs, strict=True)]
         self.numbers = {agents[number]: number for number, held in enumerate(runs) if held}

@@ -1,4 +1,4 @@
-"""One group's share of an add: agents' steps, joined to their runs and put in order of env step."""
+"""One group's new rows during an add: assigned to their runs, and sorted by env step."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ from .ragged import in_common_form
 
 
 class PendingRows:
-    """Collects steps for the group that has these `runs`, and changes nothing."""
+    """Collects one group's new steps and run ends until they are staged. `runs` is only read."""
 
     def __init__(self, runs: Runs, schema: Schema) -> None:
         self.runs = runs
@@ -49,7 +49,7 @@ class PendingRows:
         return slot
 
     def group_rows(self, first: int, number: int) -> GroupRows:
-        """The rows, as part of the `number` env steps from `first` on."""
+        """The collected rows, split among the `number` env steps whose ids start at `first`."""
         self._agree_on_observations()
         data = self._rows[0][0] if len(self._rows) == 1 else self._schema.concatenate(self._rows)
         if not self._in_order:
@@ -66,7 +66,10 @@ class PendingRows:
         return self.runs.stage(data, list(self._ends), self.opened, rows.data[LINKS][:, RUN].copy())
 
     def _agree_on_observations(self) -> None:
-        """Where observations vary in size, turn the new ones into objects. The stored follow."""
+        """If observations vary in size, convert the new ones to objects.
+
+        The stored column converts itself when those objects are staged.
+        """
         name = self._observation
         holders, stored = [data for data, _ in self._rows], self.runs.ends.columns.get(name)
         if stored is not None and len(holders) == 1:

@@ -1,6 +1,6 @@
 """Observations whose size varies, as those of Sequence, Graph and Repeated spaces do.
 
-They are kept as arrays for as long as they agree, and from then on as one object a row. So the
+They are kept as arrays while all have one shape, and from then on as one object per row. So the
 result does not depend on which of them happen to arrive together.
 """
 
@@ -17,8 +17,8 @@ _FIXED = ("Box", "Discrete", "MultiBinary", "MultiDiscrete")
 def in_common_form(columns: list[Any], space: Any) -> list[Any]:
     """`columns`, with the members that vary in size turned into objects in all of them.
 
-    `space` may be None. What it does not allow, or differs by more than its length, is left as it
-    is, and will be refused.
+    Columns are left unchanged, to be refused later, if `space` has a fixed shape. If `space` is
+    None, the same goes for rows that differ in more than the length of their first axis.
     """
     first, shapes = columns[0], [row_shape(column) for column in columns]
     if all(shape == shapes[0] for shape in shapes) or _is_a(space, *_FIXED):

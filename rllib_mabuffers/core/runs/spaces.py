@@ -16,7 +16,7 @@ _ARGUMENTS = {
 
 
 def encode(space: Any) -> bytes:
-    """`space` as bytes. One of another kind is left out: samples work without it."""
+    """`space` as bytes. An unsupported space is encoded as None: sampling works without it."""
     return object_codec.encode(_describe(space))
 
 

@@ -23,7 +23,7 @@ class Starts(NamedTuple):
     draws: Array
     """Which draw each row is from. Synchronized groups share draws."""
     ids: Array
-    """What an update takes: the rows' positions, or the ids of the env steps that were drawn."""
+    """The ids for a priority update: the rows' positions, or the drawn env steps' ids."""
 
 
 def draw_starts(
@@ -35,7 +35,7 @@ def draw_starts(
     beta: float,
     window: Window,
 ) -> Iterator[tuple[Hashable, Starts]]:
-    """For each of `groups`, the starts of as many windows as hold `steps` steps."""
+    """For each of `groups`, draw the first rows of enough windows to cover `steps` steps."""
     if window.synchronized and groups:
         # Where ids are env steps, every step has a row of some group.
         complete = ids_are_steps and len(groups) == len(table.groups)
@@ -85,7 +85,7 @@ def _draw_steps(
     beta: float,
     window: Window,
 ) -> tuple[Array, Array]:
-    """Env steps in which one of `groups` has a window to give."""
+    """Draw env steps, keeping only those in which one of `groups` has a usable window."""
     if not window.length and (complete or any(len(g.spans) == len(table) for g in groups)):
         return table.selector.draw(rng, steps, beta)
 
@@ -102,10 +102,11 @@ def _draw_steps(
 
 
 def _common_starts(groups: Collection[Group], window: Window, drawn: Array) -> Array:
-    """The env step at which all sequences of each drawn one start, or -1 if there can be none.
+    """For each drawn env step, the env step at which all agents' sequences start, or -1.
 
     It is the drawn step itself, unless every agent's sequence would then be all burn-in. In that
-    case it is the latest earlier step from which one of them is longer.
+    case it is the latest earlier step from which one sequence outlasts the burn-in, and -1 if there
+    is none.
     """
     starts, least = np.full(len(drawn), -1), window.burn_in + 1
     for group in groups:

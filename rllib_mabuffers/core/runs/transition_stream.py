@@ -26,7 +26,7 @@ class Transitions(NamedTuple):
 
 
 class _Waiting(NamedTuple):
-    """Consecutive steps of one agent. There is one observation more than there are steps."""
+    """An agent's steps that are not transitions yet, with one more observation than steps."""
 
     group: Hashable
     next_t: int
@@ -45,8 +45,8 @@ class _Waiting(NamedTuple):
 class TransitionStream:
     """Every step becomes one transition, which spans `n_step` steps unless its run ends sooner.
 
-    Those that reach a chunk's last observation wait for the episode's next chunk, which may have
-    no step and only say that the agent has ended.
+    A transition that reaches a chunk's last observation is held back until the episode's next
+    chunk. That chunk may have no step, and only say that the agent has ended.
     """
 
     def __init__(self, schema: Schema, n_step: int, gamma: float) -> None:
@@ -54,7 +54,11 @@ class TransitionStream:
         self._waiting: dict[tuple[Hashable, Hashable], _Waiting] = {}
 
     def advance(self, chunks: Sequence[EpisodeChunk]) -> Iterator[Transitions]:
-        """The transitions that `chunks` complete. An episode that is not among them is given up."""
+        """Yield the transitions that `chunks` complete.
+
+        If an episode has no chunk in this call, its held-back steps are yielded too, with the
+        returns that they have so far.
+        """
         for chunk in chunks:
             for steps in chunk.agents:
                 yield from self._advance_agent(chunk, steps)

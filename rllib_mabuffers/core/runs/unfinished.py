@@ -13,13 +13,13 @@ from ..common.refusals import Warner
 from .continuation import continues
 
 _PATIENCE = 100_000
-"""An episode is given up when this many rows, or a whole capacity, arrive without its next."""
+"""An episode is dropped once over max(this, capacity) rows have arrived since its last ones."""
 _MOST_EPISODES = 1024
-"""With more under way, or more than the capacity, those that have waited longest are given up."""
+"""Above max(this, capacity) unfinished episodes, the least recently extended are dropped."""
 
 
 class _Link(NamedTuple):
-    """An episode's newest rows, and a link to those before."""
+    """A node in a linked list of an episode's rows: the newest batch, and the node before it."""
 
     data: Data
     rows: int
@@ -35,7 +35,7 @@ class _Link(NamedTuple):
 
 
 class _Open(NamedTuple):
-    """An episode under way. It has no piece if a step of it was never seen."""
+    """An unfinished episode. `newest` is None if it missed a step and so will not be stored."""
 
     newest: _Link | None
     rows: int
@@ -44,17 +44,20 @@ class _Open(NamedTuple):
 
 
 class Progress(NamedTuple):
-    """What new rows do to the episodes under way."""
+    """The staged effect of new rows on the unfinished episodes."""
 
     episodes: dict[Hashable, _Open | None]
-    """Those that they go on with, or end (None)."""
+    """The new state of each episode that got rows, or None if it has ended."""
     finished: list[tuple[Data, int]]
     rows: int
     dropped: int
 
 
 class UnfinishedEpisodes:
-    """One table's episodes under way, the one that has waited longest first."""
+    """Collects the rows of one table's unfinished episodes, and hands each over when it ends.
+
+    An episode that misses a step, or gets no new rows for too long, is dropped and counted.
+    """
 
     def __init__(self, capacity: int, schema: Schema) -> None:
         self.dropped = self.nbytes = 0
@@ -63,9 +66,9 @@ class UnfinishedEpisodes:
         self._seen = 0
 
     def stage(self, pieces: Iterable[tuple[Hashable, Data, int, bool]], warn: Warner) -> Progress:
-        """Work out what new rows finish and leave under way. Nothing is changed.
+        """Work out which episodes the new rows extend or finish. Nothing is changed.
 
-        Each piece is (the episode's key, consecutive rows, their count, whether it ends there).
+        `pieces` has tuples of (episode key, consecutive rows, row count, whether the episode ends).
         """
         pieces, schema = list(pieces), self._schema
         episodes: dict[Hashable, _Open | None] = {}
@@ -130,7 +133,7 @@ class UnfinishedEpisodes:
         return {"episodes": episodes, "seen": self._seen, "dropped": self.dropped}
 
     def restore(self, dump: Dump) -> None:
-        """Fill this new register from a dump."""
+        """Fill this new object from a dump."""
         self._seen, self.dropped = int(dump["seen"]), int(dump["dropped"])
         for node in dump["episodes"]:
             data, rows = restore_rows(self._schema, node["rows"]) if node["rows"] else ({}, 0)
@@ -153,7 +156,7 @@ class UnfinishedEpisodes:
 
 
 def _nbytes(data: Data) -> int:
-    """As a table counts rows: objects by their encoded size."""
+    """The size of `data` as a table counts it, with objects at their encoded size."""
     objects = (value for leaf in leaves(data) if leaf.dtype == object for value in leaf.flat)
     return sum(leaf.nbytes for leaf in leaves(data)) + sum(
         map(len, map(object_codec.encode, objects))
@@ -167,6 +170,7 @@ def _continues(schema: Schema, earlier: _Link, data: Data) -> bool:
     if schema.step not in last or schema.step not in first:
         return True
     skipped = first[schema.step].item() - last[schema.step].item() - 1
-    # A row's next observation may be several steps ahead, so it decides only where numbers cannot.
+    # With n-step rows, the next observation is several steps ahead and would not match. So it is
+    # compared only if the step numbers have a gap, as when an agent skips turns.
     observation = last.get(schema.next_observation) if skipped else None
     return continues(skipped, observation, first.get(schema.observation), may_skip=True)

@@ -13,10 +13,10 @@ class Window(NamedTuple):
     length: int = 0
     """The most steps in a sequence, burn-in included."""
     burn_in: int = 0
-    """A sequence needs more steps than this to be of use."""
+    """The warm-up steps at a sequence's start. A sequence with no further step is not used."""
     lookback: int = 0
     """How many earlier rows are read as well."""
     synchronized: bool = False
-    """Env steps are drawn, and every group's windows start in those."""
+    """Draw env steps, not rows, so that all groups' windows start in the same env steps."""
     reads: Callable[[str], bool] = lambda _: True
     """Says which of the columns other than observation, action and reward are wanted."""

@@ -1,1 +1,1 @@
-"""How items are chosen: evenly or by priority, and how errors become priorities."""
+"""How items are drawn, uniformly or by priority, and how TD errors become priorities."""

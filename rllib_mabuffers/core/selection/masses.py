@@ -8,7 +8,7 @@ from . import tree
 
 _MIN_PRIORITY = 1e-12  # Keeps an item drawable where eps is 0.
 _MIN_MASS, MOST_MASS = 1e-140, 1e140  # Sums and ratios of masses stay finite.
-_BLOCK = 4096  # Items whose part of the tree is refreshed at a time.
+_BLOCK = 4096  # How many changed leaves are passed to `tree.refresh` at a time.
 
 
 @kernel
@@ -39,6 +39,7 @@ def draw_evenly(uniforms: Array, head: int, tail: int) -> tuple[Array, Array, fl
 def draw(
     nodes: Array, levels: Array, uniforms: Array, head: int, tail: int, size: int
 ) -> tuple[Array, Array, float]:
+    """Draw by priority. Returns the ids, their weights before beta, and their mean age."""
     ids = tree.descend(nodes, levels, uniforms)
     least, oldest = tree.smallest(nodes, levels), head % size
     ratios = np.empty(len(ids))
@@ -55,8 +56,10 @@ def advance(
     old_head: int, old_tail: int, head: int, tail: int,
     alpha: float, floor: float, default: float,
 ) -> None:  # fmt: skip
+    """Evict items from the sum tree and add new ones. See `Selector.advance`."""
     size = len(priorities)
-    # Slots that new items take over need no clearing, but some new items may never be held.
+    # An evicted item's leaf need not be cleared if a new item overwrites it. That cannot be relied
+    # on if some new items are evicted at once (head > old_tail), since those are never written.
     overwritten_before = tail - size if head <= old_tail else old_head
     cleared = range(max(old_head, overwritten_before), min(head, old_tail))
     admitted = range(max(old_tail, head), tail)
@@ -90,6 +93,11 @@ def update(
     nodes: Array, levels: Array, priorities: Array, ids: Array, errors: Array,
     head: int, alpha: float, eps: float,
 ) -> tuple[int, float]:  # fmt: skip
+    """Set priorities from TD errors, combining the errors of an id that occurs several times.
+
+    Returns how many errors were dropped because their item was evicted, and the largest priority
+    that was set.
+    """
     size = len(priorities)
     slots, oldest = np.empty(len(ids), np.int64), head % size
     for i in range(len(ids)):
@@ -97,7 +105,8 @@ def update(
         slots[i] = slot - size if slot >= size else slot
         prefetch(priorities, slots[i])
         tree.prefetch_above(nodes, levels, slots[i])
-    # Gather each item's errors. Meanwhile its priority holds -1 - (its row in `tally`).
+    # Each distinct item gets a row in `tally`: the (maximum, mean, count) of its errors. To find
+    # that row without a hash table, the item's priority is temporarily set to -1 - row.
     tally = np.zeros((len(ids), 3))
     items = dropped = 0
     for i in range(len(ids)):

@@ -1,4 +1,4 @@
-"""Errors for shared items, which policies may report one after another."""
+"""Combines the TD errors of policies that share an item, even if they come in separate calls."""
 
 from collections.abc import Hashable, Mapping
 
@@ -12,35 +12,37 @@ from .priorities import flat_update
 from .selector import Selector
 
 PATIENCE = 16
-"""Errors are kept for so many samples, to be combined with those of other policies."""
+"""An item's errors are forgotten once more than this many samples pass without a new one."""
 
-# Both kinds of record are rows of floats, sorted by item id, and say when they were last used:
-# after which sample, and in which call of `apply`.
+# Item records and policy records are rows of floats, sorted by item id. Both start with the id
+# and the time of the last update: the sample count, and the number of the call of `apply`.
 _ID, _SAMPLE, _CALL = range(3)
-# An item's record has two tallies: of the errors since the latest sample, and of earlier ones.
+# An item record goes on with two tallies: of the errors since the latest sample, and of earlier
+# ones. A tally has the call of its first error, and the absolute errors' maximum, mean and count.
 _RECENT, _EARLIER = 3, 7
 _FIRST_CALL, _MAX, _MEAN, _COUNT = range(4)
 _POLICY_WIDTH, _ITEM_WIDTH = 3, 11
 
 
 class PendingErrors:
-    """Combines the errors that different policies report on one item, in time linear in them.
+    """Remembers recent TD errors, so that an item's priority reflects all of its policies.
 
-    Nothing says which sample an error belongs to, and a learner may be several samples behind.
-    So errors on an item are combined until a policy reports on it a second time. That outdates
-    the policy's first report, and with it the others that are as old.
+    Where policies share an item, each sends its own errors for it, possibly in separate calls. An
+    update does not say which sample it is for, and a learner may be several samples behind. So an
+    item's errors accumulate until some policy sends errors for that item a second time. The tally
+    that holds that policy's previous errors is then discarded, along with any older tally.
     """
 
     def __init__(self) -> None:
         self.samples = 0
-        """How many have been drawn. The buffer counts them here."""
+        """How many samples have been drawn. The table increments it."""
         self._calls = 0
         self._items = np.empty((0, _ITEM_WIDTH))
         self._policies: dict[Hashable, Array] = {}
-        """For each policy, the items that it has reported on. The policy idle longest is first."""
+        """When each policy last updated each item. The least recently active policy is first."""
 
     def apply(self, selector: Selector, updates: Mapping[Hashable, tuple[Array, Array]]) -> None:
-        """Update the items in `updates` from all the errors on them that still count."""
+        """Set the priorities of the items in `updates` from their new and remembered errors."""
         if updates:
             selector.update(*self._record(updates))
 
@@ -53,7 +55,7 @@ class PendingErrors:
 
     @classmethod
     def restored(cls, dump: Dump | list[Dump], issued: int) -> "PendingErrors":
-        """The reports in a dump, on items with ids below `issued`."""
+        """The pending errors in a dump. `issued` is the number of item ids given out so far."""
         pending = cls()
         if isinstance(dump, list):  # Format 1 has each policy's errors since the latest sample.
             items = Selector()
@@ -105,7 +107,10 @@ def _read_records(stream: Stream, width: int) -> Array:
 
 @kernel
 def _merged(records: Array, ids: Array, order: Array, sample: int) -> tuple[Array, Array]:
-    """The records that are still fresh, with blank ones for new `ids`; and where each id is."""
+    """Drop expired records, and insert blank ones for new `ids`. `order` sorts `ids`.
+
+    Returns the new records, and the index of each id's record.
+    """
     merged, places = np.zeros((len(records) + len(ids), records.shape[1])), np.empty_like(ids)
     size = old = new = 0
     while old < len(records) or new < len(ids):
@@ -126,7 +131,7 @@ def _merged(records: Array, ids: Array, order: Array, sample: int) -> tuple[Arra
 
 @kernel
 def _mark_updated(records: Array, places: Array, sample: int, call: int) -> Array:
-    """Mark records as used now. Returns the call in which each was used before, or 0."""
+    """Set the records' time of update. Returns the call that last updated each, or 0."""
     before = np.empty(len(places))
     for i in range(len(places)):
         before[i] = records[places[i], _CALL]
@@ -151,6 +156,10 @@ def _add_to_tally(
 def _combine(
     items: Array, places: Array, previous_calls: Array, errors: Array, sample: int, call: int
 ) -> Array:
+    """Discard superseded tallies and add `errors`. Returns each one's item's combined error.
+
+    `previous_calls` has, for each error, the call in which its policy last updated that item, or 0.
+    """
     for i in range(len(places)):
         record = items[places[i]]
         recent, earlier = record[_RECENT:_EARLIER], record[_EARLIER:]

@@ -1,4 +1,4 @@
-"""Priorities and errors as users hand them over."""
+"""Validates and converts the priorities and TD errors that users pass in."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple

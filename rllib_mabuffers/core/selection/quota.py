@@ -25,7 +25,7 @@ NO_DRAW = Draw(np.empty(0, np.int64), np.empty(0))
 
 
 class Mass(NamedTuple):
-    """As much about a store as is needed to plan a sample, or to weigh it against others."""
+    """A store's totals: enough to plan a sample, or to split one among several stores."""
 
     items: int
     steps: int
@@ -34,7 +34,7 @@ class Mass(NamedTuple):
     total: float
     """The sum of p ** alpha."""
     least: float
-    """The minimum of p ** alpha, against which importance weights are taken."""
+    """The minimum of p ** alpha, by which importance weights are normalised."""
 
 
 class Quota:
@@ -44,8 +44,8 @@ class Quota:
     further draws. Its last item is then cut short, so that it has exactly that many steps.
 
     Args:
-        mass: That of the store, which tells how many steps an item has on average. Without it,
-            each round asks for twice as many items as the one before.
+        mass: The store's totals, which give the mean steps per item. Without them, each
+            round asks for twice as many items as the one before.
     """
 
     def __init__(self, count: int, min_steps: int = 0, mass: Mass | None = None) -> None:
@@ -58,7 +58,7 @@ class Quota:
 
     @property
     def is_empty(self) -> bool:
-        """Whether items were asked for, but the mix-in has none to give."""
+        """Whether items were asked for, but the sample is empty for lack of fresh items."""
         return bool(self._count) and not (self.fresh or self.replayed or self._min_steps)
 
     def mix_in(self, replay_ratio: float, rng: np.random.Generator) -> None:
@@ -107,7 +107,8 @@ def top_up(
 ) -> None:
     """Draw round after round, for several samples at once, until each has met its quota.
 
-    `draw_round` returns the steps that it drew for each. It leaves out those that it gives up on.
+    `draw_round` returns the steps that it drew for each key. It gives up on a sample by leaving its
+    key out.
     """
     while quotas:
         steps = draw_round(quotas)
@@ -146,11 +147,15 @@ def draw_useful(
     longest: int,
     steps_of: Callable[[Array], Array],
 ) -> Draw:
-    """As many items as give `steps` steps, where some items give none. Empty if all do.
+    """Draw items until they give `steps` steps, skipping the items that give none.
 
-    `steps_of` says how many steps each of some ids gives, from 0 to `longest`. An item that gives
-    none is drawn again. It gets no error and so keeps its priority, and such items can come to
-    hold nearly all of the mass. Then the useful ones are listed instead, which is O(items held).
+    `steps_of` maps ids to the steps that each gives, from 0 to `longest`. The result is empty if no
+    item gives any.
+
+    This starts as rejection sampling. But a rejected item gets no TD error and so keeps its
+    priority, and such items can come to hold nearly all of the mass. So once the draws exceed a
+    quarter of the items held, the useful items are listed, in O(items held), and drawn from
+    directly.
     """
     drawn, useful = 0, None
 

@@ -1,4 +1,4 @@
-"""Which items are held, and which of them a draw picks: evenly, or by priority."""
+"""Which items are held, and how they are drawn: uniformly, or by priority."""
 
 import copy
 import warnings
@@ -17,12 +17,12 @@ _NO_PRIORITIES = np.empty(0)
 
 
 class Selector:
-    """The items with ids `head` to `tail`, all equally likely."""
+    """Draws uniformly from the ids `head` to `tail`. `PrioritySelector` adds priorities."""
 
     def __init__(self) -> None:
         self.head = self.tail = 0
         self.largest = 1.0
-        """The largest priority that an update has set. New items get it by default."""
+        """The largest priority that an update has set, and at least 1. New items default to it."""
         self.dropped_updates = 0
         self.sample_age = 0.0
         """How many items were newer than those of the latest draw, on average."""
@@ -35,11 +35,11 @@ class Selector:
         return 0
 
     def resized(self, size: int) -> "Selector":
-        """This selector, or a copy, with room for `size` items: no fewer than are held."""
+        """This selector, or a copy, with room for `size` items. Those held must fit."""
         return self
 
     def watch(self, largest: float) -> None:
-        """Warn if a priority that is about to be set is past the range that draws tell apart."""
+        """Warn if the priority `largest` is so high that its p ** alpha will be clipped."""
 
     def advance(
         self, head: int, tail: int, priorities: Array | None = None, floor: float | None = None
@@ -73,11 +73,11 @@ class Selector:
         return np.ones(len(self))
 
     def mass(self) -> tuple[float, float]:
-        """The sum and the minimum of p ** alpha, by which shards are weighed together."""
+        """The sum and the minimum of p ** alpha, which a `Mixture` needs from each store."""
         return float(len(self)), 1.0
 
     def health(self, debug: bool) -> dict[str, float]:
-        """Figures for monitoring. With `debug`, also those that take O(items)."""
+        """Monitoring statistics. `debug` adds those of the priorities, in O(items held)."""
         figures = {"mean_sample_age": self.sample_age, "dropped_updates": self.dropped_updates}
         if debug and len(self):
             held = self.priorities()
@@ -111,7 +111,7 @@ class Selector:
 
 
 class PrioritySelector(Selector):
-    """Items drawn in proportion to p ** alpha. Each operation is O(log size) an item."""
+    """Draws in proportion to p ** alpha from a sum tree, in O(log size) per item."""
 
     def __init__(self, priority_rule: PriorityRule) -> None:
         super().__init__()

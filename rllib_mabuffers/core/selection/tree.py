@@ -1,4 +1,4 @@
-"""The priority tree: sums for drawing, and minima for importance weights.
+"""A sum tree for drawing by priority, with a min tree beside it for importance weights.
 
 It has eight children to a node, so that they fill one cache line, and it is walked level by
 level for a whole batch, so that cache misses overlap. A parent is always recomputed from its
@@ -59,7 +59,7 @@ def _sum_of_four(nodes: Array, first: np.uint64) -> float:
 
 @kernel
 def refresh(nodes: Array, levels: Array, changed: Array) -> None:
-    """Recompute what lies above the leaves `changed`, which is used up. O(n log size)."""
+    """Recompute the ancestors of the leaves `changed`, and overwrite `changed`. O(n log size)."""
     to_minima = levels[-1] - levels[1]
     count, bits = len(changed), nodes.view(np.uint64)
     for level in range(len(levels) - 2):
@@ -81,7 +81,8 @@ def refresh(nodes: Array, levels: Array, changed: Array) -> None:
             nodes[np.uint64(above + parent)] = _sum_of_four(nodes, a) + _sum_of_four(
                 nodes, a + np.uint64(4)
             )
-            # Positive floats are ordered as their bits are, and 0 - 1 is the largest of all.
+            # Positive floats sort like their bits as unsigned integers. Subtracting 1 wraps an
+            # empty node (0) around to the largest integer, so the minimum ignores it.
             least = bits[b] - _ONE
             for child in range(1, _FAN):
                 least = min(least, bits[b + np.uint64(child)] - _ONE)
@@ -104,7 +105,7 @@ def descend(nodes: Array, levels: Array, uniforms: Array) -> Array:
         here, below = levels[level], levels[max(level - 1, 0)]
         for i in range(len(found)):
             first = node = np.uint64(here + found[i] * _FAN)
-            # Halve the children three times, without a branch to mispredict.
+            # Binary search among the eight children, without a branch to mispredict.
             node, target = _pick_half(node, rest[i], _sum_of_four(nodes, node), 4)
             node, target = _pick_half(node, target, nodes[node] + nodes[node + _ONE], 2)
             node, rest[i] = _pick_half(node, target, nodes[node], 1)

@@ -17,7 +17,7 @@ if sys.platform != "win32":
 def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """A file that takes the place of `path`, durably, if the block ends without an error.
 
-    The draft has one fixed name, so whatever a killed writer left is taken over by the next.
+    The temporary file has a fixed name, so the next writer reuses one that a killed writer left.
     """
     target = Path(os.path.realpath(os.path.expanduser(path)))
     target.parent.mkdir(parents=True, exist_ok=True)

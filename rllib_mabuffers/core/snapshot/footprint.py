@@ -25,7 +25,10 @@ def leaf_columns(rows: Dump) -> Iterator[tuple[str, Dump]]:
 
 
 class Footprint:
-    """Sizes within one buffer, given the dumps of all its rows, since they share their frames."""
+    """Computes the in-memory size of a dump's columns, rows and priorities.
+
+    It needs the dumps of all of a buffer's rows, because the cost of a frame is shared among them.
+    """
 
     def __init__(self, all_rows: Iterable[Dump]) -> None:
         numbers: dict[int, list[Stream]] = defaultdict(list)

@@ -1,4 +1,4 @@
-"""A dump as JSON. What JSON lacks is an object whose one key starts with ``$``."""
+"""A dump as JSON. A value that JSON cannot express becomes an object with one ``$`` key."""
 
 import base64
 import math
@@ -46,7 +46,11 @@ def from_json(
     open_array: Callable[[str, np.dtype[Any], tuple[int, ...]], Stream],
     pickles: bool | None,
 ) -> Any:
-    """The dump that `to_json` was given. Nothing is unpickled unless `pickles` allows it."""
+    """The dump that `to_json` was given.
+
+    `pickles` is True to load pickled values, False to refuse them, and None to put a placeholder in
+    their place.
+    """
 
     def convert(node: Any, place: _Place) -> Any:
         if isinstance(node, list):
@@ -80,7 +84,7 @@ class _Place(NamedTuple):
     column: Any = None
     field: Any = None
     among_columns: bool = False
-    """The keys here are the user's names, whatever they look like."""
+    """Whether the keys here are user-chosen column names, and so have no special meaning."""
 
     def under(self, field: Any) -> "_Place":
         if self.among_columns:

@@ -26,7 +26,7 @@ from ..common.refusals import reading
 from . import atomic, manifest
 
 FORMAT_VERSION = 2
-"""Of states and snapshots. Raise it with any change that older releases would misread."""
+"""The version of states and snapshots. Raise it if older releases would misread a change."""
 
 IN_CHECKPOINT = "replay_buffer.zip"
 """The name of the snapshot in an algorithm's checkpoint."""
@@ -63,13 +63,13 @@ def check_version(dump: Dump) -> None:
 
 
 def copy_in(path: Path, chunks: Iterable[bytes]) -> None:
-    """Replace the file at `path` with a snapshot that arrives in `chunks`, or leave it whole."""
+    """Atomically replace the file at `path` with a snapshot that arrives in `chunks`."""
     with atomic.replacing(path) as file:
         file.writelines(chunks)
 
 
 def save(path: Path, dump: Dump, allow_pickle: bool) -> None:
-    """Replace the file at `path` with a snapshot of `dump`, or leave it whole."""
+    """Atomically replace the file at `path` with a snapshot of `dump`."""
     with atomic.replacing(path) as file:
         write(file, dump, allow_pickle)
 
@@ -143,7 +143,10 @@ def _progress(verb: str, total: int) -> Any:
 
 
 class _Reader:
-    """Finds members with `zipfile`, and reads them without its copies."""
+    """Reads a snapshot's members and verifies their checksums.
+
+    `zipfile` only locates the members. They are read directly from the file, which saves a copy.
+    """
 
     def __init__(self, file: io.BufferedReader, allow_pickle: bool) -> None:
         self._allow_pickle = allow_pickle
@@ -183,7 +186,7 @@ class _Reader:
         return False
 
     def check_all_named(self) -> None:
-        """Refuse a manifest from which an array has gone missing."""
+        """Refuse an archive with a member that the manifest does not mention."""
         if unnamed := self._members.keys() - self._named:
             raise Damaged(f"the manifest does not mention {min(unnamed)}")
 
@@ -254,7 +257,7 @@ class _Reader:
         return Stream(dtype, shape, chunks, fill, self._allow_pickle)
 
     def verify_unfinished(self) -> None:
-        """Check the members that were being read."""
+        """Verify the checksums of the members whose reading stopped partway."""
         for name in self._unfinished:
             start, size = self._extent(name)
             checksum = 0

@@ -16,13 +16,13 @@ class TableSummary(NamedTuple):
     capacity: int
     steps: int
     groups_held: list[tuple[Hashable, dict[str, Any], dict[str, Array]]]
-    """For each group that has rows: its key, its figures, and its rows' priorities, rewards and ages."""
+    """(key, statistics, arrays of priorities, rewards and ages) for each group with rows."""
 
 
 def summarize(
     tables: Sequence[Dump], other_rows: Mapping[Hashable, Sequence[Dump]], reward: str
 ) -> list[TableSummary]:
-    """The tables of one buffer. `other_rows` are those that each group keeps outside its table."""
+    """Summarize one buffer's tables. `other_rows` has each group's rows outside its table."""
     inside = (group["rows"] for table in tables for group in table["groups"])
     sizes = Footprint([*inside, *(rows for own in other_rows.values() for rows in own)])
     summaries = []
