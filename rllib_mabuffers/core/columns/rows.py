@@ -1,4 +1,4 @@
-"""A ring of rows in named columns."""
+"""A ring buffer of rows in named columns."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -34,7 +34,8 @@ class StagedRows(NamedTuple):
 class Rows:
     """Holds the rows at positions `head` to `tail`, in a ring of `size` slots.
 
-    Columns are made, widened and filled in as the data demands.
+    A column is created when it first appears, and its dtype is widened when values need that.
+    Rows that lack a column get the schema's blank values.
     """
 
     def __init__(self, factory: ColumnFactory, label: str, may_grow: bool = True) -> None:
@@ -90,24 +91,24 @@ class Rows:
         if count:
             first = self.tail % self.size
             if first + count <= self.size:
-                run = slice(first, first + count)
+                segment = slice(first, first + count)
                 for name, column in self.columns.items():
-                    column.put(run, values[name])
+                    column.put(segment, values[name])
             else:
                 for name, column in self.columns.items():
                     _put(column, self.size, self.tail, values[name], count)
             self.tail += count
 
     def commit_at(self, staged: StagedRows, slots: list[int]) -> None:
-        """Store staged rows one by one, in a ring that is used as an array and never wraps."""
+        """Store staged rows in the given `slots`, in a ring that is used as a plain array."""
         self.columns, values, count, self.size = staged
         for row, slot in enumerate(slots):
-            run, own = (
+            segment, own = (
                 slice(slot, slot + 1),
                 values if count == 1 else select(values, np.s_[row : row + 1]),
             )
             for name, column in self.columns.items():
-                column.put(run, own[name])
+                column.put(segment, own[name])
             if slot >= self.tail:
                 self.tail = slot + 1
 
@@ -135,7 +136,7 @@ class Rows:
         return {name: self.columns[name].take(slots) for name in names}
 
     def array(self, name: str) -> Array:
-        """The ring itself of a plain column, for kernels. It lasts until the next commit."""
+        """An array column's ring buffer, uncopied, for kernels. Valid until the next commit."""
         column = self.columns[name]
         if not isinstance(column, ArrayColumn):
             raise self._refusal(name, ValueError("is not an array"))
@@ -185,7 +186,7 @@ class Rows:
         return column
 
     def _encoded(self, name: str, column: ObjectColumn, given: Any) -> list[bytes]:
-        """An env may put anything in its infos, and that should not end a run."""
+        """Encode objects. Uncopyable infos are dropped with a warning, so training can go on."""
         try:
             return column.encoded(given)
         except object_codec.Uncopyable:
@@ -206,8 +207,8 @@ class Rows:
         self.columns, self.size = columns, size
 
     def _resized(self, size: int) -> dict[str, Column]:
-        # Evicted rows that were not overwritten yet move too: a column may count on seeing
-        # each value that it was given overwritten.
+        # Evicted rows that were not overwritten yet move too: a frame column releases a row's
+        # frames when its slot is overwritten, so leaving those rows behind would leak them.
         moves = ring.moves(max(0, self.tail - self.size), self.tail, self.size, size)
         return {name: column.resized(size, moves) for name, column in self.columns.items()}
 
@@ -233,12 +234,12 @@ class Rows:
         make = self._maker(name, size)
         column = new_column(like, make)
         width = sum(leaf[:1].nbytes for leaf in leaves(like))
-        for run in ring.chunks(ring.slots(self.head, self.tail, size), width):
-            blanks = self.schema.blank(name, like, run.stop - run.start)
-            column.put(run, column.admit(blanks, [], make)[1])
+        for segment in ring.chunks(ring.slots(self.head, self.tail, size), width):
+            blanks = self.schema.blank(name, like, segment.stop - segment.start)
+            column.put(segment, column.admit(blanks, [], make)[1])
         return column
 
 
 def _put(column: Column, size: int, position: int, admitted: Any, count: int) -> None:
-    for run, source in ring.placements(position, count, size):
-        column.put(run, select(admitted, source))
+    for segment, source in ring.placements(position, count, size):
+        column.put(segment, select(admitted, source))

@@ -35,7 +35,7 @@ class Schema:
 
     @property
     def carried(self) -> list[str]:
-        """The columns of which a run has one more value than it has steps."""
+        """The columns that also have a value after a run's last step: observation and infos."""
         return [name for name in (self.observation, self.infos) if name != _ABSENT]
 
     @property
@@ -46,7 +46,7 @@ class Schema:
         return "".join(special) + "and otherwise " * bool(special) + "as zeros"
 
     def blank(self, name: str, like: Any, count: int) -> Any:
-        """`count` rows of what column `name` reads as in rows that never had it."""
+        """`count` rows of the default value of column `name`, shaped and typed as `like`."""
 
         def fill(leaf: Array) -> Array:
             if name == self.infos and leaf.dtype == object and leaf.ndim == 1:
@@ -62,28 +62,28 @@ class Schema:
         assign(padded, places, data)
         return padded
 
-    def concatenate(self, pieces: Sequence[tuple[Data, int]]) -> Data:
+    def concatenate(self, batches: Sequence[tuple[Data, int]]) -> Data:
         """Join (rows, row count) pairs in order of arrival, by the rules that a table applies."""
-        for name in self.required - pieces[-1][0].keys():
-            if any(name in data for data, _ in pieces):
+        for name in self.required - batches[-1][0].keys():
+            if any(name in data for data, _ in batches):
                 raise ValueError(f"column {name!r} is missing, but earlier rows have it")
-        return self.merge(pieces)
+        return self.merge(batches)
 
-    def merge(self, pieces: Sequence[tuple[Data, int]]) -> Data:
+    def merge(self, batches: Sequence[tuple[Data, int]]) -> Data:
         """Join (rows, row count) pairs, with every column that any of them has."""
         joined = {}
-        for name, like in {n: v for data, _ in reversed(pieces) for n, v in data.items()}.items():
-            parts = [
-                data[name] if name in data else self.blank(name, like, n) for data, n in pieces
+        for name, like in {n: v for data, _ in reversed(batches) for n, v in data.items()}.items():
+            columns = [
+                data[name] if name in data else self.blank(name, like, n) for data, n in batches
             ]
             shape = row_shape(like)
-            for part in parts:
-                if row_shape(part) != shape:
+            for column in columns:
+                if row_shape(column) != shape:
                     raise ValueError(
-                        f"column {name!r} has rows of shape {row_shape(part)}, expected {shape}"
+                        f"column {name!r} has rows of shape {row_shape(column)}, expected {shape}"
                     )
             try:
-                joined[name] = map_leaves(lambda *arrays: join(arrays), *parts)
+                joined[name] = map_leaves(lambda *arrays: join(arrays), *columns)
             except ValueError as error:
                 raise ValueError(f"column {name!r} {error}") from None
         return joined

@@ -1,4 +1,4 @@
-"""Which run of positions belongs to which item."""
+"""Maps each item to its range of positions: its rows in a group, or its steps in a table."""
 
 import numpy as np
 
@@ -15,7 +15,7 @@ _ONE_EACH = np.empty(0, np.int64)
 
 
 class Spans:
-    """Consecutive runs of positions for the items held. An item with no positions costs nothing.
+    """The range of positions (the *span*) of each item held. Items without any take no memory.
 
     While every item has taken exactly one position, an item's id is its position and nothing is
     stored. After that there is an entry (id, first position) for each item that has positions,
@@ -49,7 +49,7 @@ class Spans:
         """The first item held that starts at or after `position`, or `items` if none does."""
         if self.one_each:
             return max(self.oldest, min(position, self.items))
-        return _scan(self._entries, self._low, self._high, position)
+        return _first_item_from(self._entries, self._low, self._high, position)
 
     def bounds(self, ids: Array) -> tuple[Array, Array]:
         """Where each item starts, and how many positions it takes."""
@@ -59,19 +59,19 @@ class Spans:
 
     def taking(self) -> Array:
         """The ids of the items held that have positions."""
-        return self._held()[:-1, _ITEM].copy()
+        return self._held_entries()[:-1, _ITEM].copy()
 
     def reserve(self, first: int, count: int, lengths: Lengths) -> None:
-        """Make room for an `append` with these arguments. Nothing that can be seen is changed."""
+        """Allocate room for an `append` with these arguments, leaving the spans unchanged."""
         if self.one_each:
-            if not self._stays_plain(first, lengths):
-                self._use(self._held(), count)
+            if not self._stays_one_each(first, lengths):
+                self._reallocate(self._held_entries(), count)
         elif self._high + count >= len(self._entries):
-            self._use(self._held(), count)
+            self._reallocate(self._held_entries(), count)
 
     def append(self, first: int, count: int, lengths: Lengths) -> None:
         """Add `count` items with ids from `first` on. Any that were skipped take no positions."""
-        if self.one_each and self._stays_plain(first, lengths):
+        if self.one_each and self._stays_one_each(first, lengths):
             self.items = self.tail = first + count
             return
         given = _ONE_EACH if lengths is None else lengths
@@ -90,13 +90,17 @@ class Spans:
     def trim(self) -> None:
         """Give back the memory of evicted items' entries."""
         if not self.one_each:
-            self._use(self._held(), 0)
+            self._reallocate(self._held_entries(), 0)
 
     def dump(self, head: int, tail: int) -> Dump:
-        """The spans of items `head` to `tail`, in the shortest of three forms."""
+        """The spans of items `head` to `tail`.
+
+        The dump is empty if every item has one position. It has only the starts if every item has
+        some, and otherwise the items' ids as well.
+        """
         if self.one_each and self.items == tail:
             return {}
-        entries = self._held()
+        entries = self._held_entries()
         dump = {"starts": Stream.of(entries[:, _START])}
         return (
             dump if len(self) == tail - head else dump | {"items": Stream.of(entries[:-1, _ITEM])}
@@ -114,20 +118,20 @@ class Spans:
             lengths = np.diff(starts)
             if starts[0] < 0 or (lengths < 0).any() or (np.diff(ids, prepend=head - 1) < 1).any():
                 raise ValueError("items overlap")
-            spans._use(np.column_stack([ids, starts])[np.append(lengths > 0, True)], 0)
+            spans._reallocate(np.column_stack([ids, starts])[np.append(lengths > 0, True)], 0)
             spans.oldest, spans.tail = spans._entries.item(0, _ITEM), starts.item(-1)
             spans.one_each = False
         return spans
 
-    def _stays_plain(self, first: int, lengths: Lengths) -> bool:
+    def _stays_one_each(self, first: int, lengths: Lengths) -> bool:
         return first == self.items and (lengths is None or _all_ones(lengths))
 
-    def _held(self) -> Array:
+    def _held_entries(self) -> Array:
         if self.one_each:
             return np.arange(self.oldest, self.items + 1)[:, None].repeat(2, axis=1)
         return self._entries[self._low : self._high + 1]
 
-    def _use(self, held: Array, room: int) -> None:
+    def _reallocate(self, held: Array, room: int) -> None:
         """Put `held` into a new array, with `room` for more entries and a quarter to spare."""
         entries = allocate(((len(held) + room) * 5 // 4 + 64, 2), np.int64)
         entries[: len(held)] = held
@@ -135,7 +139,7 @@ class Spans:
 
 
 def positions_of(count: int, lengths: Lengths) -> int:
-    """How many positions the first `count` of some items take, which may be none of them."""
+    """The total positions of the first `count` items. 0 if `count` is not positive."""
     if count <= 0:
         return 0
     return count if lengths is None else int(lengths[:count].sum())
@@ -144,8 +148,8 @@ def positions_of(count: int, lengths: Lengths) -> int:
 @kernel
 def _find(entries: Array, low: int, high: int, item: int) -> int:
     """The first entry whose id is at least `item`, or else the last one."""
-    # Ids rise by at least one an entry, so the entry is near both ends' guesses. Where no id
-    # has been skipped, the two guesses are the same.
+    # Ids rise by at least one per entry, so the item's distance from the last and the first id
+    # bounds the search on both sides. If no id has been skipped, the two bounds are equal.
     first = min(high, max(low, high - (entries[high, _ITEM] - item)))
     last = max(first, min(high, low + (item - entries[low, _ITEM])))
     while first < last:
@@ -166,7 +170,7 @@ def _all_ones(lengths: Array) -> bool:
 
 
 @kernel
-def _scan(entries: Array, low: int, high: int, position: int) -> int:
+def _first_item_from(entries: Array, low: int, high: int, position: int) -> int:
     while low < high and entries[low, _START] < position:
         low += 1
     return int(entries[low, _ITEM])

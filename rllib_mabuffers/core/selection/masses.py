@@ -6,20 +6,20 @@ from ..common.kernel import kernel, prefetch
 from ..common.nests import Array
 from . import tree
 
-_LEAST_PRIORITY = 1e-12  # Keeps an item drawable where eps is 0.
-_LEAST_MASS, MOST_MASS = 1e-140, 1e140  # Sums and ratios of masses stay finite.
-_BLOCK = 4096  # Items whose part of the tree is refreshed at a time.
+_MIN_PRIORITY = 1e-12  # Keeps an item drawable where eps is 0.
+_MIN_MASS, MOST_MASS = 1e-140, 1e140  # Sums and ratios of masses stay finite.
+_BLOCK = 4096  # How many changed leaves are passed to `tree.refresh` at a time.
 
 
 @kernel
-def combined_error(most: float, mean: float) -> float:
+def combined_error(largest: float, mean: float) -> float:
     """One error for an item that has several: 0.9 times their maximum and 0.1 times their mean."""
-    return most - 0.1 * (most - mean)
+    return largest - 0.1 * (largest - mean)
 
 
 @kernel
 def _mass(priority: float, alpha: float) -> float:
-    return float(min(max(priority**alpha, _LEAST_MASS), MOST_MASS))
+    return float(min(max(priority**alpha, _MIN_MASS), MOST_MASS))
 
 
 @kernel
@@ -39,6 +39,7 @@ def draw_evenly(uniforms: Array, head: int, tail: int) -> tuple[Array, Array, fl
 def draw(
     nodes: Array, levels: Array, uniforms: Array, head: int, tail: int, size: int
 ) -> tuple[Array, Array, float]:
+    """Draw by priority. Returns the ids, their weights before beta, and their mean age."""
     ids = tree.descend(nodes, levels, uniforms)
     least, oldest = tree.smallest(nodes, levels), head % size
     ratios = np.empty(len(ids))
@@ -55,10 +56,12 @@ def advance(
     old_head: int, old_tail: int, head: int, tail: int,
     alpha: float, floor: float, default: float,
 ) -> None:  # fmt: skip
+    """Evict items from the sum tree and add new ones. See `Selector.advance`."""
     size = len(priorities)
-    # Slots that new items take over need no clearing, but some new items may never be held.
-    taken_over = tail - size if head <= old_tail else old_head
-    cleared = range(max(old_head, taken_over), min(head, old_tail))
+    # An evicted item's leaf need not be cleared if a new item overwrites it. That cannot be relied
+    # on if some new items are evicted at once (head > old_tail), since those are never written.
+    overwritten_before = tail - size if head <= old_tail else old_head
+    cleared = range(max(old_head, overwritten_before), min(head, old_tail))
     admitted = range(max(old_tail, head), tail)
     changed = np.empty(min(len(cleared) + len(admitted), _BLOCK), np.int64)
     count = 0
@@ -73,7 +76,7 @@ def advance(
     slot = admitted.start % size - 1
     for item in admitted:
         priority = given[item - old_tail] if len(given) else np.nan
-        priority = default if np.isnan(priority) else max(priority, floor, _LEAST_PRIORITY)
+        priority = default if np.isnan(priority) else max(priority, floor, _MIN_PRIORITY)
         if priority != last:
             last, mass = priority, _mass(priority, alpha)
         changed[count] = slot = slot + 1 if slot + 1 < size else 0
@@ -90,6 +93,11 @@ def update(
     nodes: Array, levels: Array, priorities: Array, ids: Array, errors: Array,
     head: int, alpha: float, eps: float,
 ) -> tuple[int, float]:  # fmt: skip
+    """Set priorities from TD errors, combining the errors of an id that occurs several times.
+
+    Returns how many errors were dropped because their item was evicted, and the largest priority
+    that was set.
+    """
     size = len(priorities)
     slots, oldest = np.empty(len(ids), np.int64), head % size
     for i in range(len(ids)):
@@ -97,7 +105,8 @@ def update(
         slots[i] = slot - size if slot >= size else slot
         prefetch(priorities, slots[i])
         tree.prefetch_above(nodes, levels, slots[i])
-    # Gather each item's errors. Meanwhile its priority holds -1 - (its row in `tally`).
+    # Each distinct item gets a row in `tally`: the (maximum, mean, count) of its errors. To find
+    # that row without a hash table, the item's priority is temporarily set to -1 - row.
     tally = np.zeros((len(ids), 3))
     items = dropped = 0
     for i in range(len(ids)):
@@ -114,7 +123,7 @@ def update(
         tally[row, 1] += (error - tally[row, 1]) / tally[row, 2]
     largest = 0.0
     for row in range(items):
-        priority = max(combined_error(tally[row, 0], tally[row, 1]) + eps, _LEAST_PRIORITY)
+        priority = max(combined_error(tally[row, 0], tally[row, 1]) + eps, _MIN_PRIORITY)
         priorities[slots[row]], nodes[slots[row]] = priority, _mass(priority, alpha)
         largest = max(largest, priority)
     tree.refresh(nodes, levels, slots[:items])

@@ -26,7 +26,7 @@ from ..common.refusals import reading
 from . import atomic, manifest
 
 FORMAT_VERSION = 2
-"""Of states and snapshots. Raise it with any change that older releases would misread."""
+"""The version of states and snapshots. Raise it if older releases would misread a change."""
 
 IN_CHECKPOINT = "replay_buffer.zip"
 """The name of the snapshot in an algorithm's checkpoint."""
@@ -63,13 +63,13 @@ def check_version(dump: Dump) -> None:
 
 
 def copy_in(path: Path, chunks: Iterable[bytes]) -> None:
-    """Replace the file at `path` with a snapshot that arrives in `chunks`, or leave it whole."""
+    """Atomically replace the file at `path` with a snapshot that arrives in `chunks`."""
     with atomic.replacing(path) as file:
         file.writelines(chunks)
 
 
 def save(path: Path, dump: Dump, allow_pickle: bool) -> None:
-    """Replace the file at `path` with a snapshot of `dump`, or leave it whole."""
+    """Atomically replace the file at `path` with a snapshot of `dump`."""
     with atomic.replacing(path) as file:
         write(file, dump, allow_pickle)
 
@@ -118,7 +118,7 @@ def opened(path: Path, allow_pickle: bool | None) -> Iterator[Dump]:
                 raise
 
 
-def _described(header: bytes) -> Any:
+def _parse_npy_header(header: bytes) -> Any:
     """(shape, Fortran order, dtype) from an `.npy` header, or None if it is damaged."""
     with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
         return np.lib.format.read_array_header_1_0(io.BytesIO(header[8:]))
@@ -143,7 +143,10 @@ def _progress(verb: str, total: int) -> Any:
 
 
 class _Reader:
-    """Finds members with `zipfile`, and reads them without its copies."""
+    """Reads a snapshot's members and verifies their checksums.
+
+    `zipfile` only locates the members. They are read directly from the file, which saves a copy.
+    """
 
     def __init__(self, file: io.BufferedReader, allow_pickle: bool) -> None:
         self._allow_pickle = allow_pickle
@@ -183,7 +186,7 @@ class _Reader:
         return False
 
     def check_all_named(self) -> None:
-        """Refuse a manifest from which an array has gone missing."""
+        """Refuse an archive with a member that the manifest does not mention."""
         if unnamed := self._members.keys() - self._named:
             raise Damaged(f"the manifest does not mention {min(unnamed)}")
 
@@ -220,7 +223,7 @@ class _Reader:
         if len(header) + shape[0] * width != size:
             raise Damaged(f"{name} does not have the size that its header states")
 
-        if name in self._named or _described(header) != (shape, False, dtype):
+        if name in self._named or _parse_npy_header(header) != (shape, False, dtype):
             raise Damaged(f"{name} is not what the manifest says")
         self._named.add(name)
 
@@ -237,23 +240,27 @@ class _Reader:
             self._unfinished.discard(name)
 
         def chunks() -> Iterator[Array]:
-            counts = [run.stop - run.start for run in ring.chunks([slice(0, shape[0])], width)]
+            counts = [
+                segment.stop - segment.start for segment in ring.chunks([slice(0, shape[0])], width)
+            ]
             scratch = np.empty((max(counts, default=0), *shape[1:]), dtype)
             return read(scratch[:count] for count in counts)
 
         def fill(arrays: list[Array]) -> None:
             if any(array.shape[1:] != shape[1:] for array in arrays):
                 raise Damaged(f"{name} has rows of another shape than expected")
-            for _ in read(a[run] for a in arrays for run in ring.chunks([slice(0, len(a))], width)):
+            for _ in read(
+                a[segment] for a in arrays for segment in ring.chunks([slice(0, len(a))], width)
+            ):
                 pass
 
         return Stream(dtype, shape, chunks, fill, self._allow_pickle)
 
     def verify_unfinished(self) -> None:
-        """Check the members that were being read."""
+        """Verify the checksums of the members whose reading stopped partway."""
         for name in self._unfinished:
             start, size = self._extent(name)
             checksum = 0
-            for run in ring.chunks([slice(start, start + size)], 1):
-                checksum = crc32(self._read(run.start, run.stop - run.start), checksum)
+            for segment in ring.chunks([slice(start, start + size)], 1):
+                checksum = crc32(self._read(segment.start, segment.stop - segment.start), checksum)
             self._check(name, checksum)
