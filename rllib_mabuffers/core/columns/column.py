@@ -25,21 +25,22 @@ class Column(ABC):
     """A fixed number of slots, each for one row's value."""
 
     usual: tuple[np.dtype[Any], tuple[int, ...]] | None = None
-    """The dtype and row shape of the arrays that can be `put` without being admitted."""
+    """The dtype and row shape of arrays that can go straight to `put`, skipping `admit`."""
 
     @abstractmethod
     def admit(self, values: Any, live: list[slice], make: Maker) -> tuple["Column", Any]:
-        """Check `values`; return the column that can hold them, and what to `put` in it.
+        """Validate `values`. Returns a column that can hold them, and the values to `put`.
 
-        That column is this one, or a wider copy of its `live` slots. Nothing is changed.
+        That is this column, or a copy of its `live` slots with a wider type. This column's values
+        are not changed.
         """
 
     def reserve(self, slots: int) -> None:  # noqa: B027
-        """Make sure that `put` needs no more memory for the first so many slots."""
+        """Allocate now whatever `put` will need for the first `slots` slots."""
 
     @abstractmethod
     def put(self, slots: slice, admitted: Any) -> None:
-        """Copy values into a run of slots."""
+        """Copy values from `admit` into consecutive slots."""
 
     @abstractmethod
     def take(self, slots: Array) -> Any:
@@ -50,20 +51,20 @@ class Column(ABC):
         """A column of `size` slots, filled by (old slots, new slots) pairs."""
 
     def settle(self) -> None:  # noqa: B027
-        """This column takes the place of the one that it was `resized` from."""
+        """Finish a resize. Called at commit, when this column replaces its `resized` source."""
 
     def release(self, moved: Moves) -> None:  # noqa: B027
-        """This column is given up: let go of what it shares, except in the slots `moved` out."""
+        """Release a discarded column's shared frames, except those in the slots `moved` out."""
 
     @abstractmethod
     def nbytes(self, rows: int, spare: list[slice]) -> int:
-        """The bytes that `rows` rows take, which lie in any slots but the `spare` ones."""
+        """The bytes that the `rows` held rows take. `spare` are the slots that hold none."""
 
     @abstractmethod
     def dump(self, live: list[slice]) -> Dump:
         """The values in `live`, in order."""
 
-    def _misshapen(self, values: Any) -> ValueError:
+    def _shape_error(self, values: Any) -> ValueError:
         expected = row_shape(self.take(NO_SLOTS))
         return ValueError(f"has rows of shape {row_shape(values)}, expected {expected}")
 
@@ -79,16 +80,16 @@ class TypedColumn(Column):
         if self.shape and _is_ragged(values):
             return ObjectColumn.replacing(self, live).admit(values, live, make)
         if type(values) is not np.ndarray or values.shape[1:] != self.shape:
-            raise self._misshapen(values)
+            raise self._shape_error(values)
         if values.dtype == self.dtype:
             return self, values
         dtype = casting.holding(self.dtype, values)
         if dtype == self.dtype:
             return self, values.astype(dtype)
         wider = make(np.empty((0, *self.shape), dtype))
-        for run in ring.chunks(live, values[:1].nbytes):
-            wider, held = wider.admit(self._cast(self.take(np.r_[run]), dtype), [], make)
-            wider.put(run, held)
+        for segment in ring.chunks(live, values[:1].nbytes):
+            wider, held = wider.admit(self._cast(self.take(np.r_[segment]), dtype), [], make)
+            wider.put(segment, held)
         return wider.admit(self._cast(values, dtype), [], make)
 
     def _cast(self, values: Array, dtype: np.dtype[Any]) -> Array:
@@ -105,7 +106,10 @@ class ArrayColumn(TypedColumn):
         self.usual = self.dtype, self.shape
         self._allocate = allocate
         self.unsettled: tuple[int, int, int] | None = None
-        """While its rows still lie as in a smaller ring: that size, and the oldest row's slots."""
+        """Set between growing in place and `settle`, while the rows are in their old slots.
+
+        It is (the old size, the oldest row's old slot, its new slot).
+        """
         self.array = allocate((size, *self.shape), self.dtype)
 
     def put(self, slots: slice, admitted: Any) -> None:
@@ -142,7 +146,7 @@ class ArrayColumn(TypedColumn):
 
 
 class ObjectColumn(Column):
-    """Python objects, each row's encoded as one cell."""
+    """Python objects, stored as one byte string per row by `object_codec`."""
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         self._shape = shape
@@ -153,17 +157,17 @@ class ObjectColumn(Column):
     def replacing(cls, column: Column, live: list[slice]) -> "ObjectColumn":
         """The `live` slots of `column`, as one object a row."""
         wider = cls(())
-        for run in ring.chunks(live, 1024):
-            wider.put(run, wider.encoded(objects(unbatched(column.take(np.r_[run])))))
+        for segment in ring.chunks(live, 1024):
+            wider.put(segment, wider.encoded(objects(unbatched(column.take(np.r_[segment])))))
         return wider
 
     def admit(self, values: Any, live: list[slice], make: Maker) -> tuple[Column, Any]:
         return self, self.encoded(values)
 
     def encoded(self, values: Any) -> list[bytes]:
-        """What `admit` gives to `put`. A column of objects never has to be widened."""
+        """Each row of `values` as bytes, ready for `put`."""
         if type(values) is not np.ndarray or (self._shape and values.shape[1:] != self._shape):
-            raise self._misshapen(values)
+            raise self._shape_error(values)
         if self._shape and len(values):
             values = values.reshape(len(values), -1)
         rows = values.tolist() if values.ndim == 1 or self._shape else values
@@ -195,12 +199,14 @@ class ObjectColumn(Column):
         return column
 
     def nbytes(self, rows: int, spare: list[slice]) -> int:
-        evicted = self._encoded_bytes and sum(sum(map(len, self._encoded[run])) for run in spare)
+        evicted = self._encoded_bytes and sum(
+            sum(map(len, self._encoded[segment])) for segment in spare
+        )
         return 8 * rows + self._encoded_bytes - evicted
 
     def dump(self, live: list[slice]) -> Dump:
         streams = object_streams.to_dump(
-            lambda: (self._encoded[run] for run in ring.chunks(live, 256))
+            lambda: (self._encoded[segment] for segment in ring.chunks(live, 256))
         )
         return {"kind": "objects", "shape": list(self._shape), **streams}
 
@@ -216,10 +222,10 @@ class NestedColumn(Column):
         if _is_ragged(values):
             return ObjectColumn.replacing(self, live).admit(values, live, make)
         if not isinstance(values, tuple if self._is_tuple else dict):
-            raise self._misshapen(values)
+            raise self._shape_error(values)
         given = dict(enumerate(values)) if isinstance(values, tuple) else values
         if given.keys() != self._members.keys():
-            raise self._misshapen(values)
+            raise self._shape_error(values)
         members, admitted = {}, {}
         for key, member in self._members.items():
             try:

@@ -20,7 +20,7 @@ from .frames import FrameColumn, frame_words, is_stack
 from .schema import Schema
 
 _LARGE_ROW = 64
-"""From this many bytes a row, a column goes into `storage_dir`."""
+"""A column with at least this many bytes per row goes into `storage_dir`."""
 
 
 class ColumnFactory:
@@ -30,7 +30,7 @@ class ColumnFactory:
         schema: What the front's columns mean.
         frame_stack: Observations are stacks of this many frames, each of which is stored once.
         storage_dir: Large columns go into memory-mapped files in this directory.
-        guard: The buffer's, which has to know whether there are such files.
+        guard: The buffer's guard. It is told of such files, since a forked child cannot use them.
     """
 
     def __init__(
@@ -43,7 +43,7 @@ class ColumnFactory:
         self.schema = schema
         self.warn = Warner()
         self._guard = guard
-        self._cleared = False
+        self._directory_prepared = False
         self._depth = frame_stack
         self._directory = storage_dir
         self._pools: dict[int, FramePool] = {}
@@ -52,40 +52,44 @@ class ColumnFactory:
 
     def column(self, name: str, size: int, like: Array, may_grow: bool) -> Column:
         """An empty column of `size` slots for typed values."""
-        if self._depth and self._stacks(name, like):
+        if self._depth and self._is_frame_stack(name, like):
             return FrameColumn(self._pool(frame_words(like, self._depth)), self._depth, size, like)
         return ArrayColumn(self._allocator(_width(like), may_grow), size, like)
 
     def row_bytes(self, data: Data) -> int:
-        """The least that one row like those of `data` takes."""
+        """A lower bound on the bytes that one row like those of `data` takes."""
         return sum(self._widths(data))
 
-    def check_room(self, capacity: int, kinds: Iterable[Data], allocated: bool = False) -> None:
-        """Refuse a capacity if that many rows of each of `kinds` cannot fit.
+    def check_room(self, capacity: int, layouts: Iterable[Data], allocated: bool = False) -> None:
+        """Refuse a capacity if that many rows of each of `layouts` cannot fit.
 
-        Files that are `allocated` already have shown that they fit.
+        With `allocated`, the files exist already, so free disk space is not checked.
         """
-        kinds = list(kinds)
-        for data in kinds:
+        layouts = list(layouts)
+        for data in layouts:
             name = self.schema.observation
-            stacks = (self._stacks(name, leaf) for leaf in leaves(data.get(name, ())))
+            stacks = (self._is_frame_stack(name, leaf) for leaf in leaves(data.get(name, ())))
             if self._depth and not any(stacks):
                 self.warn(
                     "frame_stack",
                     f"frame_stack={self._depth} saves nothing: no observation is an image with "
                     f"a multiple of {self._depth} channels on its last axis.",
                 )
-        if lack := self._lack(capacity, [(data, 1.0) for data in kinds], not allocated):
-            raise ValueError(f"capacity {capacity:,} needs at least {lack}")
+        if shortage := self._shortage(capacity, [(data, 1.0) for data in layouts], not allocated):
+            raise ValueError(f"capacity {capacity:,} needs at least {shortage}")
 
-    def forecast(self, capacity: int, kinds: list[tuple[Data, float]]) -> None:
-        """Warn if a capacity will not fit with these (rows, how many of them a step)."""
-        if lack := self._lack(capacity, kinds, True):
-            self.warn("room", f"If steps go on like these, capacity {capacity:,} will need {lack}.")
+    def forecast(self, capacity: int, layouts: list[tuple[Data, float]]) -> None:
+        """Warn if a full buffer will not fit. `layouts` has (example rows, rows per step) pairs."""
+        if shortage := self._shortage(capacity, layouts, True):
+            self.warn(
+                "room", f"If steps go on like these, capacity {capacity:,} will need {shortage}."
+            )
 
-    def _lack(self, capacity: int, kinds: list[tuple[Data, float]], disk_too: bool) -> str | None:
+    def _shortage(
+        self, capacity: int, layouts: list[tuple[Data, float]], disk_too: bool
+    ) -> str | None:
         in_memory = on_disk = 0.0
-        for data, rate in kinds:
+        for data, rate in layouts:
             for width in self._widths(data):
                 if self._directory and width >= _LARGE_ROW:
                     on_disk += rate * width
@@ -93,7 +97,7 @@ class ColumnFactory:
                     in_memory += rate * width
         places = [(in_memory, memory.memory_limit(), "of memory")]
         if self._directory and disk_too:
-            room = disk.free_space(self._ready(self._directory))
+            room = disk.free_space(self._prepared(self._directory))
             places.append((on_disk, room, f"free in storage_dir {self._directory!r}"))
         for step, room, place in places:
             if capacity * step > room:
@@ -105,7 +109,7 @@ class ColumnFactory:
         return None
 
     def abandon(self) -> None:
-        """An `add` was refused. Give back the room that was made for its frames."""
+        """After a refused `add`, free the room that was reserved for its frames."""
         for pool in self._pools.values():
             pool.retract()
 
@@ -115,7 +119,7 @@ class ColumnFactory:
 
     @contextlib.contextmanager
     def restoring(self, dump: list[Stream]) -> Iterator[None]:
-        """Take in the frames in a dump. The block restores the tables that refer to them."""
+        """Restore the frames in `dump`. Restore the tables that use them inside the block."""
         streams: dict[int, Stream] = {}
         for frames in dump:
             _, words = frames.shape
@@ -137,7 +141,10 @@ class ColumnFactory:
                     column.move_to(shared)
 
     def restored_frames(self, dump: Dump, size: int, position: int) -> FrameColumn:
-        """The column in `dump`, whose first row is at `position`. It stays one of frames."""
+        """The frame column in `dump`, whose first row is at `position`.
+
+        It stays a frame column whatever this factory's `frame_stack` is.
+        """
         like, (_, depth) = np.empty((0, *dump["shape"]), dump["dtype"]), dump["numbers"].shape
         if not is_stack(like, depth):
             raise ValueError("is no stack of frames")
@@ -154,15 +161,18 @@ class ColumnFactory:
             self._pools[words] = FramePool(words, self._allocator(8 * words))
         return self._pools[words]
 
-    def _stacks(self, name: str, like: Array) -> bool:
+    def _is_frame_stack(self, name: str, like: Array) -> bool:
         observations = self.schema.observation, self.schema.next_observation
         return self._depth is not None and name in observations and is_stack(like, self._depth)
 
     def _widths(self, data: Data) -> Iterator[int]:
-        """A step brings at least one new frame."""
+        """The bytes per row of each array. A stacked observation counts as one new frame.
+
+        A stacked next observation counts as nothing, since it shares its frames.
+        """
         for name, values in data.items():
             for leaf in leaves(values):
-                if not self._stacks(name, leaf):
+                if not self._is_frame_stack(name, leaf):
                     yield _width(leaf)
                 elif name == self.schema.observation:
                     yield _width(leaf) // (self._depth or 1)
@@ -171,13 +181,13 @@ class ColumnFactory:
         if self._directory and width >= _LARGE_ROW:
             if self._guard is not None:
                 self._guard.has_files = True
-            return functools.partial(disk.allocate, self._ready(self._directory))
+            return functools.partial(disk.allocate, self._prepared(self._directory))
         return functools.partial(memory.allocate, may_grow=may_grow)
 
-    def _ready(self, directory: str) -> str:
-        if not self._cleared:
+    def _prepared(self, directory: str) -> str:
+        if not self._directory_prepared:
             disk.prepare(directory)
-            self._cleared = True
+            self._directory_prepared = True
         return directory
 
 

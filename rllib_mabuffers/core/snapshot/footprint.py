@@ -25,7 +25,10 @@ def leaf_columns(rows: Dump) -> Iterator[tuple[str, Dump]]:
 
 
 class Footprint:
-    """Sizes within one buffer, given the dumps of all its rows, since they share their frames."""
+    """Computes the in-memory size of a dump's columns, rows and priorities.
+
+    It needs the dumps of all of a buffer's rows, because the cost of a frame is shared among them.
+    """
 
     def __init__(self, all_rows: Iterable[Dump]) -> None:
         numbers: dict[int, list[Stream]] = defaultdict(list)
@@ -42,7 +45,7 @@ class Footprint:
         if column["kind"] == "frames":
             uses = column["numbers"].shape[0] * column["numbers"].shape[1]
             return int(column["numbers"].nbytes + uses * self._frame_costs[_words(column)])
-        return sum(part.nbytes for part in column.values() if isinstance(part, Stream))
+        return sum(entry.nbytes for entry in column.values() if isinstance(entry, Stream))
 
     def of_rows(self, rows: Dump) -> int:
         return sum(self.of_column(column) for _, column in leaf_columns(rows))
