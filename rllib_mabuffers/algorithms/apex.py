@@ -71,7 +71,9 @@ class ApexDQN(ReplayInCheckpoints, League, DQN):
         request = super().default_resource_request(config)
         held = ray.cluster_resources() if ray.is_initialized() else None
         if held and any(n > held.get(name, 0) for name, n in request.required_resources.items()):
-            logger.warning("%s The trial waits until the cluster grows.", _lack(request.bundles))
+            logger.warning(
+                "%s The trial waits until the cluster grows.", _describe_shortage(request.bundles)
+            )
         return request
 
     def setup(self, config: Any) -> None:
@@ -193,8 +195,8 @@ class ApexDQN(ReplayInCheckpoints, League, DQN):
 
     def _new_pace(self, sampled: int) -> Pace:
         config = self.config
-        fragments = max(1, config.num_env_runners) * config.num_envs_per_env_runner
-        one_round = fragments * config.get_rollout_fragment_length()
+        envs = max(1, config.num_env_runners) * config.num_envs_per_env_runner
+        one_round = envs * config.get_rollout_fragment_length()
         intensity = float(config.training_intensity or 0)
         slack = 2 * config.total_train_batch_size + intensity * one_round
         start = int(config.num_steps_sampled_before_learning_starts)
@@ -258,12 +260,13 @@ class ApexDQN(ReplayInCheckpoints, League, DQN):
             remove_placement_group(probe)
             if not fits:
                 raise ValueError(
-                    f"{_lack(bundles)} Lower num_env_runners or num_cpus_per_env_runner, or if "
-                    "the cluster is growing, raise resources(resource_timeout_s=...)"
+                    f"{_describe_shortage(bundles)} Lower num_env_runners or "
+                    "num_cpus_per_env_runner, or if the cluster is growing, raise "
+                    "resources(resource_timeout_s=...)"
                 )
 
 
-def _lack(bundles: Iterable[Mapping[str, float]]) -> str:
+def _describe_shortage(bundles: Iterable[Mapping[str, float]]) -> str:
     needed: dict[str, float] = collections.defaultdict(float)
     for bundle in bundles:
         for name, amount in bundle.items():

@@ -34,14 +34,14 @@ class Pace:
 
     @property
     def may_train(self) -> bool:
-        return self.sampled >= self.start and self._owed >= 0
+        return self.sampled >= self.start and self._training_backlog >= 0
 
     @property
     def may_sample(self) -> bool:
-        return self._owed < self.slack
+        return self._training_backlog < self.slack
 
     @property
-    def _owed(self) -> float:
+    def _training_backlog(self) -> float:
         return self.intensity * (self.sampled - self.start) - self.trained if self.intensity else 0
 
 
@@ -52,11 +52,13 @@ class Feeders:
         self, group: Any, replay: ShardedReplay, config: Any, get_weights: Callable[[], Any]
     ) -> None:
         self._group, self._replay, self._get_weights = group, replay, get_weights
-        self._depth = config.max_requests_in_flight_per_env_runner
+        self._max_in_flight = config.max_requests_in_flight_per_env_runner
         self._max_age = config.max_weight_sync_delay
-        self._fragment = config.get_rollout_fragment_length() * config.num_envs_per_env_runner
+        self._steps_per_request = (
+            config.get_rollout_fragment_length() * config.num_envs_per_env_runner
+        )
         self._in_flight: collections.Counter[int] = collections.Counter()
-        self._ages: dict[int, int] = {}  # In steps asked for. A runner that is new has none.
+        self._weight_ages: dict[int, int] = {}  # In steps asked for. A runner that is new has none.
         self._weights: Any = None
         self._local_reports: list[Report] = []
 
@@ -64,12 +66,12 @@ class Feeders:
         """The learner has moved on. If `urgently`, no runner goes on with its old weights."""
         self._weights = None
         if urgently:
-            self._ages = dict.fromkeys(self._ages, self._max_age)
+            self._weight_ages = dict.fromkeys(self._weight_ages, self._max_age)
 
     def restarted(self, runners: Iterable[int]) -> None:
         for runner in runners:
             self._in_flight.pop(runner, None)
-            self._ages.pop(runner, None)
+            self._weight_ages.pop(runner, None)
 
     def request(self) -> None:
         """Give every healthy runner as many requests as it may have."""
@@ -77,7 +79,7 @@ class Feeders:
             report = self._group.local_env_runner.feed(**self._arguments(0))
             self._local_reports.append(report._replace(metrics=detached(report.metrics)))
         for runner in self._group.healthy_env_runner_ids():
-            while self._in_flight[runner] < self._depth:
+            while self._in_flight[runner] < self._max_in_flight:
                 self._in_flight[runner] += 1
                 send_request(self._group, runner, "feed", self._arguments(runner))
 
@@ -87,7 +89,7 @@ class Feeders:
         for runner, report in ready_answers(self._group, "feed", timeout):
             self._in_flight[runner] -= 1
             if report.metrics is None:
-                self._ages.pop(runner, None)
+                self._weight_ages.pop(runner, None)
             reports.append(report)
         for report in reports:
             if report.refusal is not None:
@@ -95,13 +97,13 @@ class Feeders:
         return [report for report in reports if report.metrics is not None]
 
     def _arguments(self, runner: int) -> dict[str, Any]:
-        arguments: dict[str, Any] = {} if runner in self._ages else {"replay": self._replay}
-        if self._ages.get(runner, self._max_age) >= self._max_age:
+        arguments: dict[str, Any] = {} if runner in self._weight_ages else {"replay": self._replay}
+        if self._weight_ages.get(runner, self._max_age) >= self._max_age:
             if self._weights is None:
                 self._weights = ray.put(self._get_weights())
             arguments["weights"] = self._weights if runner else ray.get(self._weights)
-            self._ages[runner] = 0
-        self._ages[runner] += self._fragment
+            self._weight_ages[runner] = 0
+        self._weight_ages[runner] += self._steps_per_request
         return arguments
 
 

@@ -44,8 +44,10 @@ class DQNModule(DQNModuleHooks):
     def forward_target(self, batch: Batch) -> Batch:
         outputs: Batch = super().forward_target(batch)
         if self._masked and QF_PROBS in outputs:
-            stuck = ~batch[Columns.OBS][MASK].bool().any(-1)[..., None, None]
-            outputs[QF_PROBS] = torch.where(stuck, _certain_zero(outputs[ATOMS]), outputs[QF_PROBS])
+            all_masked = ~batch[Columns.OBS][MASK].bool().any(-1)[..., None, None]
+            outputs[QF_PROBS] = torch.where(
+                all_masked, _point_mass_at_zero(outputs[ATOMS]), outputs[QF_PROBS]
+            )
         return outputs
 
     def _forward_exploration(self, batch: Batch, t: int = 0) -> Batch:
@@ -72,19 +74,21 @@ class DQNModule(DQNModuleHooks):
         if not self._masked:
             return super()._q_values(batch, encoder, head)
         allowed = batch[Columns.OBS][MASK].bool()
-        stuck = ~allowed.any(-1, keepdim=True)
-        masked = ~(allowed | stuck)
+        all_masked = ~allowed.any(-1, keepdim=True)
+        masked = ~(allowed | all_masked)
         if self.uses_dueling and self.num_atoms == 1:
             # RLlib centres the advantages on the mean of those that are not -inf.
             advantages = head["af"]
             head = head | {"af": lambda latent: advantages(latent).masked_fill(masked, -torch.inf)}
         seen = {**batch, Columns.OBS: self.catalog.network_input(batch[Columns.OBS])}
         outputs = super()._q_values(seen, encoder, head)
-        outputs[QF_PREDS] = outputs[QF_PREDS].masked_fill(masked, -torch.inf).masked_fill(stuck, 0)
+        outputs[QF_PREDS] = (
+            outputs[QF_PREDS].masked_fill(masked, -torch.inf).masked_fill(all_masked, 0)
+        )
         return outputs
 
 
-def _certain_zero(atoms: torch.Tensor) -> torch.Tensor:
+def _point_mass_at_zero(atoms: torch.Tensor) -> torch.Tensor:
     """The distribution over evenly spaced `atoms` that stands for a return of exactly 0."""
     nearest = atoms.new_zeros(()).clamp(atoms[0], atoms[-1])
     weights: torch.Tensor = 1 - (atoms - nearest).abs() / (atoms[1] - atoms[0])

@@ -120,7 +120,7 @@ class League(Algorithm):
         learner = state.get(COMPONENT_LEARNER_GROUP, {}).get(COMPONENT_LEARNER, {})
         if _COMPONENT in state:
             modules, changes = cloudpickle.loads(state[_COMPONENT])
-            self._redo(_Changes(**changes), modules)
+            self._apply_saved_changes(_Changes(**changes), modules)
         else:
             self._warn_of_missing(learner.get(COMPONENT_RL_MODULE, ()))
         super().set_state(state)
@@ -134,7 +134,7 @@ class League(Algorithm):
             if changes is None:
                 self._warn_of_missing(modules)
             else:
-                self._redo(changes, modules)
+                self._apply_saved_changes(changes, modules)
         super().restore_from_path(path, *args, **kwargs)
         self._modules_changed()
 
@@ -163,11 +163,11 @@ class League(Algorithm):
 
         Otherwise they would play with a new module's random weights, or ignore a checkpoint's.
         """
-        take = functools.partial(force_weights, weights=self._learner_weights())
+        update_runner = functools.partial(force_weights, weights=self._learner_weights())
         for group in filter(None, (self.env_runner_group, self.eval_env_runner_group)):
-            group.foreach_env_runner(take)
+            group.foreach_env_runner(update_runner)
 
-    def _redo(self, saved: _Changes, modules: list[Hashable]) -> None:
+    def _apply_saved_changes(self, saved: _Changes, modules: list[Hashable]) -> None:
         """Make the changes that a saved algorithm with these `modules` had made."""
         changes = self._changes
         for module_id, arguments in saved.removed.items():
@@ -200,11 +200,11 @@ class League(Algorithm):
         training = group is self.env_runner_group
         mapping = self._changes.mapping if training else self._changes.evaluation_mapping
 
-        def take(runner: Any) -> None:
+        def update_runner(runner: Any) -> None:
             runner.config.multi_agent(policy_mapping_fn=mapping)
 
         if mapping is not None:
-            group.foreach_env_runner(take)
+            group.foreach_env_runner(update_runner)
 
     def _warn_of_missing(self, saved: Iterable[Hashable]) -> bool:
         if missing := sorted({str(m) for m in saved} - {str(m) for m in self.config.policies}):

@@ -26,7 +26,7 @@ class CheckedConfig(AlgorithmConfig):
 
     def _defaults(self) -> Any:
         kind: type = type(self)
-        return _new(kind)
+        return _default_config(kind)
 
     def _check_settings(self) -> None:
         restore_types(self, self._defaults())
@@ -59,7 +59,7 @@ class CheckedConfig(AlgorithmConfig):
 
     def _is_changed(self, name: str) -> bool:
         """Whether a setting differs from this package's default, which a subclass may change."""
-        default = vars(_new(subclasses.own_class(type(self)))).get(name)
+        default = vars(_default_config(subclasses.own_class(type(self)))).get(name)
         return bool(_plain(vars(self).get(name, default)) != _plain(default))
 
     def _warn_of_ignored(self, name: str, advice: str) -> None:
@@ -88,7 +88,7 @@ class ReplayChanges:
 
 
 @functools.cache
-def _new(kind: type) -> Any:
+def _default_config(kind: type) -> Any:
     return kind()
 
 

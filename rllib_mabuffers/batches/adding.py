@@ -16,7 +16,7 @@ from .policy_rows import BEGINS, PolicyRows, as_multi_agent, label, read_policy_
 from .policy_store import PolicyStore
 from .settings import ALL_POLICIES, Settings
 
-_SHORT_ADDS = 10  # How many in a row bring a warning.
+_SHORT_ADDS_TO_WARN = 10  # How many in a row bring a warning.
 
 
 def add(backend: BatchBackend, batch: Any, weight: Any) -> None:
@@ -91,7 +91,7 @@ def _add_lockstep(backend: BatchBackend, by_policy: dict[Hashable, PolicyRows], 
     prioritized = settings.priority_rule is not None
     items = cut_lockstep(by_policy, limit, prioritized, backend.factory.warn)
     steps = items.number if items.steps is None else int(items.steps.sum())
-    _watch_lengths(backend, steps)
+    _warn_of_short_batches(backend, steps)
     add_items(backend, ALL_POLICIES, weighted(settings, ALL_POLICIES, items, weight))
     return steps
 
@@ -114,7 +114,7 @@ def _add_independent(
         staged = store.table.stage(weighted(settings, policy_id, items, weight))
         plans.append((store, progress, staged))
     if settings.replay_sequence_length > 1:
-        _watch_lengths(backend, max(rows.rows for rows in by_policy.values()))
+        _warn_of_short_batches(backend, max(rows.rows for rows in by_policy.values()))
     for store, progress, staged in plans:
         store.table.commit(staged)
         if progress is not None:
@@ -136,11 +136,11 @@ def _whole_episodes(
     return progress, as_items(store.key, whole, lengths, backend.settings)
 
 
-def _watch_lengths(backend: BatchBackend, longest: int) -> None:
+def _warn_of_short_batches(backend: BatchBackend, longest: int) -> None:
     length = backend.settings.replay_sequence_length
     short = longest < length and backend.settings.storage_unit in ("timesteps", "sequences")
     backend.short_adds = backend.short_adds + 1 if short else 0
-    if backend.short_adds == _SHORT_ADDS:
+    if backend.short_adds == _SHORT_ADDS_TO_WARN:
         backend.factory.warn(
             "short",
             f"Batches keep arriving with fewer steps than replay_sequence_length, {length}. "

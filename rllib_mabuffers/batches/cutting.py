@@ -10,11 +10,11 @@ from .policy_rows import BEGINS, REAL, STATE_IN, PolicyRows, check_states, flat_
 from .settings import Settings
 
 
-def run_begins(fragment: PolicyRows) -> Array:
+def run_begins(policy_rows: PolicyRows) -> Array:
     """Marks the rows that begin a run: one agent's consecutive steps in one episode."""
-    begins = np.zeros(fragment.rows, bool)
+    begins = np.zeros(policy_rows.rows, bool)
     begins[0] = True
-    episodes, agents, t = (flat_column(fragment, n) for n in ("eps_id", "agent_index", "t"))
+    episodes, agents, t = (flat_column(policy_rows, n) for n in ("eps_id", "agent_index", "t"))
     for column in (episodes, agents):
         if column is not None:
             begins[1:] |= column[1:] != column[:-1]
@@ -23,7 +23,7 @@ def run_begins(fragment: PolicyRows) -> Array:
         begins[1:] |= t[1:] < t[:-1]
     elif episodes is None:  # Otherwise flags do not cut: n-step returns flag the last n rows.
         for name in ("terminateds", "truncateds"):
-            if (ended := flat_column(fragment, name)) is not None:
+            if (ended := flat_column(policy_rows, name)) is not None:
                 begins[1:] |= ended[:-1].astype(bool)
     return begins
 
@@ -41,54 +41,59 @@ def split(begins: Array, limit: int) -> tuple[Array, Array]:
     return starts[: last + 1], lengths[: last + 1]
 
 
-def cut(policy_id: Hashable, fragment: PolicyRows, settings: Settings, warn: Warner) -> Items:
+def cut(policy_id: Hashable, policy_rows: PolicyRows, settings: Settings, warn: Warner) -> Items:
     """The fragment's items, each with the mean of its rows' `weights` as its priority."""
     if settings.storage_unit == "sequences":
-        return _sequences(policy_id, fragment, settings, warn)
-    in_sequences = BEGINS in fragment.data
+        return _sequences(policy_id, policy_rows, settings, warn)
+    in_sequences = BEGINS in policy_rows.data
     sliced = settings.storage_unit == "timesteps"
     if sliced and settings.replay_sequence_length == 1 and not in_sequences:
-        return as_items(policy_id, fragment, None, settings)
-    begins, limit = run_begins(fragment), fragment.rows
+        return as_items(policy_id, policy_rows, None, settings)
+    begins, limit = run_begins(policy_rows), policy_rows.rows
     if sliced and in_sequences:
-        begins |= fragment.data[BEGINS]
+        begins |= policy_rows.data[BEGINS]
     elif sliced:
         limit = settings.replay_sequence_length
     starts, lengths = split(begins, limit)
-    check_states(fragment, starts, warn)
-    return as_items(policy_id, fragment, lengths, settings)
+    check_states(policy_rows, starts, warn)
+    return as_items(policy_id, policy_rows, lengths, settings)
 
 
 def as_items(
-    policy_id: Hashable, fragment: PolicyRows, lengths: Array | None, settings: Settings
+    policy_id: Hashable, policy_rows: PolicyRows, lengths: Array | None, settings: Settings
 ) -> Items:
     """The fragment's rows as they are, in items of `lengths`."""
-    number = fragment.rows if lengths is None else len(lengths)
-    priorities = _mean_weights(fragment, lengths, settings)
+    number = policy_rows.rows if lengths is None else len(lengths)
+    priorities = _mean_weights(policy_rows, lengths, settings)
     return Items(
-        number, {policy_id: GroupRows(fragment.data, fragment.rows, lengths)}, lengths, priorities
+        number,
+        {policy_id: GroupRows(policy_rows.data, policy_rows.rows, lengths)},
+        lengths,
+        priorities,
     )
 
 
-def _mean_weights(fragment: PolicyRows, lengths: Array | None, settings: Settings) -> Array | None:
-    if "weights" not in fragment.data or settings.priority_rule is None:
+def _mean_weights(
+    policy_rows: PolicyRows, lengths: Array | None, settings: Settings
+) -> Array | None:
+    if "weights" not in policy_rows.data or settings.priority_rule is None:
         return None
-    weights = row_weights(fragment)
+    weights = row_weights(policy_rows)
     if weights is None or lengths is None:
         return weights
     return mean_priorities(len(lengths), [(weights, lengths)])
 
 
 def _sequences(
-    policy_id: Hashable, fragment: PolicyRows, settings: Settings, warn: Warner
+    policy_id: Hashable, policy_rows: PolicyRows, settings: Settings, warn: Warner
 ) -> Items:
     """Each sequence is stored whole: its burn-in, then its own steps."""
     length, burn_in = settings.replay_sequence_length, settings.replay_burn_in
-    begins = run_begins(fragment)
-    if settings.replay_sequence_override or BEGINS not in fragment.data:
+    begins = run_begins(policy_rows)
+    if settings.replay_sequence_override or BEGINS not in policy_rows.data:
         starts, own = split(begins, length - burn_in)
     else:
-        starts, own = split(begins | fragment.data[BEGINS], fragment.rows)
+        starts, own = split(begins | policy_rows.data[BEGINS], policy_rows.rows)
         if own.max() + burn_in > length:
             raise ValueError(
                 f"column 'seq_lens' has a sequence of {own.max()} steps, expected at most "
@@ -97,24 +102,26 @@ def _sequences(
             )
     lengths = own + burn_in
     rows, firsts = int(lengths.sum()), starts
-    data = {name: values for name, values in fragment.data.items() if name != BEGINS}
+    data = {name: values for name, values in policy_rows.data.items() if name != BEGINS}
     if burn_in:
         run_starts = np.flatnonzero(begins)[begins.cumsum()[starts] - 1]
         firsts = np.maximum(starts - burn_in, run_starts)
         real = starts + own - firsts
-        data = nests.select(data | {REAL: np.ones(fragment.rows, bool)}, nests.ranges(firsts, real))
+        data = nests.select(
+            data | {REAL: np.ones(policy_rows.rows, bool)}, nests.ranges(firsts, real)
+        )
         data = SCHEMA.spread(data, nests.ranges(lengths.cumsum() - real, real), rows)
     for name in data:
         if name.startswith(STATE_IN):
             data[name] = nests.map_leaves(np.zeros_like, data[name])
             if not settings.replay_zero_init_states:
-                check_states(fragment, firsts, warn)
+                check_states(policy_rows, firsts, warn)
                 nests.assign(
                     data[name],
                     lengths.cumsum() - lengths,
-                    nests.select(fragment.data[name], firsts),
+                    nests.select(policy_rows.data[name], firsts),
                 )
-    priorities = _mean_weights(fragment, own, settings)
+    priorities = _mean_weights(policy_rows, own, settings)
     return Items(len(own), {policy_id: GroupRows(data, rows, lengths)}, lengths, priorities)
 
 

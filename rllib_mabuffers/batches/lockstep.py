@@ -32,77 +32,84 @@ def timeslices(batch: MultiAgentBatch | SampleBatch, k: int) -> list[MultiAgentB
     may be shorter, and episodes keep their order. The slices share nothing with `batch`.
     """
     warn = Warner()
-    fragments = read_policy_rows(as_multi_agent(batch), warn)
-    if not fragments:
+    by_policy = read_policy_rows(as_multi_agent(batch), warn)
+    if not by_policy:
         return []
-    items = cut_lockstep(fragments, options.integer("k", k), False, warn)
+    items = cut_lockstep(by_policy, options.integer("k", k), False, warn)
     assert items.steps is not None
     slices = [MultiAgentBatch({}, steps) for steps in items.steps.tolist()]
-    for policy_id, part in items.by_group.items():
-        assert part.lengths is not None
-        part.data.pop(OFFSET, None)
-        ends = part.lengths.cumsum()
-        for piece, end, rows in zip(slices, ends.tolist(), part.lengths.tolist(), strict=True):
+    for policy_id, group_rows in items.by_group.items():
+        assert group_rows.lengths is not None
+        group_rows.data.pop(OFFSET, None)
+        ends = group_rows.lengths.cumsum()
+        for piece, end, rows in zip(
+            slices, ends.tolist(), group_rows.lengths.tolist(), strict=True
+        ):
             if rows:
-                data = copy.deepcopy(nests.select(part.data, slice(end - rows, end)))
+                data = copy.deepcopy(nests.select(group_rows.data, slice(end - rows, end)))
                 piece.policy_batches[policy_id] = plain_batch(data, rows, None)
     return slices
 
 
 def cut_lockstep(
-    fragments: Mapping[Hashable, PolicyRows], limit: int, weighted: bool, warn: Warner
+    by_policy: Mapping[Hashable, PolicyRows], limit: int, weighted: bool, warn: Warner
 ) -> Items:
     """Items of up to `limit` env steps of one episode. Rows are in order of step, then agent."""
     times, agents, weights = [], [], []
     runs: list[tuple[list[_Episode], Array]] = []
-    for policy_id, fragment in fragments.items():
+    for policy_id, policy_rows in by_policy.items():
         try:
-            episodes, t, agent = _coordinates(fragment)
-            weights.append(row_weights(fragment) if weighted else None)
+            episodes, t, agent = _coordinates(policy_rows)
+            weights.append(row_weights(policy_rows) if weighted else None)
         except ValueError as error:
             raise refusals.located(label(policy_id), error) from None
         runs.append(_episode_runs(episodes, t, agent))
         times.append(t)
         agents.append(agent)
-    rank_of = _ranks([names for names, _ in runs])
-    ranks = [np.array([rank_of[name] for name in names]).repeat(rows) for names, rows in runs]
-    step_of_row, new_episode = _number_steps(np.concatenate(ranks), np.concatenate(times))
+    order_of = _episode_order([names for names, _ in runs])
+    episode_numbers = [
+        np.array([order_of[name] for name in names]).repeat(rows) for names, rows in runs
+    ]
+    step_of_row, new_episode = _number_steps(np.concatenate(episode_numbers), np.concatenate(times))
     firsts, steps = split(new_episode, limit)
     item_of_step = np.arange(len(steps)).repeat(steps)
 
-    parts, prioritized, done = {}, [], 0
-    for (policy_id, fragment), agent, weight in zip(
-        fragments.items(), agents, weights, strict=True
+    by_group, prioritized, done = {}, [], 0
+    for (policy_id, policy_rows), agent, weight in zip(
+        by_policy.items(), agents, weights, strict=True
     ):
-        step = step_of_row[done : done + fragment.rows]
-        done += fragment.rows
+        step = step_of_row[done : done + policy_rows.rows]
+        done += policy_rows.rows
         item = item_of_step[step]
         lengths = np.bincount(item, minlength=len(steps))
-        data = dict(fragment.data)
+        data = dict(policy_rows.data)
         if BEGINS in data:  # Rows of different agents alternate, so each is its own sequence.
-            check_states(fragment, slice(None), warn)
-            data[BEGINS] = np.ones(fragment.rows, bool)
+            check_states(policy_rows, slice(None), warn)
+            data[BEGINS] = np.ones(policy_rows.rows, bool)
         if limit > 1:
             data[OFFSET] = (step - firsts[item]).astype(np.int32)
-        if fragment.rows > 1:
+        if policy_rows.rows > 1:
             order = np.lexsort((step,) if agent is None else (agent, step))
             data, weight = nests.select(data, order), None if weight is None else weight[order]
-        parts[policy_id] = GroupRows(data, fragment.rows, lengths)
+        by_group[policy_id] = GroupRows(data, policy_rows.rows, lengths)
         if weight is not None:
             prioritized.append((weight, lengths))
     return Items(
-        len(steps), parts, steps, mean_priorities(len(steps), prioritized) if prioritized else None
+        len(steps),
+        by_group,
+        steps,
+        mean_priorities(len(steps), prioritized) if prioritized else None,
     )
 
 
-def _coordinates(fragment: PolicyRows) -> tuple[Array, Array, Array | None]:
-    episodes, t = flat_column(fragment, "eps_id"), flat_column(fragment, "t")
+def _coordinates(policy_rows: PolicyRows) -> tuple[Array, Array, Array | None]:
+    episodes, t = flat_column(policy_rows, "eps_id"), flat_column(policy_rows, "t")
     if episodes is None or t is None:
-        missing = [repr(name) for name in ("eps_id", "t") if name not in fragment.data]
+        missing = [repr(name) for name in ("eps_id", "t") if name not in policy_rows.data]
         raise ValueError(f"column {' and '.join(missing)} is missing, by which env steps are found")
     if t.dtype.kind not in "iuf":
         raise ValueError(f"column 't' has dtype {t.dtype}, expected numbers")
-    return episodes, t, flat_column(fragment, "agent_index")
+    return episodes, t, flat_column(policy_rows, "agent_index")
 
 
 def _episode_runs(episodes: Array, t: Array, agents: Array | None) -> tuple[list[_Episode], Array]:
@@ -130,7 +137,7 @@ def _episode_runs(episodes: Array, t: Array, agents: Array | None) -> tuple[list
     return names, lengths
 
 
-def _ranks(orders: list[list[_Episode]]) -> dict[_Episode, int]:
+def _episode_order(orders: list[list[_Episode]]) -> dict[_Episode, int]:
     """One order of arrival from each policy's, in which some episodes may be missing."""
     merged = list(dict.fromkeys(orders[0]))
     for order in orders[1:]:
@@ -145,12 +152,12 @@ def _ranks(orders: list[list[_Episode]]) -> dict[_Episode, int]:
     return {episode: rank for rank, episode in enumerate(merged)}
 
 
-def _number_steps(ranks: Array, times: Array) -> tuple[Array, Array]:
+def _number_steps(episode_numbers: Array, times: Array) -> tuple[Array, Array]:
     """The env step of each row, and for each env step whether it is its episode's first."""
-    order = np.lexsort((times, ranks))
-    ranks, times = ranks[order], times[order]
+    order = np.lexsort((times, episode_numbers))
+    episode_numbers, times = episode_numbers[order], times[order]
     new_episode, new_step = np.ones((2, len(order)), bool)
-    new_episode[1:] = ranks[1:] != ranks[:-1]
+    new_episode[1:] = episode_numbers[1:] != episode_numbers[:-1]
     new_step[1:] = new_episode[1:] | (times[1:] != times[:-1])
     step_of_row = np.empty(len(order), np.int64)
     step_of_row[order] = new_step.cumsum() - 1

@@ -15,7 +15,7 @@ from ..core import Draw, options
 from .output import to_sample_batches
 from .prioritized import MultiAgentPrioritizedReplayBuffer
 
-_EMPTY_SAMPLES = 3  # How many bring a warning.
+_EMPTY_SAMPLES_TO_WARN = 3  # How many bring a warning.
 
 
 class MultiAgentMixInReplayBuffer(
@@ -100,7 +100,7 @@ class MultiAgentMixInReplayBuffer(
         with self._backend.guard:
             batch = super().sample(num_items, policy_id, beta, **kwargs)
             self._empty_samples += bool(not batch.count and num_items and len(self))
-            if self._empty_samples == _EMPTY_SAMPLES:
+            if self._empty_samples == _EMPTY_SAMPLES_TO_WARN:
                 self._backend.factory.warn(
                     "empty",
                     "The mix-in buffer keeps giving empty samples, because nothing fresh is "

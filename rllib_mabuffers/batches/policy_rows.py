@@ -64,14 +64,14 @@ def as_multi_agent(batch: Any) -> MultiAgentBatch:
 
 def read_policy_rows(batch: MultiAgentBatch, warn: Warner) -> dict[Hashable, PolicyRows]:
     """The fragment of each policy that has rows."""
-    fragments = {}
+    by_policy = {}
     for policy_id, policy_batch in batch.policy_batches.items():
         if count := policy_batch.count or _count(policy_batch):
             try:
-                fragments[policy_id] = _read(policy_batch, count, warn)
+                by_policy[policy_id] = _read(policy_batch, count, warn)
             except ValueError as error:
                 raise refusals.located(label(policy_id), error) from None
-    return fragments
+    return by_policy
 
 
 def _count(batch: SampleBatch) -> int:
@@ -90,7 +90,9 @@ def _read(batch: SampleBatch, count: int, warn: Warner) -> PolicyRows:
         seq_lens = _checked_seq_lens(data.pop("seq_lens"))
         count = int(seq_lens.sum()) or count
         if len(seq_lens):
-            states = _take_apart(data, seq_lens, batch.max_seq_len if batch.zero_padded else None)
+            states = _unpack_sequences(
+                data, seq_lens, batch.max_seq_len if batch.zero_padded else None
+            )
     for name, values in data.items():
         if type(values) is not np.ndarray or not values.ndim or len(values) != count:
             data[name] = _cut_to(count, name, values, warn)
@@ -113,7 +115,7 @@ def _length(values: Any) -> int:
     return min((len(leaf) if leaf.ndim else 0 for leaf in nests.leaves(values)), default=0)
 
 
-def _take_apart(data: Data, seq_lens: Array, padded_to: int | None) -> Data:
+def _unpack_sequences(data: Data, seq_lens: Array, padded_to: int | None) -> Data:
     """Unpad `data` and mark its sequences. Remove and return the one-a-sequence states."""
     used = seq_lens > 0
     names = [n for n in data if n.startswith(STATE_IN) and _length(data[n]) == len(seq_lens)]
@@ -152,9 +154,9 @@ def _spread_state(data: Data, name: str, values: Any, count: int) -> bool:
     return outputs is not None
 
 
-def check_states(fragment: PolicyRows, firsts: Any, warn: Warner) -> None:
+def check_states(policy_rows: PolicyRows, firsts: Any, warn: Warner) -> None:
     """Warn if any of the rows `firsts` needs a recurrent state that the batch did not have."""
-    if not fragment.states_known and not fragment.data[BEGINS][firsts].all():
+    if not policy_rows.states_known and not policy_rows.data[BEGINS][firsts].all():
         warn(
             "states",
             "A sequence is cut in two, but the batch has no 'state_out_*' column to start "
@@ -162,21 +164,21 @@ def check_states(fragment: PolicyRows, firsts: Any, warn: Warner) -> None:
         )
 
 
-def flat_column(fragment: PolicyRows, name: str) -> Array | None:
+def flat_column(policy_rows: PolicyRows, name: str) -> Array | None:
     """A column that must have one value a row, if the fragment has it."""
-    values = fragment.data.get(name)
+    values = policy_rows.data.get(name)
     if values is None:
         return None
-    if type(values) is not np.ndarray or values.size != fragment.rows:
+    if type(values) is not np.ndarray or values.size != policy_rows.rows:
         raise ValueError(f"column {name!r} must have one value a row")
     return values if values.ndim == 1 else values.ravel()
 
 
-def row_weights(fragment: PolicyRows) -> Array | None:
+def row_weights(policy_rows: PolicyRows) -> Array | None:
     """The `weights` column as priorities, if it is not RLlib's placeholder of all ones.
 
     A batch with `batch_indexes` is a sample, whose weights are importance weights instead.
     """
-    if "weights" not in fragment.data or "batch_indexes" in fragment.data:
+    if "weights" not in policy_rows.data or "batch_indexes" in policy_rows.data:
         return None
-    return weights_as_priorities(flat_column(fragment, "weights"))
+    return weights_as_priorities(flat_column(policy_rows, "weights"))

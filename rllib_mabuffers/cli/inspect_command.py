@@ -59,9 +59,9 @@ def _lines(summary: dict[str, Any]) -> Iterator[str]:
         for spread in _SPREADS:
             if figures := policy.get(spread):
                 values = (figures.get(figure) for figure in _FIGURES)
-                cells = "".join(f"{'-':>11}" if v is None else f"{v:>11.4g}" for v in values)
+                numbers = "".join(f"{'-':>11}" if v is None else f"{v:>11.4g}" for v in values)
                 odd = f"  ({figures['not_finite']:,} not finite)" if figures["not_finite"] else ""
-                yield f"  {spread:<{width}}{cells}{odd}"
+                yield f"  {spread:<{width}}{numbers}{odd}"
 
 
 def _plot(contents: Contents, path: str) -> None:

@@ -36,7 +36,7 @@ def env_steps(episode: MultiAgentEpisode, agent: Hashable, rows: int) -> Array:
     before = record.lookback
     if seen[0] > episode.env_t_started and surplus(episode.env_t_started) is not None:
         could_be_older = seen[0] <= before and surplus(before) is not None
-        if _joined(episode, own, could_be_older, seen[1] - seen[0]):
+        if _joined_during_chunk(episode, own, could_be_older, seen[1] - seen[0]):
             before = episode.env_t_started
     steps = [index - before - 1 for index in seen[-rows:]]
     steps[-1] -= surplus(before) or 0
@@ -45,7 +45,7 @@ def env_steps(episode: MultiAgentEpisode, agent: Hashable, rows: int) -> Array:
     return np.array(steps)
 
 
-def _joined(episode: Any, own: Any, could_be_older: bool, first_gap: int) -> bool:
+def _joined_during_chunk(episode: Any, own: Any, could_be_older: bool, first_gap: int) -> bool:
     """Whether an agent whose record fits that of a newcomer did join during the chunk.
 
     Where it also fits an agent that joined one step sooner, just before the cut, RLlib's clocks

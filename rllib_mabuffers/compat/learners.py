@@ -139,14 +139,14 @@ def batch_arguments(group: Any, batch: MultiAgentBatch) -> dict[str, Any]:
 def episode_arguments(group: Any, episodes: list[Any]) -> dict[str, Any]:
     """The same for episodes. A module is left out unless RLlib deals some of it to every learner."""
     if not group.is_local and len(group) > 1:
-        hands = _deal(list(map(len, episodes)), len(group))
-        modules = [{episodes[piece.index].module_id for piece in hand} for hand in hands]
+        by_learner = _deal(list(map(len, episodes)), len(group))
+        modules = [{episodes[piece.index].module_id for piece in share} for share in by_learner]
         if (everywhere := set.intersection(*modules)) != set.union(*modules):
             # The other episodes stay where they were dealt, so their errors keep their order.
-            hands = ShardEpisodesIterator(
+            by_learner = ShardEpisodesIterator(
                 episodes, len(group), group.config.episode_lookback_horizon
             )
-            kept = [[own for own in hand if own.module_id in everywhere] for hand in hands]
+            kept = [[own for own in share if own.module_id in everywhere] for share in by_learner]
             return {"episodes_refs": list(map(ray.put, kept))} if everywhere else {}
     return {"episodes": episodes} if episodes else {}
 
@@ -177,7 +177,7 @@ def learners_of_caller() -> int:
 
 
 @dataclass
-class _StandIn:
+class _EpisodeStub:
     """As much of an episode as RLlib needs to deal it to a learner."""
 
     index: int
@@ -186,20 +186,20 @@ class _StandIn:
     def __len__(self) -> int:
         return len(self.steps)
 
-    def __getitem__(self, part: Any) -> "_StandIn":
+    def __getitem__(self, part: Any) -> "_EpisodeStub":
         return replace(self, steps=self.steps[part])
 
-    def slice(self, part: Any, **_: Any) -> "_StandIn":
+    def slice(self, part: Any, **_: Any) -> "_EpisodeStub":
         return self[part]
 
 
 def dealt(lengths: Sequence[int], num_learners: int) -> tuple[Array, Array]:
     """(episode, length) of each piece that the learners get, in the order of their errors."""
-    pieces = [piece for hand in _deal(lengths, num_learners) for piece in hand]
+    pieces = [piece for share in _deal(lengths, num_learners) for piece in share]
     return np.array([piece.index for piece in pieces]), np.array([len(piece) for piece in pieces])
 
 
 def _deal(lengths: Sequence[int], num_learners: int) -> Any:
     """The pieces that RLlib would give each learner of episodes with these lengths."""
-    episodes = [_StandIn(index, range(length)) for index, length in enumerate(lengths)]
+    episodes = [_EpisodeStub(index, range(length)) for index, length in enumerate(lengths)]
     return list(ShardEpisodesIterator(episodes, num_learners))

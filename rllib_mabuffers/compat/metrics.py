@@ -10,7 +10,7 @@ from ray.rllib.utils import metrics as keys
 
 from .versions import RAY
 
-_COUNTED_FOR_LIFE = {
+_LIFETIME_KEYS = {
     keys.NUM_AGENT_STEPS_SAMPLED: keys.NUM_AGENT_STEPS_SAMPLED_LIFETIME,
     keys.NUM_ENV_STEPS_SAMPLED: keys.NUM_ENV_STEPS_SAMPLED_LIFETIME,
     keys.NUM_EPISODES: keys.NUM_EPISODES_LIFETIME,
@@ -38,9 +38,9 @@ def aggregate_runners(logger: Any, reports: list[dict[str, Any]]) -> None:
     """
     totals: dict[tuple[Any, ...], int] = {}
     for report in reports if RAY < (2, 53) else ():
-        for name in _COUNTED_FOR_LIFE.keys() & report.keys():
+        for name in _LIFETIME_KEYS.keys() & report.keys():
             for path, count in tree.flatten_with_path(report[name]):
-                key = (keys.ENV_RUNNER_RESULTS, _COUNTED_FOR_LIFE[name], *path)
+                key = (keys.ENV_RUNNER_RESULTS, _LIFETIME_KEYS[name], *path)
                 before = totals.get(key, logger.peek(key, default=0))
                 totals[key] = int(np.nansum([before, count.peek() if len(count) else 0]))
     logger.aggregate(reports, key=keys.ENV_RUNNER_RESULTS)
@@ -62,9 +62,9 @@ def successor(logger: Any, kind: type) -> Any:
 
     It is not constructed, because the constructor's arguments changed in Ray 2.53.
     """
-    heir: Any = object.__new__(kind)
-    vars(heir).update(vars(logger))
-    return heir
+    replacement: Any = object.__new__(kind)
+    vars(replacement).update(vars(logger))
+    return replacement
 
 
 def forget_module(stats: dict[str, Any], module_id: Any) -> None:

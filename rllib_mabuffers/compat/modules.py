@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from ..core import EpisodeChunk, Warner, options
 
-_PATIENCE = 500
+_EMPTY_STEPS_TO_WARN = 500
 
 
 class StoredModules(NamedTuple):
@@ -16,14 +16,14 @@ class StoredModules(NamedTuple):
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "StoredModules":
-        kept, heir = (options.optional_ids(name, given.get(name)) for name in cls._fields)
+        kept, others_as = (options.optional_ids(name, given.get(name)) for name in cls._fields)
         if kept == []:
             raise ValueError("modules_to_store must name a module, or be None to store all")
-        if heir is None:
+        if others_as is None:
             return cls(kept)
-        if len(heir) != 1:
-            raise ValueError(f"store_others_as must be one module id, got {heir!r}")
-        return cls(kept or heir, heir[0])
+        if len(others_as) != 1:
+            raise ValueError(f"store_others_as must be one module id, got {others_as!r}")
+        return cls(kept or others_as, others_as[0])
 
     def home_of(self, module: Hashable) -> Hashable | None:
         """The module as whose rows those of `module` are stored, or None if they are dropped."""
@@ -53,7 +53,7 @@ class StoredModules(NamedTuple):
 
     def warn_if_none_came(self, env_steps: int, warn: Warner) -> None:
         """No row has been stored in `env_steps` steps. After many, the names are likely wrong."""
-        if self.modules_to_store and env_steps >= _PATIENCE:
+        if self.modules_to_store and env_steps >= _EMPTY_STEPS_TO_WARN:
             warn(
                 "modules_to_store",
                 f"Nothing has been stored in {env_steps:,} env steps, because no agent has "

@@ -61,10 +61,10 @@ def _transitions(
             [rows["rewards"][i]],
             {name: [values[i]] for name, values in outputs.items()},
         )
-        yield make(*own, 0) if sample.earlier is None else _looking_back(sample, i, make, *own)
+        yield make(*own, 0) if sample.earlier is None else _with_lookback(sample, i, make, *own)
 
 
-def _looking_back(
+def _with_lookback(
     sample: WindowSample, i: int, make: EpisodeMaker, *own: Any
 ) -> SingleAgentEpisode:
     """Entry `i`, with the single steps before it as its lookback."""

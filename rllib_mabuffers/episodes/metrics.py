@@ -57,9 +57,9 @@ class Metrics:
             adding["num_" + change.replace("steps", "env_steps")] = count
             for kind, changes in (("agent", agents), ("module", modules)):
                 adding[f"{kind}_to_num_{change}"] = {n: int(c[index]) for n, c in changes.items()}
-        return adding, self._of_sampling(dict(+sampled)) if self._latest else None
+        return adding, self._sampling_arguments(dict(+sampled)) if self._latest else None
 
-    def _of_sampling(self, by_agent: dict[str, int]) -> dict[str, Any]:
+    def _sampling_arguments(self, by_agent: dict[str, int]) -> dict[str, Any]:
         by_module, latest = {str(m): steps for m, steps in self._sampled.items()}, self._latest
         self._sampled, self._latest = Counter(), {}
         fields = ("runs", "t", "episodes", "env_steps", "owners", "horizons")

@@ -68,7 +68,7 @@ class GameStore(Backend):
         lengths, truncated = np.array([count]), np.array([game.truncated])
         moves = {name: nests.select(getattr(game, name), slice(count)) for name in _PLAYED}
         moves["value_target"] = self._value_targets(moves, lengths, truncated)
-        whole = {
+        game_row = {
             "observations": nests.select(game.observations, slice(count, None)),
             "to_plays": game.to_plays[count:],
             "metadata": nests.objects([game.metadata]),
@@ -77,10 +77,10 @@ class GameStore(Backend):
             "draws": np.zeros(1, np.int64),
         }
         for key in _ROLES.values():
-            whole[key] = np.array([players.digest(players.read_id(game.metadata.get(key)))])
+            game_row[key] = np.array([players.digest(players.read_id(game.metadata.get(key)))])
         by_group: dict[Hashable, GroupRows] = {
             _MOVES: GroupRows(moves, count, lengths, priorities),
-            _GAMES: GroupRows(whole, 1),
+            _GAMES: GroupRows(game_row, 1),
         }
         with self.guard:
             moves["game"] = np.full(count, self._table.ids.stop, np.int64)
@@ -95,8 +95,8 @@ class GameStore(Backend):
             positions, weights = table.draw(self.rng, count, self.beta(), _MOVES)
             first = table.read_rows(_MOVES, positions, ["observations", "game"])
             starts, lengths = table.bounds(_MOVES, first["game"])
-            wholes = (table.column(_GAMES, name) for name in ("draws", "truncated"))
-            truncated = _note_draws(first["game"], *wholes)
+            game_columns = (table.column(_GAMES, name) for name in ("draws", "truncated"))
+            truncated = _note_draws(first["game"], *game_columns)
             rings = [table.column(_MOVES, name) for name in _UNROLLED]
             shape = count, self.options["unroll_steps"]
             actions = self.rng.integers(rings[-1].shape[1], size=shape, dtype=np.int32)
@@ -138,12 +138,12 @@ class GameStore(Backend):
                     continue
                 positions = nests.ranges(*table.bounds(_MOVES, np.array([game_id])))
                 moves = table.read_rows(_MOVES, positions, _PLAYED)
-                whole = table.read_rows(_GAMES, np.array([game_id]))
+                game_row = table.read_rows(_GAMES, np.array([game_id]))
             for name in ("observations", "to_plays"):
                 moves[name] = nests.map_leaves(
-                    lambda *both: np.concatenate(both), moves[name], whole[name]
+                    lambda *both: np.concatenate(both), moves[name], game_row[name]
                 )
-            metadata, truncated = whole["metadata"][0], bool(whole["truncated"][0])
+            metadata, truncated = game_row["metadata"][0], bool(game_row["truncated"][0])
             yield (
                 Game(**moves, metadata=metadata, truncated=truncated),
                 priorities[positions - first],
@@ -242,8 +242,10 @@ def _check_layout(table: Table, ids: Array, lengths: Array) -> None:
     for key, dtypes in _SCALARS.items():
         for name, dtype in dtypes.items():
             fits = fits and layout[key][name].dtype == dtype and layout[key][name].ndim == 1
-    starts, wholes = table.bounds(_GAMES, ids)
-    one_each = np.array_equal(starts, ids) and wholes.all() and table.positions(_GAMES) == table.ids
+    starts, row_counts = table.bounds(_GAMES, ids)
+    one_each = (
+        np.array_equal(starts, ids) and row_counts.all() and table.positions(_GAMES) == table.ids
+    )
     if not (fits and one_each and len(lengths) and lengths.min() > 0):
         raise ValueError("its columns are not those of games")
 

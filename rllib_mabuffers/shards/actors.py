@@ -65,9 +65,9 @@ class Supervisor:
         self._recipe, self._count, self._options, self._key = recipe, count, options, key
         self._successors: dict[int, ShardHandle] = {}
         records = key_value_store.get(key)
-        next_generation, losses = json.loads(records) if records else (count, [])
+        next_generation, lost_counts = json.loads(records) if records else (count, [])
         self._next_generation: int = next_generation
-        self._losses = {generation: ShardCounts(*loss) for generation, loss in losses}
+        self._lost_counts = {generation: ShardCounts(*counts) for generation, counts in lost_counts}
 
     def successors(self) -> dict[int, ShardHandle]:
         """The latest successor of each shard that has one, by the shard's index."""
@@ -75,16 +75,16 @@ class Supervisor:
 
     def losses(self) -> list[ShardCounts]:
         """One for each restart."""
-        return list(self._losses.values())
+        return list(self._lost_counts.values())
 
-    def replace(self, generation: int, loss: ShardCounts) -> ShardHandle:
+    def replace(self, generation: int, counts: ShardCounts) -> ShardHandle:
         """The successor of the dead shard that started with `generation`.
 
         Several users may report the same death. The report with the most steps added is the
         most recent one, so that is the loss that is recorded.
         """
         index = generation % self._count
-        self._losses[generation] = max(self._losses.get(generation, loss), loss)
+        self._lost_counts[generation] = max(self._lost_counts.get(generation, counts), counts)
         if index not in self._successors or self._successors[index].generation == generation:
             new_generation = self.new_generations()[index]
             self._successors[index] = start_shard(self._recipe, new_generation, self._options)
@@ -100,7 +100,7 @@ class Supervisor:
         return list(range(first, first + count))
 
     def _record(self) -> None:
-        records = json.dumps([self._next_generation, list(self._losses.items())])
+        records = json.dumps([self._next_generation, list(self._lost_counts.items())])
         key_value_store.put(self._key, records.encode())
 
 

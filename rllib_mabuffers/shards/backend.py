@@ -48,7 +48,7 @@ class ShardBackend(Backend):
         self.client = ShardClient.started(cloudpickle.dumps(recipe), count, actor_options)
         self.guard = threading.RLock()  # Calls wait on the network, so it holds no signal back.
         self._turn = 0
-        self._start_use()
+        self._reset_user_state()
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _SHARED}
@@ -58,16 +58,16 @@ class ShardBackend(Backend):
         vars(self).update(shared)
         self.guard, self.rng = threading.RLock(), np.random.default_rng()
         self._turn = int(self.rng.integers(len(self.client)))
-        self._start_use()
+        self._reset_user_state()
 
     def count_items(self) -> int:
         with self.guard:
-            return sum(status.held.items for status in self._survey().values())
+            return sum(status.held.items for status in self._fetch_statuses().values())
 
     def count_added(self) -> int:
         """The env steps ever added, those of lost shards included."""
         with self.guard:
-            return self._added(self._survey())
+            return self._added(self._fetch_statuses())
 
     def add(self, batch: MultiAgentBatch, keywords: dict[str, Any]) -> None:
         def deliver(checked: MultiAgentBatch) -> None:
@@ -81,7 +81,7 @@ class ShardBackend(Backend):
         plan = self.settings.beta if beta is None else options.schedule("beta", beta)
         with self.guard:
             while True:  # Until no shard is lost on the way.
-                statuses = self._survey()
+                statuses = self._fetch_statuses()
                 tables = sampling.by_table(statuses)
                 mixtures = self._mixtures(tables, count, choose(list(tables)))
                 if sampling.fill(self.client, mixtures, tables):
@@ -110,14 +110,14 @@ class ShardBackend(Backend):
             replies = client.call_all("stats", debug)
             for index, (held, _, _) in replies.items():
                 client.held[index] = held
-            losses = client.ask_supervisor("losses")
+            lost_counts = client.ask_supervisor("losses")
             stale = self._undelivered_updates + sum(stale for _, stale, _ in replies.values())
         stats: dict[str, Any] = {
             "num_entries": sum(held.items for held, _, _ in replies.values()),
             "num_shards": len(client),
             "num_shards_up": len(replies),
-            "shard_restarts": len(losses),
-            "lost_items": sum(loss.items for loss in losses),
+            "shard_restarts": len(lost_counts),
+            "lost_items": sum(counts.items for counts in lost_counts),
             "stale_updates": stale,
         }
         shards = {f"shard_{index}": own for index, (_, _, own) in replies.items()}
@@ -145,12 +145,12 @@ class ShardBackend(Backend):
         with self.guard, saving.transfer(self.client) as self._ticket:
             super().restore(dump)
 
-    def _start_use(self) -> None:
+    def _reset_user_state(self) -> None:
         self._warn = Warner()
         self._checks = InputChecks(self.client, self._warn)
         self._undelivered_updates = 0
 
-    def _survey(self) -> dict[int, Status]:
+    def _fetch_statuses(self) -> dict[int, Status]:
         statuses: dict[int, Status] = self.client.call_all("status")
         for index, status in statuses.items():
             self.client.held[index] = status.held
@@ -190,7 +190,8 @@ class ShardBackend(Backend):
         generations = saving.stage_shards(client, self._ticket, dump["shards"])
 
         def commit() -> None:
-            self._start_use()  # First, since the shards commit even if the wait is interrupted.
+            # This comes first, since the shards commit even if the wait is interrupted.
+            self._reset_user_state()
             saving.adopt_shards(client, self._ticket, generations)
             self._turn = turn % len(client)
 

@@ -16,7 +16,7 @@ from .placement import shard_options, supervisor_options
 
 logger = logging.getLogger(__name__)
 
-_PATIENCE_S = 30.0  # Between warnings about a shard that does not answer.
+_WARNING_INTERVAL_S = 30.0  # Between warnings about a shard that does not answer.
 _GRACE_S = 0.05  # For a new shard to show that it is up already, and between tries.
 
 Arguments = Mapping[int, tuple[Any, ...]]
@@ -154,12 +154,12 @@ class ShardClient:
     def _set_aside(self, index: int, fate: Fate) -> None:
         """Pass a shard over until it, or its successor, answers."""
         if fate is Fate.DEAD:
-            loss = self.held[index]
-            successor = self.ask_supervisor("replace", self.handles[index].generation, loss)
+            counts = self.held[index]
+            successor = self.ask_supervisor("replace", self.handles[index].generation, counts)
             self.handles[index], self.held[index] = successor, ShardCounts()
             logger.warning(
                 "Replay shard %d died and is restarted empty. It lost the %d items that it held "
-                "when it last answered.", index, loss.items,
+                "when it last answered.", index, counts.items,
             )  # fmt: skip
         (self._pings[index],) = self.send("ping", {index: ()})
         ray.wait([self._pings[index]], timeout=_GRACE_S)
@@ -167,7 +167,7 @@ class ShardClient:
 
 def _wait(calls: Mapping[Any, int], count: int) -> None:
     while calls:
-        ready, late = ray.wait(list(calls), num_returns=count, timeout=_PATIENCE_S)
+        ready, late = ray.wait(list(calls), num_returns=count, timeout=_WARNING_INTERVAL_S)
         if len(ready) >= count:
             return
         logger.warning(

@@ -73,14 +73,14 @@ class InputChecks:
     def _held_with_room(self, given: Mapping[Hashable, Data]) -> dict[int, HeldColumns]:
         """What the shards hold, once it is clear that their nodes have room for new policies."""
         replies = self._client.call_all("held_columns", list(given))
-        while new := _unheld(given, replies):
+        while new := _new_policies(given, replies):
             try:
                 self._client.call("check_room", _one_for_each_node(replies, new))
                 break
             except ValueError:
                 # Another user may have brought these policies first, and so taken the disk.
                 replies = self._client.call_all("held_columns", list(given))
-                if len(_unheld(given, replies)) == len(new):
+                if len(_new_policies(given, replies)) == len(new):
                     raise
         return replies
 
@@ -93,6 +93,6 @@ def _one_for_each_node(replies: Mapping[int, HeldColumns], kinds: list[Data]) ->
     return {indexes[0]: (len(indexes), kinds) for indexes in nodes.values()}
 
 
-def _unheld(given: Mapping[Hashable, Data], replies: Mapping[int, HeldColumns]) -> list[Data]:
+def _new_policies(given: Mapping[Hashable, Data], replies: Mapping[int, HeldColumns]) -> list[Data]:
     held = {key for reply in replies.values() for key in reply.columns}
     return [data for key, data in given.items() if key not in held]

@@ -101,17 +101,17 @@ def _deal(client: ShardClient, ticket: str, blocks: int) -> None:
     count = len(client)
     dealt: collections.Counter[Hashable] = collections.Counter()
     for _ in range(blocks):
-        piles: dict[Hashable, list[Any]] = collections.defaultdict(list)
+        blocks_by_table: dict[Hashable, list[Any]] = collections.defaultdict(list)
         for index in range(count):
-            for key, *pile in _step(client, ticket, index, "deal", blocks):
-                piles[key].append(pile)
-        hands: dict[int, dict[Hashable, tuple[Sample, float]]] = collections.defaultdict(dict)
-        for key, pile in piles.items():
-            samples, largest = zip(*pile, strict=True)
-            deck = Sample.join(samples, SCHEMA)
-            for first in range(min(count, len(deck.ids))):
-                hand = deck.take(np.arange(first, len(deck.ids), count))
-                hands[(dealt[key] + first) % count][key] = hand, max(largest)
-            dealt[key] += len(deck.ids)
-        for index, hand_by_key in hands.items():
-            _step(client, ticket, index, "take", hand_by_key)
+            for key, *block in _step(client, ticket, index, "deal", blocks):
+                blocks_by_table[key].append(block)
+        by_shard: dict[int, dict[Hashable, tuple[Sample, float]]] = collections.defaultdict(dict)
+        for key, table_blocks in blocks_by_table.items():
+            samples, largest = zip(*table_blocks, strict=True)
+            joined = Sample.join(samples, SCHEMA)
+            for first in range(min(count, len(joined.ids))):
+                share = joined.take(np.arange(first, len(joined.ids), count))
+                by_shard[(dealt[key] + first) % count][key] = share, max(largest)
+            dealt[key] += len(joined.ids)
+        for index, shares in by_shard.items():
+            _step(client, ticket, index, "take", shares)

@@ -38,7 +38,7 @@ _LOST = (
     grpc.StatusCode.UNKNOWN,
 )
 # Failed handshakes that waiting will not mend. Only gRPC's words tell them from a lost peer.
-_MISMATCHES = {
+_TLS_MISMATCHES = {
     "Hostname Verification": "the server's certificate is not for this host name",
     "not in peer certificate": "the server's certificate is not for this host name",
     "CERTIFICATE_VERIFY_FAILED": "the server's certificate is expired, or not trusted by `tls`",
@@ -167,7 +167,7 @@ class RemoteGameReplay:
             except grpc.RpcError as error:
                 if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
                     break
-                failure = self._passing_failure(what, error)
+                failure = self._transient_failure(what, error)
             if not warned and time.monotonic() - began >= _WARNING_SECONDS:
                 _log.warning("%s is still being retried: %s", what, failure)
                 warned = True
@@ -176,14 +176,14 @@ class RemoteGameReplay:
         cause = f"; the last failure was: {failure}" if failure else ""
         raise TimeoutError(f"{what}: no answer within the timeout of {self.timeout} s{cause}")
 
-    def _passing_failure(self, what: str, error: Any) -> str:
+    def _transient_failure(self, what: str, error: Any) -> str:
         """Describe a failure that another attempt may get past, and raise any other."""
         details = str(error.details())
         if protocol.BUSY in dict(error.trailing_metadata() or ()):
             return details
         if error.code() not in _LOST:
             raise _ERRORS.get(error.code(), ConnectionError)(f"{what}: {details}") from None
-        for words, cause in _MISMATCHES.items():
+        for words, cause in _TLS_MISMATCHES.items():
             if words in details:
                 raise ConnectionError(f"{what}: {cause} ({details})") from None
         # A TLS port hangs up on plain text, but so does a relay while its server restarts.
