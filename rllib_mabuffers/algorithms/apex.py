@@ -38,8 +38,8 @@ logger = logging.getLogger(__name__)
 
 _POLL_S = 0.02  # How long an idle driver waits for its runners at a time.
 _STEP_S = 1.0  # The longest that a training step waits for something to do.
-_PROBE_S = 2.0  # Between looks at whether lost runners are back.
-_STARVED_S = 30.0  # Between warnings that no runner delivers.
+_PROBE_S = 2.0  # The time between checks for failed runners that have restarted.
+_STARVED_S = 30.0  # The time without any runner's report after which a warning is logged.
 _SAMPLED = (keys.ENV_RUNNER_RESULTS, keys.NUM_ENV_STEPS_SAMPLED_LIFETIME)
 _TRAINED = (keys.LEARNER_RESULTS, keys.ALL_MODULES, keys.NUM_ENV_STEPS_TRAINED_LIFETIME)
 
@@ -59,7 +59,17 @@ class ApexDQNConfig(ApexSettings):
 
 
 class ApexDQN(ReplayInCheckpoints, League, DQN):
-    """DQN whose runners feed a `ShardedReplay`, `local_replay_buffer`, while it learns."""
+    """Ape-X: DQN whose env runners fill a sharded buffer while the learner trains from it.
+
+    `local_replay_buffer` is the `ShardedReplay`. Runners add their transitions to it directly, and
+    send the driver only step counts and metrics.
+
+    Example:
+        >>> config = ApexDQNConfig().environment("CartPole-v1").env_runners(num_env_runners=2)
+        >>> algorithm = config.build_algo()  # doctest: +SKIP
+        >>> results = algorithm.train()  # doctest: +SKIP
+        >>> algorithm.stop()  # doctest: +SKIP
+    """
 
     @classmethod
     def get_default_config(cls) -> ApexDQNConfig:
@@ -67,7 +77,7 @@ class ApexDQN(ReplayInCheckpoints, League, DQN):
 
     @classmethod
     def default_resource_request(cls, config: Any) -> Any:
-        """Those of the driver, runners and learners. Shards reserve nothing."""
+        """The resources of the driver, runners and learners. Shards reserve none."""
         request = super().default_resource_request(config)
         held = ray.cluster_resources() if ray.is_initialized() else None
         if held and any(n > held.get(name, 0) for name, n in request.required_resources.items()):
@@ -116,7 +126,7 @@ class ApexDQN(ReplayInCheckpoints, League, DQN):
             results: dict[str, Any] = super().step()
         finally:
             torch.set_num_threads(threads)
-        if self.env_runner is not None:  # It is where `get_module` looks.
+        if self.env_runner is not None:  # `get_module` returns the local runner's copy.
             self.env_runner.set_state(self._learner_weights())
         stats = self.local_replay_buffer.stats()
         totals = {name: value for name, value in stats.items() if not isinstance(value, dict)}
@@ -125,7 +135,7 @@ class ApexDQN(ReplayInCheckpoints, League, DQN):
         return results
 
     def training_step(self) -> None:
-        """Take the runners' reports, keep them supplied, and learn from at most one batch."""
+        """Collect the runners' reports, request more samples, and train on at most one batch."""
         pace, deadline = self._pace, time.monotonic() + _STEP_S
         reports = self._feeders.collect(0.0)
         while True:
@@ -146,7 +156,7 @@ class ApexDQN(ReplayInCheckpoints, League, DQN):
             self._learn()
 
     def restore_env_runners(self, env_runner_group: Any) -> list[int]:
-        """As RLlib's, but the others do not wait for a lost runner in every step."""
+        """As RLlib's, but at most once in `_PROBE_S`, since probing a dead runner blocks."""
         if env_runner_group is not self.env_runner_group:
             return list(super().restore_env_runners(env_runner_group))
         if time.monotonic() < self._probed_at + _PROBE_S:
@@ -157,7 +167,7 @@ class ApexDQN(ReplayInCheckpoints, League, DQN):
         return restored
 
     def remove_module(self, module_id: Any, **kwargs: Any) -> Any:
-        """As RLlib's. The module's transitions go too, since no other's would evict them."""
+        """As RLlib's. It also drops the module's transitions, which nothing else would evict."""
         spec = super().remove_module(module_id, **kwargs)
         if kwargs.get("remove_from_learners", True):
             self._prefetcher.drain()
@@ -203,7 +213,7 @@ class ApexDQN(ReplayInCheckpoints, League, DQN):
         return Pace(start, intensity, slack, min(sampled, start))
 
     def _resume(self) -> None:
-        """Go on from restored state. Shards that came back empty fill up again first."""
+        """Continue after a restore. If the shards are empty, learning waits until they refill."""
         self._pace = self._new_pace(self.local_replay_buffer.num_added)
         self._feeders.weights_changed(urgently=True)
 
@@ -237,6 +247,7 @@ class ApexDQN(ReplayInCheckpoints, League, DQN):
                 stored.check_spaces(module_id, own, spaces.get(stored.home_of(module_id), own))
 
     def _watch_runners(self) -> None:
+        """Warn if no runner has reported for a while, and raise if none ever will."""
         if time.monotonic() < self._fed_at + _STARVED_S:
             return
         self._fed_at = time.monotonic()
@@ -249,7 +260,10 @@ class ApexDQN(ReplayInCheckpoints, League, DQN):
         )  # fmt: skip
 
     def _check_resources(self) -> None:
-        """Refuse to start actors that would wait for ever. Tune has reserved a trial's room."""
+        """Refuse to start actors that the cluster has no room for, as they would wait for ever.
+
+        Within a placement group, as in a Tune trial, the resources are reserved already.
+        """
         if ray.util.get_current_placement_group() is not None:
             return
         request = super().default_resource_request(self.config.to_dict())

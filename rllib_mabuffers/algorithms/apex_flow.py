@@ -21,9 +21,11 @@ _PREFETCHED = 2
 
 @dataclass
 class Pace:
-    """Says which side may go on, so that trained steps = intensity * steps sampled after `start`.
+    """Decides whether the runners may sample and whether the learner may train.
 
-    The learner is at most one batch ahead. The runners pause once it is `slack` behind.
+    The aim is ``trained == intensity * (sampled - start)``, all counted in steps. The learner gets
+    at most one batch ahead of that, and the runners pause once it is `slack` steps behind. Without
+    an `intensity`, neither waits for the other once `start` steps have been sampled.
     """
 
     start: int
@@ -46,7 +48,11 @@ class Pace:
 
 
 class Feeders:
-    """The runners, as the driver sees them: their requests in flight, and their weights' age."""
+    """Sends `feed` requests to the env runners, and collects their reports.
+
+    A request carries the replay if the runner may not have it yet. It carries the learner's weights
+    once the runner has been asked for `max_weight_sync_delay` steps with its old ones.
+    """
 
     def __init__(
         self, group: Any, replay: ShardedReplay, config: Any, get_weights: Callable[[], Any]
@@ -58,12 +64,13 @@ class Feeders:
             config.get_rollout_fragment_length() * config.num_envs_per_env_runner
         )
         self._in_flight: collections.Counter[int] = collections.Counter()
-        self._weight_ages: dict[int, int] = {}  # In steps asked for. A runner that is new has none.
+        # The steps requested of each runner since it got weights. A new runner has no entry.
+        self._weight_ages: dict[int, int] = {}
         self._weights: Any = None
         self._local_reports: list[Report] = []
 
     def weights_changed(self, *, urgently: bool = False) -> None:
-        """The learner has moved on. If `urgently`, no runner goes on with its old weights."""
+        """Note that the learner has new weights. If `urgently`, all next requests carry them."""
         self._weights = None
         if urgently:
             self._weight_ages = dict.fromkeys(self._weight_ages, self._max_age)
@@ -74,7 +81,7 @@ class Feeders:
             self._weight_ages.pop(runner, None)
 
     def request(self) -> None:
-        """Give every healthy runner as many requests as it may have."""
+        """Send each healthy runner requests until it has the maximum in flight."""
         if not self._group.num_remote_env_runners():
             report = self._group.local_env_runner.feed(**self._arguments(0))
             self._local_reports.append(report._replace(metrics=detached(report.metrics)))
@@ -108,7 +115,7 @@ class Feeders:
 
 
 class Prefetcher:
-    """Talks to the shards on a thread of its own, while the learner works."""
+    """Samples batches and sends priority updates on a thread, while the learner works."""
 
     def __init__(self, replay: ShardedReplay, batch_size: int) -> None:
         self._replay, self._batch_size = replay, batch_size

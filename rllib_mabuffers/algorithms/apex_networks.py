@@ -18,16 +18,20 @@ _SAMPLED = "apex_env_steps_sampled"
 
 
 def learner_clock(sampled: int, trained: int) -> dict[str, int]:
-    """The `timesteps` of an update.
+    """The `timesteps` argument for a learner's update.
 
-    RLlib's DQN learner times target updates by what it takes for the steps sampled. Ape-X
-    times them by steps trained, so those take that place.
+    RLlib's DQN learner schedules target updates by the entry for steps sampled. Ape-X schedules
+    them by steps trained, so that entry holds `trained`, and `sampled` goes under another key.
     """
     return {NUM_ENV_STEPS_SAMPLED_LIFETIME: trained, _SAMPLED: sampled}
 
 
 class _SchedulesBySampledSteps(TorchLearner):
-    """Comes after the DQN learner's target update, and before learning rates are set."""
+    """Puts the steps sampled back into `timesteps`, undoing the swap of `learner_clock`.
+
+    Its place among the bases makes it run after the DQN learner's target update, and before
+    learning rates are set.
+    """
 
     def after_gradient_based_update(self, *, timesteps: dict[str, Any]) -> None:
         if _SAMPLED in timesteps:
@@ -80,7 +84,10 @@ class ApexModule(DQNModule):
 
 
 def td_errors(module: Any, rows: dict[str, Any], gamma: float, device: Any) -> Any:
-    """The size of each transition's error. A runner has no target network, as in the paper."""
+    """Each transition's absolute TD error.
+
+    A runner has no target network, so the online network gives the bootstrap value.
+    """
 
     def both(now: Any, later: Any) -> torch.Tensor:
         joined = torch.as_tensor(np.concatenate([now, later]), device=device)

@@ -42,6 +42,7 @@ class Report(NamedTuple):
     metrics: dict[str, Any] | None = None
     """None if the runner has not been given the replay, as after a restart."""
     refusal: ValueError | None = None
+    """The error with which the replay refused the transitions, for the driver to raise."""
 
 
 class _RunnerMetrics(MetricsLogger):
@@ -67,7 +68,7 @@ class ApexRunner(UnrecordedCalls, SelectivelyReporting):
         if explores:
             config = config.copy(copy_frozen=False)
             config.epsilon = self._epsilon.get_current_value()
-            # RLlib shares the window of episodes among all runners.
+            # RLlib divides the smoothing window among all runners, but only some report returns.
             config.metrics_num_episodes_for_smoothing *= max(1, count) / reporters
         super().__init__(config=config, **kwargs)
         if explores:
@@ -81,7 +82,7 @@ class ApexRunner(UnrecordedCalls, SelectivelyReporting):
 
     @unrecorded
     def feed(self, replay: ShardedReplay | None = None, weights: Any = None) -> Report:
-        """Sample one fragment, and add its transitions to the replay that was given last."""
+        """Sample one rollout fragment, and add its transitions to the replay last given."""
         if replay is not None:
             self._replay = replay
         if self._replay is None:
@@ -94,7 +95,7 @@ class ApexRunner(UnrecordedCalls, SelectivelyReporting):
             else [(DEFAULT_MODULE_ID, self.module)]
         )
         for module in modules.values():
-            if hasattr(module, "epsilon_schedule"):  # One that was added brings its own.
+            if hasattr(module, "epsilon_schedule"):  # A module added later has its own schedule.
                 module.epsilon_schedule = self._epsilon
         chunks, batches = self.sample(), {}
         for module_id, rows in self._transitions.of(chunks).items():

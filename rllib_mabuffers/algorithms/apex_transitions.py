@@ -25,7 +25,7 @@ class ApexTransitions:
         self._clip, self._stored = clip_rewards, stored or StoredModules()
 
     def of(self, episodes: Sequence[Any]) -> dict[Hashable, Data]:
-        """By the module that stores them, the transitions that one `sample` call completes."""
+        """The transitions that one `sample` call's chunks complete, by the module storing them."""
         chunks = self._stored.rehomed(read_chunks(episodes, self._stored))
         for data in (steps.data for chunk in chunks for steps in chunk.agents if steps.rows):
             data["rewards"] = self._clipped(data["rewards"])

@@ -12,7 +12,10 @@ from .settings import CheckedConfig
 
 
 class ReplayConfig(CheckedConfig):
-    """Goes before RLlib's config among the bases."""
+    """Makes a DQN or SAC config default to this package's buffers, and validate their options.
+
+    It must come before RLlib's config among the bases.
+    """
 
     replay_buffer_config: dict[str, Any]
 
@@ -26,8 +29,9 @@ class ReplayConfig(CheckedConfig):
         if isinstance(given, dict):
             if "type" in given:
                 kwargs["replay_buffer_config"] = given | {"type": buffer_class(given["type"])}
-            # A setting replaces the one before it, in whichever spelling that was. With the
-            # old type gone, RLlib sees no change of type, for which it would drop the rest.
+            # Remove the old value of each given key, under either spelling (`alpha` or
+            # `prioritized_replay_alpha`). That includes the old `type`: if RLlib saw the type
+            # change, it would drop all other keys.
             self.replay_buffer_config = {
                 key: value
                 for key, value in self.replay_buffer_config.items()
@@ -76,7 +80,7 @@ class ReplayConfig(CheckedConfig):
             else:
                 super().validate()
             return
-        if kind is MultiAgentPrioritizedEpisodeReplayBuffer:  # The default, for this stack.
+        if kind is MultiAgentPrioritizedEpisodeReplayBuffer:  # Our default, on the old stack.
             kind = buffer["type"] = MultiAgentPrioritizedReplayBuffer
         if not issubclass(kind, MultiAgentReplayBuffer):
             super().validate()
@@ -94,7 +98,10 @@ class ReplayConfig(CheckedConfig):
         self._validate_with(replay_mode="independent", replay_sequence_length=1, replay_burn_in=0)
 
     def _validate_with(self, **stand_ins: Any) -> None:
-        """RLlib's checks, without its refusal of options that our buffers do support."""
+        """Run RLlib's checks with `stand_ins` temporarily put into `replay_buffer_config`.
+
+        RLlib would refuse the actual values, although the buffer supports them.
+        """
         buffer, actual = self.replay_buffer_config, dict(self.replay_buffer_config)
         buffer.update(stand_ins)
         try:
@@ -104,7 +111,7 @@ class ReplayConfig(CheckedConfig):
             buffer.update(actual)
 
     def get_rollout_fragment_length(self, worker_index: int = 0) -> int:
-        """On the old stack, "auto" is long enough for a whole slice."""
+        """As RLlib's. On the old stack, "auto" is at least `replay_sequence_length`."""
         length: int = super().get_rollout_fragment_length(worker_index)
         if self.rollout_fragment_length == "auto" and not self.enable_env_runner_and_connector_v2:
             wanted = self.replay_buffer_config.get("replay_sequence_length")

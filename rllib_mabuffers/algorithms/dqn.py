@@ -10,7 +10,14 @@ from .off_policy import OffPolicy
 
 
 class DQNConfig(ReplayConfig, rllib.DQNConfig):
-    """RLlib's `DQNConfig`, for either API stack, with our prioritized buffer by default."""
+    """RLlib's `DQNConfig`, for either API stack, with our prioritized buffer by default.
+
+    Example:
+        >>> config = DQNConfig().environment("CartPole-v1")
+        >>> config = config.training(replay_buffer_config={"capacity": 100_000})
+        >>> config.replay_buffer_config["type"].__name__
+        'MultiAgentPrioritizedEpisodeReplayBuffer'
+    """
 
     def __init__(self, algo_class: type | None = None) -> None:
         super().__init__(algo_class or DQN)
@@ -22,7 +29,13 @@ class DQNConfig(ReplayConfig, rllib.DQNConfig):
 
 
 class DQN(OffPolicy, rllib.DQN):
-    """RLlib's `DQN`, with action masks, leagues, columnar replay and replay in checkpoints."""
+    """RLlib's `DQN`, with action masks, leagues, columnar replay and replay in checkpoints.
+
+    Example:
+        >>> algorithm = DQNConfig().environment("CartPole-v1").build_algo()  # doctest: +SKIP
+        >>> results = algorithm.train()  # doctest: +SKIP
+        >>> algorithm.stop()  # doctest: +SKIP
+    """
 
     @classmethod
     def get_default_config(cls) -> DQNConfig:

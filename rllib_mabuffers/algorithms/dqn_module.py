@@ -15,7 +15,7 @@ Batch = dict[str, Any]
 
 
 class MaskedCatalog(DQNCatalog):
-    """Builds networks for what they see of an observation that has a mask."""
+    """Builds the networks for an observation without its `action_mask` and `state` members."""
 
     def __init__(self, observation_space: Any, action_space: Any, model_config_dict: Any) -> None:
         config = model_config_dict

@@ -27,19 +27,26 @@ _NEW_MAPPING, _NEW_TRAINED = "new_agent_to_module_mapping_fn", "new_should_modul
 
 @dataclass
 class _Changes:
-    """What calls of `add_module` and `remove_module` have made of the config."""
+    """How calls of `add_module` and `remove_module` have changed the initial config."""
 
     added: dict[Hashable, dict[str, Any]] = field(default_factory=dict)
-    """Each module's arguments, as in `removed`."""
+    """The arguments of `add_module` for each module that was added and is still there."""
     removed: dict[Hashable, dict[str, Any]] = field(default_factory=dict)
-    """Only modules of the first config. One that is in `added` too has been replaced."""
+    """The arguments of `remove_module` for each module of the initial config that was removed.
+
+    A module that is in `added` too has been replaced.
+    """
     originals: dict[Hashable, dict[str, Any]] = field(default_factory=dict)
     """The arguments that would add each of `removed` again."""
     mapping: Any = None
     evaluation_mapping: Any = None
 
     def note_mapping(self, arguments: dict[str, Any], evaluation_flag: str) -> dict[str, Any]:
-        """Take a call's mapping. Returns its arguments, less those that later calls replace."""
+        """Record the agent-to-module mapping among a call's `arguments`, if there is one.
+
+        Returns the arguments without the mapping and the choice of modules to train, since later
+        calls may replace those.
+        """
         if (mapping := arguments.get(_NEW_MAPPING)) is not None:
             self.mapping = mapping
             if arguments.get(evaluation_flag, True):
@@ -50,12 +57,12 @@ class _Changes:
 class League(Algorithm):
     """Keeps changes to the modules in states and checkpoints, and the runners in step with them.
 
-    Tune restores a trial into an algorithm that it builds from the first config, and Ray restarts
-    a runner with that config too. RLlib alone would lose the league in both cases.
+    Tune restores a trial into an algorithm that it builds from the initial config, and Ray
+    restarts a runner with that config too. RLlib alone would lose the league in both cases.
     """
 
     _writing_record = False
-    """In a checkpoint the record is a file of its own, since it is read before all else."""
+    """Makes `get_state` omit `_record()`. A checkpoint has it in a file that is read first."""
 
     @functools.cached_property
     def _changes(self) -> _Changes:
@@ -139,10 +146,11 @@ class League(Algorithm):
         self._modules_changed()
 
     def _record(self) -> bytes:
+        """The module ids and the changes, pickled for a state or a checkpoint."""
         return bytes(cloudpickle.dumps((list(self.config.policies), vars(self._changes))))
 
     def _trained_modules(self) -> list[Hashable]:
-        """The learners know best: restoring, for one, tells them and not the config."""
+        """The modules being trained. It asks the learners, as a restore bypasses the config."""
         trained: list[Hashable] = ask_learner(self.learner_group, trained_modules)
         stored = StoredModules.parse(self.config.replay_buffer_config)
         if starved := [module for module in trained if stored.home_of(module) != module]:
@@ -168,7 +176,7 @@ class League(Algorithm):
             group.foreach_env_runner(update_runner)
 
     def _apply_saved_changes(self, saved: _Changes, modules: list[Hashable]) -> None:
-        """Make the changes that a saved algorithm with these `modules` had made."""
+        """Add and remove modules, and set the mapping, as a saved algorithm with `modules` had."""
         changes = self._changes
         for module_id, arguments in saved.removed.items():
             if module_id in self.config.policies and module_id not in changes.removed:
@@ -217,7 +225,10 @@ class League(Algorithm):
 
 
 def _saved_league(path: Any, filesystem: Any) -> tuple[list[Hashable], _Changes | None]:
-    """A checkpoint's modules and changes. One of format 1 has only its modules' directories."""
+    """A checkpoint's module ids and changes.
+
+    A checkpoint of format 1 records no changes. Its ids are the names of its module directories.
+    """
     files, record = locate(path, filesystem, _FILE)
     if files.get_file_info(record).is_file:
         with files.open_input_stream(record) as file:

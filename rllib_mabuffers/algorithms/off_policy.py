@@ -32,7 +32,11 @@ _BETA = ("beta", "prioritized_replay_beta")
 
 
 class OffPolicy(ReplayInCheckpoints, League):
-    """Goes before RLlib's algorithm among the bases."""
+    """Builds the buffer, runs the training step on it, and reports its statistics.
+
+    It must come before RLlib's algorithm among the bases. On the old API stack, and with a buffer
+    that is not this package's, the training step is RLlib's.
+    """
 
     def _build_replay(self, config: Any) -> Any:
         given = dict(config["replay_buffer_config"])
@@ -62,7 +66,7 @@ class OffPolicy(ReplayInCheckpoints, League):
 
     def _finish_iteration(self, results: dict[str, Any]) -> None:
         if isinstance(self.local_replay_buffer, MultiAgentEpisodeReplayBuffer):
-            # Once an iteration is enough: they cost more than a sample does.
+            # Replay metrics cost more than a sample does, so they are read once an iteration.
             key, figures = names.REPLAY_BUFFER_RESULTS, self.local_replay_buffer.get_metrics()
             self.metrics.aggregate([figures], key=key)
             named = {name for own in figures.values() if isinstance(own, dict) for name in own}
@@ -110,7 +114,7 @@ class OffPolicy(ReplayInCheckpoints, League):
 
     @functools.cached_property
     def _takes_columns(self) -> bool:
-        """Whether the learner can be given `sample_batch`'s columns in place of `sample`'s episodes."""
+        """Whether the learner can take `sample_batch`'s columns instead of `sample`'s episodes."""
         if is_recurrent(self) or subclasses.overrides(type(self.local_replay_buffer), "sample"):
             return False
         return ask_learner(self.learner_group, can_skip_connector)

@@ -10,7 +10,14 @@ from .off_policy import OffPolicy
 
 
 class SACConfig(ReplayConfig, rllib.SACConfig):
-    """RLlib's `SACConfig`, for either API stack, with our prioritized buffer by default."""
+    """RLlib's `SACConfig`, for either API stack, with our prioritized buffer by default.
+
+    Example:
+        >>> config = SACConfig().environment("Pendulum-v1")
+        >>> config = config.training(replay_buffer_config={"type": "MultiAgentEpisodeReplayBuffer"})
+        >>> config.replay_buffer_config["type"].__module__
+        'rllib_mabuffers.episodes.uniform'
+    """
 
     def __init__(self, algo_class: type | None = None) -> None:
         super().__init__(algo_class or SAC)
@@ -21,7 +28,13 @@ class SACConfig(ReplayConfig, rllib.SACConfig):
 
 
 class SAC(OffPolicy, rllib.SAC):
-    """RLlib's `SAC`, with leagues, columnar replay and replay in checkpoints."""
+    """RLlib's `SAC`, with leagues, columnar replay and replay in checkpoints.
+
+    Example:
+        >>> algorithm = SACConfig().environment("Pendulum-v1").build_algo()  # doctest: +SKIP
+        >>> results = algorithm.train()  # doctest: +SKIP
+        >>> algorithm.stop()  # doctest: +SKIP
+    """
 
     @classmethod
     def get_default_config(cls) -> SACConfig:

@@ -16,7 +16,11 @@ _SET_BY_RLLIB = ("class", "simple_optimizer", "worker_index")
 
 
 class CheckedConfig(AlgorithmConfig):
-    """Goes before RLlib's config among the bases. `validate` starts with `_check_settings`."""
+    """A config that warns of settings that are unknown or have no effect.
+
+    It must come before RLlib's config among the bases, and a subclass's `validate` must call
+    `_check_settings`.
+    """
 
     def update_from_dict(self, config_dict: Any) -> Self:
         """As RLlib's. Values that have been through JSON or YAML get their types back."""
@@ -54,7 +58,7 @@ class CheckedConfig(AlgorithmConfig):
         )
 
     def _ignored_replay_settings(self) -> dict[str, str]:
-        """The same for the keys of `replay_buffer_config`."""
+        """The keys of `replay_buffer_config` that nothing reads, each with what to use instead."""
         return dict(unread_settings.IN_ANY_REPLAY_CONFIG)
 
     def _is_changed(self, name: str) -> bool:

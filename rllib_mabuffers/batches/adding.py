@@ -16,7 +16,7 @@ from .policy_rows import BEGINS, PolicyRows, as_multi_agent, label, read_policy_
 from .policy_store import PolicyStore
 from .settings import ALL_POLICIES, Settings
 
-_SHORT_ADDS_TO_WARN = 10  # How many in a row bring a warning.
+_SHORT_ADDS_TO_WARN = 10  # This many too short batches in a row cause a warning.
 
 
 def add(backend: BatchBackend, batch: Any, weight: Any) -> None:
@@ -66,7 +66,7 @@ def weighted(settings: Settings, key: Hashable, items: Items, weight: Any) -> It
 
 
 def _add_single_steps(backend: BatchBackend, by_policy: dict[Hashable, PolicyRows]) -> bool:
-    """The direct path: store single steps of one known policy, if that is what came."""
+    """The fast path for single steps of one known policy. Returns False if it does not apply."""
     if len(by_policy) > 1 or not backend.settings.single_steps:
         return False
     ((policy_id, rows),) = by_policy.items()
@@ -125,7 +125,7 @@ def _add_independent(
 def _whole_episodes(
     backend: BatchBackend, store: PolicyStore, rows: PolicyRows
 ) -> tuple[Any, Items]:
-    """What `rows` do to the episodes under way, and the episodes that they finish."""
+    """Stage `rows` in the unfinished episodes. Returns that and the completed episodes' items."""
     if backend.settings.priority_rule is not None:
         row_weights(rows)  # Refuse bad weights now, not when the episode ends.
     progress = store.unfinished.stage(episode_pieces(rows), backend.factory.warn)

@@ -17,17 +17,22 @@ from .settings import ALL_POLICIES, Settings
 
 
 class BatchBackend(Backend):
+    """The contents of a batch buffer, and how they are sampled, updated and saved.
+
+    `stores` has a `PolicyStore` for each policy, or in lockstep a single one under `ALL_POLICIES`.
+    """
+
     def __init__(self, kind: type, settings: Settings, seed: Any) -> None:
         super().__init__(kind, settings.as_arguments(), seed)
         self.settings = settings
         self.factory = self.new_factory()
         self.stores: dict[Hashable, PolicyStore] = {}
         self.env_steps = 0
-        """Those ever added."""
+        """The env steps ever added."""
         self.replay_ratio = 1.0
-        """Only the mix-in buffer lowers it."""
+        """The share of a sample that is replayed. Only the mix-in buffer sets it below 1."""
         self.short_adds = 0
-        """How many batches in a row were too short for a whole slice."""
+        """How many batches in a row had fewer steps than `replay_sequence_length`."""
         self.add_timer, self.sample_timer, self.update_timer = Durations(), Durations(), Durations()
         self._padded = settings.storage_unit == "sequences"
         self._wanted: Collection[Hashable] | None = None
@@ -37,7 +42,7 @@ class BatchBackend(Backend):
         return ColumnFactory(SCHEMA, settings.frame_stack, settings.storage_dir, self.guard)
 
     def store_or_new(self, key: Hashable) -> PolicyStore:
-        """A new store is not among `stores` until its first add has succeeded."""
+        """The store for `key`, or an empty one, which joins `stores` once an add succeeds."""
         return self.stores.get(key) or PolicyStore(key, self.settings, self.factory)
 
     def store_of(self, policy_id: Hashable) -> PolicyStore:
@@ -52,7 +57,7 @@ class BatchBackend(Backend):
         raise ValueError(f"unknown {label(policy_id)}; the known policies are {known}")
 
     def discard(self, key: Hashable) -> None:
-        """Drop the store of a policy that is gone. No other policy's rows would evict its own."""
+        """Drop a removed policy's store, whose rows would otherwise never be evicted."""
         with self.guard:
             if (store := self.stores.pop(key, None)) is not None:
                 store.table.release()
@@ -93,7 +98,8 @@ class BatchBackend(Backend):
             return MultiAgentBatch(batches, steps)
 
     def update(self, updates: Mapping[Hashable, Any]) -> None:
-        # One table's update is one call of a kernel, which no signal handler can come between.
+        # One table's update is a single kernel call, which a signal handler cannot interrupt.
+        # So it needs only the lock, and not the guard that also defers signals.
         with self.guard if len(updates) > 1 or self.settings.lockstep else self.guard.lock:
             start = perf_counter()
             for table, staged in self.stage_update(updates):
@@ -113,7 +119,7 @@ class BatchBackend(Backend):
         return staged
 
     def _single_steps(self, store: PolicyStore, count: int, beta: float) -> SampleBatch | None:
-        """The direct path, for a table of one policy's plain single steps."""
+        """The fast path for a table of one policy's single steps. None if it does not apply."""
         if self._padded or not (
             found := store.table.sample_steps(store.key, self.rng, count, beta)
         ):

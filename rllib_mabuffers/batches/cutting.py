@@ -1,4 +1,4 @@
-"""Cuts one policy's fragment into items: steps, slices, sequences or fragments."""
+"""Cuts one policy's rows into items: steps, slices, sequences or whole runs."""
 
 from collections.abc import Hashable, Iterator
 
@@ -42,7 +42,7 @@ def split(begins: Array, limit: int) -> tuple[Array, Array]:
 
 
 def cut(policy_id: Hashable, policy_rows: PolicyRows, settings: Settings, warn: Warner) -> Items:
-    """The fragment's items, each with the mean of its rows' `weights` as its priority."""
+    """Cut one policy's rows into items. An item's priority is the mean of its `weights`."""
     if settings.storage_unit == "sequences":
         return _sequences(policy_id, policy_rows, settings, warn)
     in_sequences = BEGINS in policy_rows.data
@@ -62,7 +62,7 @@ def cut(policy_id: Hashable, policy_rows: PolicyRows, settings: Settings, warn: 
 def as_items(
     policy_id: Hashable, policy_rows: PolicyRows, lengths: Array | None, settings: Settings
 ) -> Items:
-    """The fragment's rows as they are, in items of `lengths`."""
+    """The rows, unchanged, as items of these `lengths`. With None, each row is an item."""
     number = policy_rows.rows if lengths is None else len(lengths)
     priorities = _mean_weights(policy_rows, lengths, settings)
     return Items(
@@ -87,7 +87,10 @@ def _mean_weights(
 def _sequences(
     policy_id: Hashable, policy_rows: PolicyRows, settings: Settings, warn: Warner
 ) -> Items:
-    """Each sequence is stored whole: its burn-in, then its own steps."""
+    """Cut rows into sequences. Each is stored with a copy of its burn-in before its own steps.
+
+    Where the run has too few earlier steps, the burn-in starts with rows of zeros.
+    """
     length, burn_in = settings.replay_sequence_length, settings.replay_burn_in
     begins = run_begins(policy_rows)
     if settings.replay_sequence_override or BEGINS not in policy_rows.data:

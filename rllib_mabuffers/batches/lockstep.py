@@ -103,6 +103,7 @@ def cut_lockstep(
 
 
 def _coordinates(policy_rows: PolicyRows) -> tuple[Array, Array, Array | None]:
+    """The `eps_id`, `t` and `agent_index` columns. Only the last may be missing."""
     episodes, t = flat_column(policy_rows, "eps_id"), flat_column(policy_rows, "t")
     if episodes is None or t is None:
         missing = [repr(name) for name in ("eps_id", "t") if name not in policy_rows.data]
@@ -138,7 +139,10 @@ def _episode_runs(episodes: Array, t: Array, agents: Array | None) -> tuple[list
 
 
 def _episode_order(orders: list[list[_Episode]]) -> dict[_Episode, int]:
-    """One order of arrival from each policy's, in which some episodes may be missing."""
+    """Number the episodes in order of arrival, given the order in which each policy has them.
+
+    A policy may have no rows in some episodes, so no single policy's order is complete.
+    """
     merged = list(dict.fromkeys(orders[0]))
     for order in orders[1:]:
         known, ahead_of = set(merged), {}

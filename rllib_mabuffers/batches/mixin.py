@@ -15,7 +15,7 @@ from ..core import Draw, options
 from .output import to_sample_batches
 from .prioritized import MultiAgentPrioritizedReplayBuffer
 
-_EMPTY_SAMPLES_TO_WARN = 3  # How many bring a warning.
+_EMPTY_SAMPLES_TO_WARN = 3  # This many empty samples from a non-empty buffer cause a warning.
 
 
 class MultiAgentMixInReplayBuffer(

@@ -33,13 +33,16 @@ def _to_sample_batch(sample: Sample, key: Hashable, settings: Settings) -> Sampl
         return plain_batch(data, int(rows.sum()), rows)
     width = settings.replay_sequence_length
     row_ids = sample.ids.repeat(width)
-    if sample.excess:  # These rows would pass for real ones when their errors come back.
+    if sample.excess:  # Mark the rows that were cut off, so that their errors are ignored.
         row_ids[len(row_ids) - width + last_steps :] = -1
     return _padded_batch(data, rows, width, row_ids if prioritized else None)
 
 
 def plain_batch(data: Data, count: int, lengths: Array | None) -> SampleBatch:
-    """Rows end to end, with `seq_lens` if they came with it."""
+    """An unpadded batch of `count` rows, in items of these `lengths`. None is one row each.
+
+    If the rows were added with `seq_lens`, the batch has it too, and one state for each sequence.
+    """
     if BEGINS in data:
         begins = data.pop(BEGINS)
         if lengths is None:

@@ -18,7 +18,7 @@ from .settings import ALL_POLICIES
 
 
 class PolicyBuffer:
-    """One policy's part of a buffer, or in lockstep that of all policies. It holds nothing itself."""
+    """A view of one policy's part of a buffer, or in lockstep of all policies' rows."""
 
     def __init__(self, backend: BatchBackend, key: Hashable) -> None:
         self.capacity = backend.settings.capacity

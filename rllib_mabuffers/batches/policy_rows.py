@@ -1,4 +1,4 @@
-"""One policy's incoming batch, checked and brought to one entry a row in every column."""
+"""Checks one policy's incoming batch, and gives every column exactly one entry for each row."""
 
 from collections.abc import Hashable
 from typing import Any, NamedTuple
@@ -32,7 +32,7 @@ _RESERVED = frozenset({BEGINS, OFFSET, REAL})
 
 
 class PolicyRows(NamedTuple):
-    """Rows that still refer to the caller's arrays."""
+    """One policy's columns and their number of rows. The arrays may still be the caller's."""
 
     data: Data
     rows: int
@@ -63,7 +63,7 @@ def as_multi_agent(batch: Any) -> MultiAgentBatch:
 
 
 def read_policy_rows(batch: MultiAgentBatch, warn: Warner) -> dict[Hashable, PolicyRows]:
-    """The fragment of each policy that has rows."""
+    """The checked rows of each policy that has any in `batch`."""
     by_policy = {}
     for policy_id, policy_batch in batch.policy_batches.items():
         if count := policy_batch.count or _count(policy_batch):
@@ -116,7 +116,10 @@ def _length(values: Any) -> int:
 
 
 def _unpack_sequences(data: Data, seq_lens: Array, padded_to: int | None) -> Data:
-    """Unpad `data` and mark its sequences. Remove and return the one-a-sequence states."""
+    """Unpad `data` in place, and mark the first row of each sequence in `BEGINS`.
+
+    The state columns that have one entry for each sequence are removed and returned.
+    """
     used = seq_lens > 0
     names = [n for n in data if n.startswith(STATE_IN) and _length(data[n]) == len(seq_lens)]
     states = {name: nests.select(data.pop(name), used) for name in names}
@@ -145,7 +148,11 @@ def _cut_to(count: int, name: str, values: Any, warn: Warner) -> Any:
 
 
 def _spread_state(data: Data, name: str, values: Any, count: int) -> bool:
-    """Give every row its state: its sequence's, or else what the row before put out."""
+    """Expand the recurrent state `values`, one for each sequence, to one for each row.
+
+    A sequence's first row gets the sequence's state, and any other row the previous row's
+    `state_out_*`. Returns False if there is no such column, in which case those rows get zeros.
+    """
     states = data[name] = SCHEMA.blank(name, values, count)
     outputs = data.get(name.replace("_in_", "_out_", 1))
     if outputs is not None:
@@ -165,7 +172,7 @@ def check_states(policy_rows: PolicyRows, firsts: Any, warn: Warner) -> None:
 
 
 def flat_column(policy_rows: PolicyRows, name: str) -> Array | None:
-    """A column that must have one value a row, if the fragment has it."""
+    """A column that must have one value a row, or None if there is no such column."""
     values = policy_rows.data.get(name)
     if values is None:
         return None

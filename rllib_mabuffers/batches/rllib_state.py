@@ -1,4 +1,7 @@
-"""Takes in what RLlib's own batch buffers hold: entries, which are stored and drawn whole."""
+"""Converts the contents of RLlib's own batch buffers.
+
+Those keep a list of small batches, called entries here. Each entry becomes one item.
+"""
 
 from collections.abc import Hashable, Mapping
 from typing import Any

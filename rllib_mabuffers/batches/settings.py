@@ -46,7 +46,7 @@ class Settings:
         return self.storage_unit == "timesteps" and self.replay_sequence_length == 1
 
     def check_same_items(self, saved: Mapping[str, Any]) -> None:
-        """Refuse the options of a saved buffer whose items would mean something else here."""
+        """Refuse a saved buffer's options if its items are laid out differently from ours."""
         same = ["replay_mode"]
         if "sequences" in (saved["storage_unit"], self.storage_unit):
             same += ["storage_unit", "replay_sequence_length", "replay_burn_in"]
@@ -99,7 +99,7 @@ def parse(owner: str, given: dict[str, Any], prioritized: bool) -> Settings:
 
 
 def _underlying_type(config: Any, prioritized: bool) -> str:
-    """RLlib's two plain buffers map onto our table. No other class can."""
+    """The name of the underlying buffer's class. Only RLlib's two plain buffers are supported."""
     if not isinstance(config, Mapping):
         raise ValueError(f"underlying_buffer_config must be a dict, got {config!r}")
     kind = config.get("type", _UNDERLYING[prioritized])

@@ -14,7 +14,7 @@ _QUANTILES = {"min": 0.0, "p05": 0.05, "median": 0.5, "p95": 0.95, "max": 1.0}
 
 @dataclass
 class Contents:
-    """A summary that JSON can hold, and each policy's values behind its spreads."""
+    """A summary that JSON can hold, and each policy's raw priorities, rewards and ages."""
 
     summary: dict[str, Any]
     values: dict[str, dict[str, Array]]

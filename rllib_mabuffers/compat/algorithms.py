@@ -8,7 +8,7 @@ from ray.rllib.execution.rollout_ops import synchronous_parallel_sample
 
 
 class AlgorithmHooks(Algorithm):
-    """Calls `_build_replay` and `_finish_iteration` from the private steps that RLlib has there."""
+    """Overrides two private methods of RLlib's `Algorithm`, to give subclasses stable hooks."""
 
     def _build_replay(self, config: Any) -> Any:
         """The algorithm's `local_replay_buffer`."""

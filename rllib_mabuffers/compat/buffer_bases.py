@@ -50,7 +50,7 @@ class AnswersToItsName(ABCMeta):
 
 
 class BatchBufferBase(MultiAgentReplayBuffer, metaclass=AnswersToItsName):
-    """Offers `num_added` under the private name by which RLlib and its subclasses know it."""
+    """RLlib's batch buffer, with its private `_num_added` kept in the backend."""
 
     _backend: Any
 

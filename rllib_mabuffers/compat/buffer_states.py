@@ -17,5 +17,5 @@ def stored_entries(state: Mapping[str, Any], alpha: float) -> Iterator[tuple[Any
     entries, tree = state["_storage"], state.get("sum_segment_tree")
     oldest = state["_next_idx"] if state["eviction_started"] else 0
     for slot in [*range(oldest, len(entries)), *range(oldest)]:
-        # RLlib keeps p ** alpha but not alpha, so the caller's has to be taken for it.
+        # RLlib saves p ** alpha but not alpha, so it is assumed to be the caller's.
         yield entries[slot], tree[len(tree) // 2 + slot] ** (1 / (alpha or 1)) if tree else None

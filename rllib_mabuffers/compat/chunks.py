@@ -87,7 +87,7 @@ def _columns(own: SingleAgentEpisode, rows: int) -> tuple[Data, Data]:
     }
     for name, values in own.extra_model_outputs.items():
         data[OUTPUT + name] = _newest(name, values, rows)
-    if OUTPUT + "n_step" in data:  # It is a sample, whose weights are no priorities.
+    if OUTPUT + "n_step" in data:  # A sample's weights are importance weights, not priorities.
         data.pop(OUTPUT + "weights", None)
         if np.any(data.pop(OUTPUT + "n_step") != 1):
             raise ValueError(

@@ -22,7 +22,7 @@ _EXAMPLES = dict.fromkeys(_WHOLE, 0) | dict.fromkeys(_REAL, 0.0)
 
 
 def restore_types(config: Any, defaults: Any) -> None:
-    """Change the values of `config` in place, going by those of the new config `defaults`."""
+    """Convert the values of `config`, in place, to the types that they have in `defaults`."""
     model = dataclasses.asdict(DefaultModelConfig()) | defaults.model_config | _EXAMPLES
     nested = {"_model_config": model, "exploration_config": defaults._prior_exploration_config}
     values = vars(config)
@@ -54,7 +54,7 @@ def _typed(name: str, value: Any, example: Any) -> Any:
 
 
 def _read(name: str, word: str, example: Any) -> Any:
-    """YAML leaves ``1e-4`` and ``None`` as words."""
+    """Parse a string that stands for a flag, None or a number. YAML leaves ``1e-4`` a string."""
     if isinstance(example, bool):
         return options.flag(name, word)
     if word.strip().lower() in ("none", "null"):

@@ -14,7 +14,10 @@ class DQNModuleHooks(DefaultDQNTorchRLModule):
     """Computes all Q-values, the target network's too, through `_q_values`."""
 
     def _q_values(self, batch: dict[str, Any], encoder: Any, head: Any) -> dict[str, Any]:
-        """`head` is a network, or for a dueling one a dict with the advantages' under "af"."""
+        """Compute Q-values. `head` is a network, or if dueling, a dict of networks.
+
+        In that dict, "af" is the advantage network.
+        """
         return dict(super()._qf_forward_helper(batch, encoder, head))
 
     def _qf_forward_helper(self, batch: dict[str, Any], encoder: Any, head: Any) -> dict[str, Any]:

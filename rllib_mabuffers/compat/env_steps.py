@@ -23,13 +23,16 @@ def env_steps(episode: MultiAgentEpisode, agent: Hashable, rows: int) -> Array:
     record, length = episode.env_t_to_agent_t.get(agent), len(episode)
     entries = [] if record is None else record.data
     seen = [index for index, entry in enumerate(entries) if entry != episode.SKIP_ENV_TS_TAG]
-    if len(seen) <= rows:  # Hand-made: all that is known is the order.
+    if len(seen) <= rows:  # A hand-built episode: only the order of the rows is known.
         return np.maximum(np.arange(length - rows, length), 0)
     own = episode.agent_episodes[agent]
     may_be_doubled = own.is_terminated and seen[-1] - seen[-2] > 1
 
     def surplus(before_chunk: int) -> int | None:
-        """How many entries are doubled if so many precede the chunk's. None if that cannot be."""
+        """The duplicate entries, 0 or 1, if `before_chunk` entries precede the chunk's own.
+
+        None if the record's length does not fit that assumption.
+        """
         extra = len(entries) - 1 - before_chunk - length
         return extra if 0 <= extra <= may_be_doubled else None
 
@@ -46,11 +49,12 @@ def env_steps(episode: MultiAgentEpisode, agent: Hashable, rows: int) -> Array:
 
 
 def _joined_during_chunk(episode: Any, own: Any, could_be_older: bool, first_gap: int) -> bool:
-    """Whether an agent whose record fits that of a newcomer did join during the chunk.
+    """Whether an agent whose record looks like a newcomer's really joined during the chunk.
 
-    Where it also fits an agent that joined one step sooner, just before the cut, RLlib's clocks
-    decide: an agent's starts when it joins or completes a step, and the chunk's after its first
-    step. If the agent stepped at once they cannot, and it is taken to be the older one.
+    If `could_be_older`, the record also fits an agent that joined just before the previous chunk
+    was cut. RLlib's `_start_time`s then decide: an agent's is set when it joins or completes a
+    step, and the chunk's after its first step. They cannot decide for an agent that stepped at
+    once, which is assumed to have joined before the chunk.
     """
     if own._start_time is None:  # It was given to the constructor, and has not stepped since.
         return False

@@ -68,7 +68,7 @@ def module_spaces(learner: Any) -> dict[Hashable, tuple[Any, Any]]:
 
 
 def trained_policies(worker: Any) -> list[Hashable]:
-    """The same on the old API stack, where the local worker learns."""
+    """The policies that `worker` may train, on the old API stack."""
     return _may_train(worker.is_policy_to_train or (lambda *_: True), worker.policy_map.keys())
 
 
@@ -97,7 +97,7 @@ class _UndrawnBatch(MultiAgentBatch):
 
 
 def ask_learner(group: Any, question: Callable[[Any], T]) -> T:
-    """The first learner's answer to a question that all of a group would answer alike."""
+    """Call `question` on the group's first learner. All learners must give the same answer."""
     if group.is_local:
         return question(group._learner)
     (answer,) = group._get_results(group.foreach_learner(question, remote_actor_ids=[0]))
@@ -137,12 +137,16 @@ def batch_arguments(group: Any, batch: MultiAgentBatch) -> dict[str, Any]:
 
 
 def episode_arguments(group: Any, episodes: list[Any]) -> dict[str, Any]:
-    """The same for episodes. A module is left out unless RLlib deals some of it to every learner."""
+    """The arguments that give `episodes` to `group.update`. Empty if nothing can be trained.
+
+    As in `batch_arguments`, a module is left out unless RLlib's split gives every learner some of
+    its steps.
+    """
     if not group.is_local and len(group) > 1:
         by_learner = _deal(list(map(len, episodes)), len(group))
         modules = [{episodes[piece.index].module_id for piece in share} for share in by_learner]
         if (everywhere := set.intersection(*modules)) != set.union(*modules):
-            # The other episodes stay where they were dealt, so their errors keep their order.
+            # Keep RLlib's split for the remaining episodes, so that their errors keep their order.
             by_learner = ShardEpisodesIterator(
                 episodes, len(group), group.config.episode_lookback_horizon
             )
@@ -152,9 +156,11 @@ def episode_arguments(group: Any, episodes: list[Any]) -> dict[str, Any]:
 
 
 def _keeping_count(batch: MultiAgentBatch) -> MultiAgentBatch:
-    """Ray 2.49's learner counts only the largest module's rows of a batch that it must convert.
+    """`batch` in a form whose `count` the learner leaves as it is.
 
-    A learner on a GPU converts tensors too, so there that count stays too low.
+    When Ray 2.49's learner converts a batch to tensors, it sets the count to the largest module's
+    rows, so the batch is converted here. A learner on a GPU converts tensors too, so there the
+    count stays too low.
     """
     if RAY >= (2, 61) or len(batch.policy_batches) < 2:
         return batch
@@ -162,11 +168,11 @@ def _keeping_count(batch: MultiAgentBatch) -> MultiAgentBatch:
 
 
 def learners_of_caller() -> int:
-    """How many learners one of RLlib's own algorithms has, if it is building a buffer now. Else 1.
+    """The number of learners of the RLlib algorithm that is building a buffer now, or else 1.
 
-    With several learners, errors come back in another order than the episodes went out, and
-    RLlib tells the buffer neither that order nor the number. Its own frame is the one place
-    to find it without changing RLlib.
+    With several learners, errors come back in another order than the episodes went out, and RLlib
+    tells the buffer neither that order nor the number. So the algorithm is looked up in the call
+    stack, which is the only way without changing RLlib.
     """
     frame = inspect.currentframe()
     while frame is not None:
@@ -178,7 +184,7 @@ def learners_of_caller() -> int:
 
 @dataclass
 class _EpisodeStub:
-    """As much of an episode as RLlib needs to deal it to a learner."""
+    """As much of an episode as RLlib needs in order to split episodes among learners."""
 
     index: int
     steps: range
@@ -194,7 +200,10 @@ class _EpisodeStub:
 
 
 def dealt(lengths: Sequence[int], num_learners: int) -> tuple[Array, Array]:
-    """(episode, length) of each piece that the learners get, in the order of their errors."""
+    """How RLlib splits episodes of these `lengths` among learners, cutting some into pieces.
+
+    Returns each piece's episode index and length, in the order in which errors come back.
+    """
     pieces = [piece for share in _deal(lengths, num_learners) for piece in share]
     return np.array([piece.index for piece in pieces]), np.array([len(piece) for piece in pieces])
 

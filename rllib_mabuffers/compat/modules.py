@@ -43,7 +43,10 @@ class StoredModules(NamedTuple):
         ]
 
     def check_spaces(self, module: Hashable, own: Sequence[Any], home: Sequence[Any]) -> None:
-        """Refuse the rows of `module` unless its spaces, where known, are those of their home."""
+        """Refuse `module` if its `own` spaces differ from those of the module it is stored as.
+
+        `own` and `home` are (observation space, action space). A space of None is not compared.
+        """
         for kind, given, expected in zip(("observation", "action"), own, home, strict=True):
             if given is not None and expected is not None and given != expected:
                 raise ValueError(
@@ -52,7 +55,7 @@ class StoredModules(NamedTuple):
                 )
 
     def warn_if_none_came(self, env_steps: int, warn: Warner) -> None:
-        """No row has been stored in `env_steps` steps. After many, the names are likely wrong."""
+        """Call this while nothing has been stored. After many `env_steps`, it warns of a typo."""
         if self.modules_to_store and env_steps >= _EMPTY_STEPS_TO_WARN:
             warn(
                 "modules_to_store",

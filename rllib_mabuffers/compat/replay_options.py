@@ -6,7 +6,7 @@ from typing import Any
 from ..core import check_priorities, options
 
 DEFAULT_BETA = 0.4
-"""Setting a buffer's type drops RLlib's default, and `sample(beta=None)` follows."""
+"""Used for `sample(beta=None)`, which RLlib calls once a change of type drops its own default."""
 
 _PRIORITY_PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "alpha": options.number,
@@ -15,7 +15,7 @@ _PRIORITY_PARSERS: dict[str, Callable[[str, Any], Any]] = {
 }
 _PRIORITY_KEYS = {p + name for name in _PRIORITY_PARSERS for p in ("", "prioritized_replay_")}
 _IDLE_ALPHAS = (0, 0.6, 1)
-"""Uniform draws, and the defaults that configs and snapshots carry whatever the buffer."""
+"""The alphas that a uniform buffer accepts silently: 0, and the defaults found in any config."""
 _PASSED_BY_RLLIB = {
     "_enable_replay_buffer_api",
     "learning_starts",
@@ -60,7 +60,7 @@ def arguments(scope: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def given_weight(weight: Any, policy_id: Hashable) -> float | None:
-    """A policy's share of `add`'s `weight`: one number, a dict of them by policy, or None."""
+    """The priority that `add`'s `weight` gives a policy's items, or None if it gives none."""
     if weight is not None and isinstance(weight, Mapping):
         weight = weight.get(policy_id)
     if weight is None:
@@ -72,7 +72,7 @@ def given_weight(weight: Any, policy_id: Hashable) -> float | None:
 
 
 def warn_of_idle_priorities(owner: str, prioritized: bool, given: Mapping[str, Any]) -> None:
-    """Warn of options that ask for the other kind of buffer. RLlib's own defaults are let be."""
+    """Warn of options that contradict whether the buffer is `prioritized`, except for defaults."""
     switch = given.get("prioritized_replay")
     if switch not in (None, -1) and options.flag("prioritized_replay", switch) != prioritized:
         message = f"{owner} ignores prioritized_replay={switch!r}: the buffer's type decides that."

@@ -27,7 +27,7 @@ def ready_answers(group: Any, method: str, timeout: float) -> list[tuple[int, An
 
 
 def force_weights(runner: Any, weights: dict[str, Any]) -> None:
-    """A runner would refuse `weights` unless they have had more updates than those it holds."""
+    """Set a runner's weights, even if they are no newer than its own, which it would ignore."""
     runner._weights_seq_no = 0
     runner.set_state(weights)
 

@@ -7,7 +7,7 @@ from ray.rllib.algorithms.sac.torch.sac_torch_learner import SACTorchLearner
 
 
 class LeagueSACLearner(SACTorchLearner):
-    """Passes over `SACLearner`'s own `add_module` and `remove_module`.
+    """Skips `SACLearner`'s own `add_module` and `remove_module`, which are both faulty.
 
     The first returns no spec, so that checkpoints lack the module, and replaces the temperature
     that the optimizer was given. The second does not take the arguments that it is called with.

@@ -18,7 +18,7 @@ def unrecorded(method: F) -> F:
 
 
 class UnrecordedCalls:
-    """Goes before a runner or learner among the bases.
+    """Turns off task events for a runner or learner. It must come before it among the bases.
 
     Ray 2.61 makes all of a group's calls through `apply`. Ray 2.49 calls a method that is given by
     name directly, so such a method needs the decorator as well.

@@ -33,7 +33,10 @@ _WEIGHTS = OUTPUT + "weights"
 
 
 class EpisodeBackend(Backend):
-    """Its methods expect the caller to hold the guard or the lock."""
+    """The contents of an episode buffer, and how they are sampled, updated and saved.
+
+    Its methods expect the caller to hold `guard` or `guard.lock`.
+    """
 
     def __init__(
         self, kind: type, settings: Mapping[str, Any], seed: Any, prioritized: bool
@@ -104,7 +107,8 @@ class EpisodeBackend(Backend):
             errors = nests.as_array(errors)
             forgotten = module not in self.latest.by_module and module in table.known_groups
             if forgotten and not table.positions(module):
-                # All of its rows have been evicted, so id 0 counts as dropped like the true ones.
+                # The sample's ids are forgotten, since all the module's rows have been evicted.
+                # Id 0 is evicted too, so it makes these errors count as dropped updates.
                 update = np.zeros(len(np.atleast_1d(errors)), np.int64), errors
             else:
                 update = self.latest.with_ids(module, errors)
@@ -113,7 +117,7 @@ class EpisodeBackend(Backend):
         self.update({module: update})
 
     def meant_by(self, module: Hashable) -> Hashable:
-        """`module`, which may be left out where there is just one set of priorities."""
+        """The checked `module`. None means the first, where there is just one set of priorities."""
         known = self.trajectories.known_groups
         if module is None and (self.options["replay_mode"] == "synchronized" or len(known) < 2):
             return next(iter(known), None)
@@ -133,7 +137,7 @@ class EpisodeBackend(Backend):
         return Trajectories(given["capacity"], factory, label, rule, synchronized)
 
     def _check_spaces(self, chunks: list[EpisodeChunk]) -> None:
-        """Compare each module that is stored as another with that one, the first time it plays."""
+        """Check, once for each module stored as `store_others_as`, that it has the same spaces."""
         home = self.stored.store_others_as
         expected = self.trajectories.spaces.get(home)
         for steps in (steps for chunk in chunks for steps in chunk.agents):
@@ -192,7 +196,7 @@ class EpisodeBackend(Backend):
 
 
 def _add_identities(sample: WindowSample, agents: list[Hashable], window: Window) -> None:
-    """Say whose steps these are, in extra model outputs."""
+    """Add each step's `agent_id`, `t` and `eps_id` to `sample`, as extra model outputs."""
     ids = {"agent_id": nests.objects(agents), "t": sample.t, "eps_id": sample.episodes}
     if not window.length:
         sample.data.update({OUTPUT + name: values.copy() for name, values in ids.items()})

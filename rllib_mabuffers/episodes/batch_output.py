@@ -44,6 +44,7 @@ def _columns(sample: WindowSample, request: Request) -> Data:
 
 
 def _padded(sample: WindowSample, window: Window) -> tuple[Data, Data]:
+    """A sample of sequences, zero-padded: the stored columns, and those that sampling adds."""
     first, longest, offsets = window.lookback, sample.lengths.max(), np.arange(window.length)
     real = offsets < sample.lengths[:, None]
     last = offsets == sample.lengths[:, None] - 1

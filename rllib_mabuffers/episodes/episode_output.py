@@ -19,7 +19,7 @@ def to_episodes(
     request: Request,
     serial: int,
 ) -> list[SingleAgentEpisode]:
-    """An episode for each entry, module by module.
+    """An episode for each sampled transition or sequence, module by module.
 
     The learner's connector regroups rows by episode id, so errors come back in this order only
     if each episode has ids of its own. Synchronized agents share a `multi_agent_episode_id`.
@@ -67,7 +67,7 @@ def _transitions(
 def _with_lookback(
     sample: WindowSample, i: int, make: EpisodeMaker, *own: Any
 ) -> SingleAgentEpisode:
-    """Entry `i`, with the single steps before it as its lookback."""
+    """Transition `i` as an episode, with the single steps before it as its lookback."""
     *columns, outputs = own
     grids = cast(Data, sample.earlier)
     width = grids["rewards"].shape[1]
@@ -89,7 +89,7 @@ def _with_lookback(
 def _sequences(
     sample: WindowSample, request: Request, make: EpisodeMaker
 ) -> Iterator[SingleAgentEpisode]:
-    """A lookback whose rows are no longer held is zeros, as a recurrent state starts out."""
+    """An episode for each sequence. Evicted lookback rows are zeros, like an initial state."""
     lookbacks = np.minimum(sample.t, request.window.lookback).tolist()
     for i, (lookback, length) in enumerate(zip(lookbacks, sample.lengths.tolist(), strict=True)):
         span = slice(request.window.lookback - lookback, request.window.lookback + length + 1)

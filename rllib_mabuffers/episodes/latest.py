@@ -11,15 +11,17 @@ from .batch_output import id_grid
 
 
 class _Latest(NamedTuple):
-    """In the order of the errors."""
+    """The ids and lengths of one module's latest sample, in the order that errors come back in."""
 
     ids: Array
-    """For sequences, a grid that is only as wide as the longest."""
+    """For sequences, an `id_grid` as wide as the longest sequence, not as `padded_length`."""
     lengths: Array
     padded_length: int
 
 
 class LatestSamples:
+    """Matches the errors that a learner returns with the ids of each module's latest sample."""
+
     def __init__(self) -> None:
         self.by_module: dict[Hashable, _Latest] = {}
 
@@ -30,7 +32,10 @@ class LatestSamples:
         num_learners: int,
         held: Container[Hashable],
     ) -> None:
-        """Remember `samples`, which RLlib deals out to `num_learners`. Forget modules not `held`."""
+        """Remember `samples`, in the order in which RLlib splits them among `num_learners`.
+
+        The earlier samples of modules that are not in `held` are forgotten.
+        """
         self.by_module = {m: own for m, own in self.by_module.items() if m in held}
         if num_learners > 1 and samples:
             everything = np.concatenate([sample.lengths for sample in samples.values()])

@@ -29,7 +29,7 @@ class Metrics:
         self._latest: dict[Hashable, WindowSample] = {}
 
     def count(self, samples: dict[Hashable, WindowSample]) -> None:
-        """Note a sample. Only arrays that the caller never gets are used later."""
+        """Count a sample for the next report. It keeps no array that the caller could change."""
         self._latest = {}
         for module, sample in samples.items():
             self._latest[module] = sample._replace(data={}, following={}, earlier=None)

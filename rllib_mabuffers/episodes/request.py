@@ -18,7 +18,7 @@ def is_synchronized(replay_mode: Any) -> bool:
 
 @dataclass
 class Request:
-    """Checked arguments."""
+    """The checked arguments of one call of `sample` or `sample_batch`."""
 
     count: int
     window: Window
@@ -49,7 +49,7 @@ def parse(
     sample_episodes: bool = True,
     **unknown: Any,
 ) -> Request:
-    """Check them, taking what is left out from the buffer's options, `defaults`."""
+    """Check the arguments of `sample`. Those left out come from the buffer's `defaults`."""
     if unknown:
         options.warn_of_unknown("sample", unknown, parse.__annotations__.keys() - _NO_KEYWORDS)
     if not options.flag("sample_episodes", sample_episodes):

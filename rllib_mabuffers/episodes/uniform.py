@@ -118,7 +118,7 @@ class MultiAgentEpisodeReplayBuffer(Buffer[EpisodeBackend], EpisodeBufferBase):
 
     @property
     def sampled_timesteps_per_module(self) -> Counter[Hashable]:
-        """The steps that each module has given."""
+        """The steps ever sampled from each module."""
         return self._backend.trajectories.table.sampled_rows
 
     @sampled_timesteps_per_module.setter
@@ -208,7 +208,7 @@ class MultiAgentEpisodeReplayBuffer(Buffer[EpisodeBackend], EpisodeBufferBase):
         return int(self._counts(module_id).steps_added)
 
     def get_sampled_timesteps(self, module_id: Hashable | None = None) -> int:
-        """The steps ever asked for, or those that one module has given."""
+        """The steps ever asked for, or those sampled from one module."""
         return int(self._counts(module_id).steps_sampled)
 
     def get_num_agent_timesteps(self) -> int:
@@ -227,7 +227,7 @@ class MultiAgentEpisodeReplayBuffer(Buffer[EpisodeBackend], EpisodeBufferBase):
         return int(counts.episodes_added - counts.episodes_evicted)
 
     def get_num_episodes_evicted(self, module_id: Hashable | None = None) -> int:
-        """The episodes whose last step has left, or one module's agent episodes."""
+        """The episodes that have been evicted entirely, or one module's agent episodes."""
         return int(self._counts(module_id).episodes_evicted)
 
     @contextlib.contextmanager

@@ -22,6 +22,17 @@ class Game:
         to_plays: T + 1 whole numbers that say whose move it is. None is one player.
         metadata: Anything, by name. `agent_id` and `network_id` group the statistics.
         truncated: The game was cut off, rather than played to its end.
+
+    Example:
+        >>> game = Game(
+        ...     observations=[[0.0], [1.0], [2.0]],
+        ...     actions=[1, 0],
+        ...     rewards=[0.0, 1.0],
+        ...     root_values=[0.5, 0.9],
+        ...     policies=[[0.25, 0.75], [1.0, 0.0]],
+        ... )
+        >>> len(game)
+        2
     """
 
     observations: Any

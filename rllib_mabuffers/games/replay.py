@@ -23,12 +23,13 @@ class GameReplay(Buffer[GameStore]):
         value_support: ``(low, high, size)`` makes value targets two-hot over size + 1 bins.
         reward_support: The same for rewards.
 
-    >>> replay = GameReplay(window_size=100, unroll_steps=2, td_steps=5, discount=0.5)
-    >>> replay.save_game(Game([[0.0], [1.0]], [1], [4.0], [3.0], [[0.25, 0.75]]))
-    >>> batch = replay.sample(1)
-    >>> batch["target_values"].tolist(), batch["policy_mask"].tolist()
-    ([[4.0, 0.0, 0.0]], [[1.0, 0.0, 0.0]])
-    >>> replay.update_priorities(batch["batch_indexes"], [0.5])
+    Example:
+        >>> replay = GameReplay(window_size=100, unroll_steps=2, td_steps=5, discount=0.5)
+        >>> replay.save_game(Game([[0.0], [1.0]], [1], [4.0], [3.0], [[0.25, 0.75]]))
+        >>> batch = replay.sample(1)
+        >>> batch["target_values"].tolist(), batch["policy_mask"].tolist()
+        ([[4.0, 0.0, 0.0]], [[1.0, 0.0, 0.0]])
+        >>> replay.update_priorities(batch["batch_indexes"], [0.5])
     """
 
     def __init__(

@@ -1,4 +1,8 @@
-"""Games in a table: each is one item, with a row for each move and one row for the whole."""
+"""Stores games in a table, one item for each game.
+
+The group "moves" has a row for each move. The group "games" has one row for each game, with its
+final observation, its metadata and its statistics.
+"""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
@@ -125,9 +129,9 @@ class GameStore(Backend):
             return self._table.priorities(_MOVES)
 
     def games(self) -> Iterator[tuple[Game, Array]]:
-        """The games held now and their priorities, less those that are evicted before their turn.
+        """Yield each game held now with its priorities, skipping any that is evicted meanwhile.
 
-        Other threads go on between one game and the next.
+        The lock is released between games, so that other threads can use the buffer.
         """
         with self.guard.lock:
             table, ids = self._table, self._table.ids
@@ -233,7 +237,7 @@ class GameStore(Backend):
 
 
 def _check_layout(table: Table, ids: Array, lengths: Array) -> None:
-    """Kernels check no bounds, so what they will be handed is checked here."""
+    """Check a restored table's columns and lengths, since the kernels check no bounds."""
     layout = table.layout()
     policies = layout[_MOVES]["policies"]
     fits = policies.dtype == np.float32 and policies.ndim == 2 and policies.shape[1] > 0

@@ -135,11 +135,12 @@ def unroll(
     positions: Array, moves_left: Array, truncated: Array,
     actions: Array, rewards: Array, values: Array, policies: Array, out_actions: Array,
 ) -> tuple[Array, Array, Array, Array, Array]:  # fmt: skip
-    """Read the rings `actions` to `policies` from each of `positions` on.
+    """Read the unrolled targets that start at each of `positions`.
 
-    `moves_left` and `truncated` have an entry for each position. `out_actions`, of shape
-    (B, K), keeps what it holds past a game's end. Returns the rewards, values, policies,
-    policy mask and value mask.
+    `actions`, `rewards`, `values` and `policies` are the stored ring buffers. `moves_left` and
+    `truncated` have an entry for each position. The actions are written into `out_actions`, of
+    shape (B, K), whose entries past a game's end stay as they are. Returns the rewards, values,
+    policies, policy mask and value mask.
     """
     count, steps = out_actions.shape
     size, width = policies.shape

@@ -9,7 +9,11 @@ _GROUP = "transitions"
 
 
 class PathBackend(Backend):
-    """`widths` has the columns that are stored, and the numbers in a row of each, if fixed."""
+    """One table of transitions, sampled uniformly.
+
+    `widths` maps each stored column to the number of values in a row, or to None if rows keep the
+    shape that they arrive in.
+    """
 
     def __init__(
         self, kind: type, settings: Mapping[str, Any], seed: Any, widths: dict[str, int | None]

@@ -109,9 +109,10 @@ def _checked(masks: Array) -> Array:
 
 @kernel
 def _masks_from(uniforms: Array, probability: float) -> Array:
-    """A mask for each row, whose last number picks the member if the others set no bit.
+    """A bootstrap mask from each row of `uniforms`, which has one more number than members.
 
-    Every step takes that spare number, so masks do not depend on how steps are grouped.
+    The last number picks the member to set if no bit came out as 1. Every row has it, needed or
+    not, so that masks do not depend on how steps are grouped into calls.
     """
     members = uniforms.shape[1] - 1
     masks = np.empty((len(uniforms), members), np.float32)

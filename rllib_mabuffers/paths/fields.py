@@ -9,17 +9,17 @@ from ..core import Array, nests
 
 
 class Field(NamedTuple):
-    """One key of a batch."""
+    """One key of a batch, and how the values given for it are checked and converted."""
 
     name: str
     width: int | None
-    """The numbers a step, which are stored flat. With None, a step keeps its shape."""
+    """How many values a step has, which are stored flat. With None, a step keeps its shape."""
     kind: Literal["as given", "float", "flag", "one-hot"] = "as given"
     first: int = 0
     """The value that a one-hot field's first place stands for."""
 
     def column(self, raw: Any) -> Array:
-        """`raw`, which has one entry a step, as rows. They may still refer to it."""
+        """Convert `raw`, which has an entry for each step, to rows that may share its memory."""
         _, width, kind, _ = self
         values = raw if type(raw) is np.ndarray else self._as_array(raw)
         if values.dtype.kind not in "biuf":

@@ -1,7 +1,7 @@
 """The Ray actors: the shards, and the supervisor that replaces them.
 
-Ray can restart an actor itself, but not after `ray.kill`, and the new process would not know
-how many came before it. So the supervisor replaces shards, and Ray restarts only the supervisor. This
+Ray can restart an actor itself, but not after `ray.kill`, and the new process would not know how
+many came before it. So the supervisor replaces shards, and Ray restarts only the supervisor. This
 module imports no RLlib, so that the supervisor is a small process.
 """
 
@@ -19,8 +19,9 @@ from .placement import group_is_removed
 class ShardHandle(NamedTuple):
     """A shard's actor, and the generation that it started with.
 
-    A *generation* numbers one run of a shard's ids. It is the shard's index modulo the number of
-    shards, and is never given out twice.
+    A shard's *generation* is stored in the high bits of the ids that it hands out. A replacement
+    gets a new generation, so that updates meant for its predecessor's items are recognised and
+    dropped. A generation modulo the number of shards is the shard's index.
     """
 
     actor: Any
@@ -28,7 +29,7 @@ class ShardHandle(NamedTuple):
 
 
 class ShardCounts(NamedTuple):
-    """What a shard held, and the steps that it had been given."""
+    """The env steps ever added to a shard, and the items that it holds."""
 
     added: int = 0
     items: int = 0
@@ -45,7 +46,10 @@ class Shard:
 
 
 def start_shard(recipe: bytes, generation: int, options: dict[str, Any]) -> ShardHandle:
-    """Start a shard, which lasts no longer than this process. A name gets the generation appended."""
+    """Start a shard's actor, which ends when this process does.
+
+    If `options` has a name, the generation is appended to it.
+    """
     if group_is_removed(options):  # Ray would let the actor wait for ever.
         raise ActorPlacementGroupRemoved
     if options.get("name"):
@@ -54,11 +58,12 @@ def start_shard(recipe: bytes, generation: int, options: dict[str, Any]) -> Shar
 
 
 class Supervisor:
-    """Gives all users the same successor for a dead shard, and counts the losses.
+    """Replaces dead shards, and records what they held.
 
-    It owns the successors, so that they outlive the user that asked for them. They end with the
-    supervisor and are then replaced like any dead shard. The first shards belong to the process that
-    made the buffer, and outlive the supervisor. So do its records, which are in Ray's key-value store.
+    All users that report a dead shard get the same successor. The supervisor owns the successors,
+    so that they outlive the user that asked for them. They end with the supervisor and are then
+    replaced like any dead shard. The first shards belong to the process that made the buffer, and
+    outlive the supervisor. So do its records, which are in Ray's key-value store.
     """
 
     def __init__(self, recipe: bytes, count: int, options: dict[str, Any], key: bytes) -> None:
@@ -74,14 +79,14 @@ class Supervisor:
         return self._successors
 
     def losses(self) -> list[ShardCounts]:
-        """One for each restart."""
+        """The last known counts of each shard that has died."""
         return list(self._lost_counts.values())
 
     def replace(self, generation: int, counts: ShardCounts) -> ShardHandle:
         """The successor of the dead shard that started with `generation`.
 
         Several users may report the same death. The report with the most steps added is the
-        most recent one, so that is the loss that is recorded.
+        most recent one, so its `counts` are recorded.
         """
         index = generation % self._count
         self._lost_counts[generation] = max(self._lost_counts.get(generation, counts), counts)

@@ -1,4 +1,9 @@
-"""What one user of a `ShardedReplay` holds: the way to the shards, and its place in their turns."""
+"""The backend of a `ShardedReplay`, which spreads each call over the shards.
+
+A *user* is one copy of a `ShardedReplay`, such as the driver's or a runner's. All users share the
+shards. Each sends its batches to them in rotation, and keeps its own *turn*: the index of the shard
+that gets its next batch.
+"""
 
 import contextlib
 import functools
@@ -21,7 +26,7 @@ from .sampling import TableStatuses
 from .server import ShardServer, Status
 
 _Choice = Callable[[list[Hashable]], Collection[Hashable]]
-"""From the tables that have items, to those that a sample is to come from."""
+"""Given the keys of the tables that have items, returns those to sample from."""
 
 _SHARED = ("class_name", "options", "settings", "client")
 
@@ -46,7 +51,7 @@ class ShardBackend(Backend):
         super().__init__(kind, {"replay_buffer_config": config, "num_shards": count}, seed)
         recipe = functools.partial(ShardServer, shard_class, given, int(self.rng.integers(2**62)))
         self.client = ShardClient.started(cloudpickle.dumps(recipe), count, actor_options)
-        self.guard = threading.RLock()  # Calls wait on the network, so it holds no signal back.
+        self.guard = threading.RLock()  # It does not defer signals: calls wait on the network.
         self._turn = 0
         self._reset_user_state()
 
@@ -54,7 +59,7 @@ class ShardBackend(Backend):
         return {name: getattr(self, name) for name in _SHARED}
 
     def __setstate__(self, shared: dict[str, Any]) -> None:
-        """A copy is another user of the same shards. It starts at a turn of its own."""
+        """An unpickled copy is another user of the same shards, and starts at a random shard."""
         vars(self).update(shared)
         self.guard, self.rng = threading.RLock(), np.random.default_rng()
         self._turn = int(self.rng.integers(len(self.client)))
@@ -80,7 +85,7 @@ class ShardBackend(Backend):
     def sample(self, count: int, beta: Any, choose: _Choice) -> MultiAgentBatch:
         plan = self.settings.beta if beta is None else options.schedule("beta", beta)
         with self.guard:
-            while True:  # Until no shard is lost on the way.
+            while True:  # Start again if a shard is lost while sampling.
                 statuses = self._fetch_statuses()
                 tables = sampling.by_table(statuses)
                 mixtures = self._mixtures(tables, count, choose(list(tables)))
@@ -134,7 +139,7 @@ class ShardBackend(Backend):
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         with self.guard:
-            self.client.call_all("ping")  # That the buffer is closed is no fault of the state.
+            self.client.call_all("ping")  # Report a closed buffer as such, not as a bad state.
             super().set_state(state)
 
     def save(self, path: snapshots.Path, allow_pickle: bool) -> None:
@@ -163,7 +168,7 @@ class ShardBackend(Backend):
     def _mixtures(
         self, tables: TableStatuses, count: int, chosen: Collection[Hashable]
     ) -> dict[Hashable, Mixture]:
-        """One for each of the `chosen` tables that has something to give."""
+        """A `Mixture` over the shards for each `chosen` table, unless its sample would be empty."""
         ratio = self.options["replay_buffer_config"].get("replay_ratio", 1.0)
         least, mixtures = self.settings.min_sample_size or 0, {}
         for key, shards in tables.items():

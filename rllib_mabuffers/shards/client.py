@@ -16,27 +16,27 @@ from .placement import shard_options, supervisor_options
 
 logger = logging.getLogger(__name__)
 
-_WARNING_INTERVAL_S = 30.0  # Between warnings about a shard that does not answer.
-_GRACE_S = 0.05  # For a new shard to show that it is up already, and between tries.
+_WARNING_INTERVAL_S = 30.0  # The time between warnings about a shard that does not answer.
+_GRACE_S = 0.05  # The wait for a new shard's first reply, and the pause between retries.
 
 Arguments = Mapping[int, tuple[Any, ...]]
 """The arguments of one request for each of some shards, by index."""
 
 
 class ShardClient:
-    """One user's view of the shards. A call waits for its replies, so none pile up.
+    """One user's connection to the shards. A call waits for its replies, so none pile up.
 
-    An interrupt may end any method at any point. At worst the client then takes a lost shard
-    for one that serves, and the next call finds the loss again.
+    An interrupt may end any method at any point. At worst the client then takes a dead shard for a
+    live one, and the next call finds out again.
     """
 
     def __init__(self, supervisor: Any, handles: list[ShardHandle], key: bytes) -> None:
         self.supervisor = supervisor
         self.handles = handles
         self.held = [ShardCounts()] * len(handles)
-        """What each shard would lose, by its latest reply."""
-        self._key = key  # Of the supervisor's records.
-        self._pings: dict[int, Any] = {}  # Of the shards that are not known to be up.
+        """Each shard's counts as of its latest reply, for the supervisor if the shard dies."""
+        self._key = key  # The key of the supervisor's records in Ray's key-value store.
+        self._pings: dict[int, Any] = {}  # The pending ping of each shard not known to be up.
 
     @classmethod
     def started(cls, recipe: bytes, count: int, actor_options: Mapping[str, Any]) -> "ShardClient":
@@ -67,7 +67,7 @@ class ShardClient:
             except RayError as error:
                 if (fate := fate_of(error)) is None:
                     raise
-                # Ray calls an actor that it restarts dead only when it has given it up.
+                # Ray reports a restartable actor as dead only once it will not restart it.
                 if fate is Fate.CANNOT_START or isinstance(error, ActorDiedError):
                     raise RuntimeError(
                         "this ShardedReplay is closed, or the process that made it has ended"
@@ -75,7 +75,7 @@ class ShardClient:
             time.sleep(_GRACE_S)
 
     def up(self, at_least: int = 0) -> list[int]:
-        """The shards that serve, once there are `at_least` of them."""
+        """The indexes of the shards that are up. It waits until there are `at_least` of them."""
         while self._pings:
             lacking = len(self) - len(self._pings) < at_least
             pings = {ping: index for index, ping in self._pings.items()}
@@ -116,7 +116,7 @@ class ShardClient:
         return self.call(method, dict.fromkeys(self.up(), args))
 
     def insist(self, method: str, arguments: Arguments, outcome: str) -> dict[int, Any]:
-        """The replies of shards that cannot be done without. `outcome` ends the error message."""
+        """As `call`, but a lost shard raises a `ConnectionError` whose text ends in `outcome`."""
         replies = self.call(method, arguments)
         if lost := arguments.keys() - replies.keys():
             raise ConnectionError(f"replay shard {min(lost)} was lost {outcome}")
@@ -152,7 +152,7 @@ class ShardClient:
         return replies
 
     def _set_aside(self, index: int, fate: Fate) -> None:
-        """Pass a shard over until it, or its successor, answers."""
+        """Skip a shard until it answers a ping. If it is dead, have it replaced first."""
         if fate is Fate.DEAD:
             counts = self.held[index]
             successor = self.ask_supervisor("replace", self.handles[index].generation, counts)

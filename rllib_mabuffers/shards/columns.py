@@ -13,7 +13,7 @@ from ..core import Array, Data, Warner, as_stored, nests
 
 
 def layout(data: Data) -> str:
-    """The same for rows that have the same columns, dtypes and shapes."""
+    """A signature of the names, dtypes and row shapes of the columns in `data`, except infos."""
 
     def described(leaf: Any) -> Any:
         if isinstance(values := nests.as_values(leaf), np.ndarray):
@@ -25,7 +25,10 @@ def layout(data: Data) -> str:
 
 
 def converted(policy_id: Hashable, rows: SampleBatch, stored: Data) -> SampleBatch:
-    """`rows` with the columns named in `stored` cast to those dtypes, or widened from them."""
+    """`rows` with each column named in `stored` cast as one buffer would store it.
+
+    That is the dtype that it has in `stored`, or a wider one where the column must be widened.
+    """
     given, changed = columns_of(rows), {}
     for name, like in stored.items():
 

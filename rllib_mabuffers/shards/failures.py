@@ -6,6 +6,8 @@ from ray import exceptions
 
 
 class Fate(enum.Enum):
+    """What a failed call means for the actor that was called."""
+
     OUT_OF_REACH = enum.auto()
     """The reply is lost, but the actor may be alive. The next call will tell."""
     DEAD = enum.auto()

@@ -14,12 +14,15 @@ from .server import HeldColumns
 
 
 class InputChecks:
-    """One user's checks. The shards are asked once for each layout of a policy's rows."""
+    """Checks one user's batches against the columns that the shards hold.
+
+    The result is cached, so the shards are asked only when a policy's rows come in a new layout.
+    """
 
     def __init__(self, client: ShardClient, warn: Warner) -> None:
         self._client, self._warn = client, warn
         self._conversions: dict[Hashable, dict[str, Data]] = collections.defaultdict(dict)
-        """By policy and layout, the stored columns that have other dtypes than such rows."""
+        """By policy and incoming layout, the stored columns whose dtypes differ from it."""
 
     def admit(self, batch: MultiAgentBatch, store: Callable[[MultiAgentBatch], None]) -> None:
         """Refuse `batch` as one buffer would, or `store` it in the dtypes of the rows held."""
@@ -42,7 +45,7 @@ class InputChecks:
             self._conversions[key][layouts[key]] = stored
 
     def forget(self, policy_id: Hashable) -> None:
-        """A policy's stored columns change, so its next batches are checked again."""
+        """Drop a policy's cached checks, because its stored columns are changing."""
         self._conversions.pop(policy_id, None)
 
     def _check(self, batch: MultiAgentBatch) -> dict[Hashable, Data]:
@@ -71,7 +74,7 @@ class InputChecks:
         return found
 
     def _held_with_room(self, given: Mapping[Hashable, Data]) -> dict[int, HeldColumns]:
-        """What the shards hold, once it is clear that their nodes have room for new policies."""
+        """The columns that each shard holds. It raises if a node has no room for a new policy."""
         replies = self._client.call_all("held_columns", list(given))
         while new := _new_policies(given, replies):
             try:

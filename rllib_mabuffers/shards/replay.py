@@ -149,8 +149,8 @@ class ShardedReplay(Buffer[ShardBackend]):
     def stats(self, debug: bool = False) -> dict[str, Any]:
         """Totals, each policy's under ``policy_<id>``, and each shard's under ``shard_<i>``.
 
-        `lost_items` counts what dead shards held when they last answered anyone who has since
-        missed them. `stale_updates` counts errors that were meant for those items.
+        `lost_items` counts the items that dead shards held, as last seen by the users that
+        reported their deaths. `stale_updates` counts errors that were meant for lost items.
         """
         return self._backend.stats(debug)
 

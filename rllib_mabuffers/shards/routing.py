@@ -22,10 +22,15 @@ class Delivery(NamedTuple):
     batch: MultiAgentBatch
     home: int | None = None
     ends_turn: bool = True
+    """False if the next batch must go to the same shard, because it continues an episode."""
 
 
 def route(batch: MultiAgentBatch, settings: Settings, shards: int, warn: Warner) -> list[Delivery]:
-    """A batch stays whole, unless its episodes have homes or its steps overfill a shard."""
+    """Split a batch into deliveries. Usually the whole batch is one.
+
+    With `storage_unit` "episodes", rows go to the shard that their `eps_id` maps to. A batch of
+    more single steps than one shard holds is cut into pieces that fit.
+    """
     if settings.storage_unit == "episodes":
         return _by_episode(batch, read_policy_rows(batch, warn), shards)
     longest = max((rows.count for rows in batch.policy_batches.values()), default=0)
@@ -64,7 +69,10 @@ def deliver(
 def _by_episode(
     batch: MultiAgentBatch, by_policy: Mapping[Hashable, PolicyRows], shards: int
 ) -> list[Delivery]:
-    """All pieces of an episode meet in one shard, which joins them."""
+    """Route rows by `eps_id`, so that all pieces of an episode meet in one shard.
+
+    Without that column, batches keep going to one shard until an episode ends.
+    """
     places = {}
     for policy_id, own in by_policy.items():
         if (episodes := flat_column(own, "eps_id")) is None:
@@ -80,7 +88,10 @@ def _split(
     by_policy: Mapping[Hashable, PolicyRows],
     places: Mapping[Hashable, Array],
 ) -> dict[int, MultiAgentBatch]:
-    """The rows of each place. The batch's env steps are shared out by rows."""
+    """A batch for each distinct number in `places`, which has one for each row of each policy.
+
+    The env steps of `batch` are divided in proportion to the rows.
+    """
     wanted = sorted({place for column in places.values() for place in np.unique(column).tolist()})
     if len(wanted) <= 1:
         return dict.fromkeys(wanted, batch)

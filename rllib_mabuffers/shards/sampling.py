@@ -40,9 +40,10 @@ def fill(client: ShardClient, mixtures: Mapping[Hashable, Mixture], tables: Tabl
 
 
 def _requests(mixture: Mixture, shards: Mapping[int, TableStatus]) -> dict[int, tuple[int, int]]:
-    """The mixture's split, and a request for no rows to any shard whose columns no other has.
+    """How many (fresh, replayed) items to ask each shard for.
 
-    So a sample's columns and dtypes do not depend on which shards it came from.
+    Besides the mixture's split, a shard is asked for no items if its columns differ from those of
+    all shards asked. So a sample's columns and dtypes do not depend on which shards it came from.
     """
     asked = mixture.split()
     covered = {shards[index].columns for index in asked}

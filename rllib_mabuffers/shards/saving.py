@@ -1,4 +1,4 @@
-"""The user's side of saving and loading. It holds one chunk at a time."""
+"""Saves and loads all shards, from the caller's side. Arrays pass through in chunks."""
 
 import collections
 import contextlib
@@ -24,7 +24,10 @@ _PARTLY_LOADED = (
 
 @contextlib.contextmanager
 def transfer(client: ShardClient) -> Iterator[str]:
-    """A ticket, under which every shard keeps a transfer until the block ends."""
+    """Wait for all shards, and yield a ticket: the id of one save or load.
+
+    Each shard keeps its temporary file and staged contents under the ticket until the block ends.
+    """
     client.call_all("ping")  # Finds the dead, so that their successors are waited for.
     client.up(at_least=len(client))
     ticket = uuid.uuid4().hex
@@ -84,12 +87,12 @@ def adopt_shards(client: ShardClient, ticket: str, generations: list[int]) -> No
 def _step(
     client: ShardClient, ticket: str, index: int, *request: Any, outcome: str = _NOT_LOADED
 ) -> Any:
-    """One shard's reply to a method of its transfer."""
+    """Call a method of the `Spool` that shard `index` keeps under `ticket`."""
     return client.insist("transfer", {index: (ticket, *request)}, outcome)[index]
 
 
 def _check_room(client: ShardClient, ticket: str) -> None:
-    """Refuse the staged contents if the shards on some node could not all be filled with such."""
+    """Refuse the staged contents if a node lacks the room to fill all its shards with such rows."""
     replies = client.insist("held_columns", dict.fromkeys(range(len(client)), ([],)), _NOT_LOADED)
     neighbours = collections.Counter(reply.node for reply in replies.values())
     work = {index: (neighbours[reply.node], ticket) for index, reply in replies.items()}
@@ -97,7 +100,11 @@ def _check_room(client: ShardClient, ticket: str) -> None:
 
 
 def _deal(client: ShardClient, ticket: str, blocks: int) -> None:
-    """Deal the saved items out like cards, oldest first, so that the shards end up even."""
+    """Redistribute the saved items over a different number of shards.
+
+    Each saved table is read in `blocks` blocks, oldest first. Their items go to the shards
+    round-robin, so that all shards get about as many items, of similar ages.
+    """
     count = len(client)
     dealt: collections.Counter[Hashable] = collections.Counter()
     for _ in range(blocks):

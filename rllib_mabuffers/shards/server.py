@@ -25,6 +25,8 @@ class TableStatus(NamedTuple):
 
 
 class Status(NamedTuple):
+    """A shard's counts, and the status of each of its tables that has items."""
+
     held: ShardCounts
     tables: dict[Hashable, TableStatus]
 
@@ -83,7 +85,7 @@ class ShardServer:
         return self._held()
 
     def share(self, requests: Mapping[Hashable, tuple[int, int]]) -> dict[Hashable, Share]:
-        """From each table named, (so many fresh items, so many replayed ones)."""
+        """Sample from each table in `requests`, which gives its (fresh, replayed) item counts."""
         backend, shares = self._backend, {}
         with backend.sample_timer:
             for key, request in requests.items():
@@ -105,10 +107,13 @@ class ShardServer:
         self._backend.discard(policy_id)
 
     def start_saving(self, ticket: str) -> Dump:
-        """The outline of a dump, whose bytes `transfer` reads."""
+        """Write the buffer's arrays to a temporary file, and return the rest of its dump.
+
+        The caller fetches the arrays through `transfer`.
+        """
         spool = self._transfers[ticket] = Spool()
         return {
-            "life": self._generation,  # Its name in snapshots.
+            "life": self._generation,  # Snapshots store the generation under this key.
             "buffer": spooled(self._backend.dump(), spool.write),
         }
 

@@ -24,7 +24,10 @@ class _Extent(NamedTuple):
 
 
 def spooled(dump: Dump, write: Callable[[Array], Any]) -> Dump:
-    """`dump` without its streams, whose bytes go to `write`, end to end."""
+    """Pass the bytes of all streams in `dump` to `write`, end to end, and return its outline.
+
+    The *outline* is `dump` with an `_Extent` in place of each stream.
+    """
     size = 0
 
     def stow(stream: dumps.Stream) -> _Extent:
@@ -85,7 +88,11 @@ class Spool:
 
 
 class StagedContents(Spool):
-    """A shard's next contents: one saved shard as it is, or items dealt from several."""
+    """The buffer that will replace a shard's, while it is being loaded.
+
+    It is one saved shard as it was. If the number of shards has changed, it is instead filled with
+    items from all saved shards, through `deal` and `take`.
+    """
 
     def __init__(self, new_buffer: Callable[..., MultiAgentReplayBuffer]) -> None:
         super().__init__()
@@ -95,7 +102,10 @@ class StagedContents(Spool):
         self._scans: list[Iterator[Sample]] = []
 
     def unpack(self, outline: Dump, to_deal: bool) -> None:
-        """Open the saved shard that has been written: as the contents, or only to `deal` it out."""
+        """Restore the saved shard whose bytes have been written to the file.
+
+        It becomes `buffer`, or if `to_deal`, is kept aside as a source for `deal`.
+        """
         dump, backend = unspooled(outline, self.read), backend_of(self.buffer)
         with refusals.reading("a shard"):
             if to_deal:

@@ -12,7 +12,10 @@ from .client import ShardClient
 
 
 def update(client: ShardClient, prio_dict: Mapping[Hashable, tuple[Any, Any]]) -> int:
-    """Set priorities in all shards or in none. Returns how many errors found their shard lost."""
+    """Set priorities in the shards, or in none if any refuses its part.
+
+    Returns the number of errors that were dropped because their shard is down.
+    """
     work: dict[int, dict[Hashable, Any]] = collections.defaultdict(dict)
     for policy_id, given in prio_dict.items():
         ids, errors = _flat_update(policy_id, given)

@@ -37,7 +37,7 @@ _LOST = (
     grpc.StatusCode.INTERNAL,
     grpc.StatusCode.UNKNOWN,
 )
-# Failed handshakes that waiting will not mend. Only gRPC's words tell them from a lost peer.
+# TLS failures that a retry cannot fix. Only gRPC's message tells them from a lost peer.
 _TLS_MISMATCHES = {
     "Hostname Verification": "the server's certificate is not for this host name",
     "not in peer certificate": "the server's certificate is not for this host name",
@@ -64,6 +64,12 @@ class RemoteGameReplay:
         timeout: The seconds that a call may take in all. None is no limit.
         token: The server's token.
         tls: True to trust the system's authorities, or the PEM certificates to trust.
+
+    Example:
+        >>> game = Game([[0.0], [1.0]], [1], [4.0], [3.0], [[0.25, 0.75]])
+        >>> with RemoteGameReplay("127.0.0.1:50051") as replay:  # doctest: +SKIP
+        ...     replay.save_game(game)
+        ...     batch = replay.sample(32)
     """
 
     def __init__(
@@ -135,7 +141,7 @@ class RemoteGameReplay:
         return self._call("Stats", request, lambda answer: dict(sorted(answer.metrics.items())))
 
     def games(self) -> list[Game]:
-        """The games held, oldest first, but for any that are evicted on the way."""
+        """The games held, oldest first, except any that are evicted during the transfer."""
 
         def read(histories: Any) -> list[Game]:
             return [wire.decode_game(history)[0] for history in histories]
@@ -231,4 +237,4 @@ def _certificates(pem: bytes) -> bytes:
 
 
 def _ignore(answer: Any) -> None:
-    """Read an answer that says nothing."""
+    """The `read` function for calls whose answer is not needed."""

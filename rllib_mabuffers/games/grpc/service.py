@@ -76,7 +76,7 @@ class Service:
                     self._saved[save_id] = None
                     if len(self._saved) > _REMEMBERED_SAVES:
                         self._saved.popitem(last=False)
-            # From here, since the call may have been cancelled meanwhile.
+            # Wake waiting samplers from this thread, since the call may have been cancelled.
             if not self._has_games.is_set():
                 loop.call_soon_threadsafe(self._has_games.set)
 
@@ -164,9 +164,9 @@ class _Copy:
 
 
 class _Copies:
-    """The snapshots that are being read, of which there are at most `_MAX_COPIES`.
+    """The temporary snapshots that clients are downloading, at most `_MAX_COPIES` at a time.
 
-    Further readers wait until a copy is finished with or has stalled, and then share a new one.
+    Further clients wait until a download has finished or stalled, and then share a new snapshot.
     """
 
     def __init__(self, replay: GameReplay) -> None:

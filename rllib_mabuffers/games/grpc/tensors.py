@@ -101,7 +101,10 @@ def _shape(name: str, described: Any) -> tuple[int, ...]:
 
 
 def _values(name: str, tensor: Any, content: bytes, count: int) -> Array:
-    """The values that a tensor of `count` elements spells out, which may be fewer."""
+    """The values stored in a tensor of `count` elements.
+
+    There may be fewer than `count`. By TensorFlow's convention, the last one then repeats.
+    """
     dtype, field = _KINDS[tensor.dtype]
     if content:
         if len(content) != count * dtype.itemsize:
