@@ -21,9 +21,11 @@ _PREFETCHED = 2
 
 @dataclass
 class Pace:
-    """Says which side may go on, so that trained steps = intensity * steps sampled after `start`.
+    """Decides whether the runners may sample and whether the learner may train.
 
-    The learner is at most one batch ahead. The runners pause once it is `slack` behind.
+    The aim is ``trained == intensity * (sampled - start)``, all counted in steps. The learner gets
+    at most one batch ahead of that, and the runners pause once it is `slack` steps behind. Without
+    an `intensity`, neither waits for the other once `start` steps have been sampled.
     """
 
     start: int
@@ -34,50 +36,57 @@ class Pace:
 
     @property
     def may_train(self) -> bool:
-        return self.sampled >= self.start and self._owed >= 0
+        return self.sampled >= self.start and self._training_backlog >= 0
 
     @property
     def may_sample(self) -> bool:
-        return self._owed < self.slack
+        return self._training_backlog < self.slack
 
     @property
-    def _owed(self) -> float:
+    def _training_backlog(self) -> float:
         return self.intensity * (self.sampled - self.start) - self.trained if self.intensity else 0
 
 
 class Feeders:
-    """The runners, as the driver sees them: their requests in flight, and their weights' age."""
+    """Sends `feed` requests to the env runners, and collects their reports.
+
+    A request carries the replay if the runner may not have it yet. It carries the learner's weights
+    once the runner has been asked for `max_weight_sync_delay` steps with its old ones.
+    """
 
     def __init__(
         self, group: Any, replay: ShardedReplay, config: Any, get_weights: Callable[[], Any]
     ) -> None:
         self._group, self._replay, self._get_weights = group, replay, get_weights
-        self._depth = config.max_requests_in_flight_per_env_runner
+        self._max_in_flight = config.max_requests_in_flight_per_env_runner
         self._max_age = config.max_weight_sync_delay
-        self._fragment = config.get_rollout_fragment_length() * config.num_envs_per_env_runner
+        self._steps_per_request = (
+            config.get_rollout_fragment_length() * config.num_envs_per_env_runner
+        )
         self._in_flight: collections.Counter[int] = collections.Counter()
-        self._ages: dict[int, int] = {}  # In steps asked for. A runner that is new has none.
+        # The steps requested of each runner since it got weights. A new runner has no entry.
+        self._weight_ages: dict[int, int] = {}
         self._weights: Any = None
         self._local_reports: list[Report] = []
 
     def weights_changed(self, *, urgently: bool = False) -> None:
-        """The learner has moved on. If `urgently`, no runner goes on with its old weights."""
+        """Note that the learner has new weights. If `urgently`, all next requests carry them."""
         self._weights = None
         if urgently:
-            self._ages = dict.fromkeys(self._ages, self._max_age)
+            self._weight_ages = dict.fromkeys(self._weight_ages, self._max_age)
 
     def restarted(self, runners: Iterable[int]) -> None:
         for runner in runners:
             self._in_flight.pop(runner, None)
-            self._ages.pop(runner, None)
+            self._weight_ages.pop(runner, None)
 
     def request(self) -> None:
-        """Give every healthy runner as many requests as it may have."""
+        """Send each healthy runner requests until it has the maximum in flight."""
         if not self._group.num_remote_env_runners():
             report = self._group.local_env_runner.feed(**self._arguments(0))
             self._local_reports.append(report._replace(metrics=detached(report.metrics)))
         for runner in self._group.healthy_env_runner_ids():
-            while self._in_flight[runner] < self._depth:
+            while self._in_flight[runner] < self._max_in_flight:
                 self._in_flight[runner] += 1
                 send_request(self._group, runner, "feed", self._arguments(runner))
 
@@ -87,7 +96,7 @@ class Feeders:
         for runner, report in ready_answers(self._group, "feed", timeout):
             self._in_flight[runner] -= 1
             if report.metrics is None:
-                self._ages.pop(runner, None)
+                self._weight_ages.pop(runner, None)
             reports.append(report)
         for report in reports:
             if report.refusal is not None:
@@ -95,18 +104,18 @@ class Feeders:
         return [report for report in reports if report.metrics is not None]
 
     def _arguments(self, runner: int) -> dict[str, Any]:
-        arguments: dict[str, Any] = {} if runner in self._ages else {"replay": self._replay}
-        if self._ages.get(runner, self._max_age) >= self._max_age:
+        arguments: dict[str, Any] = {} if runner in self._weight_ages else {"replay": self._replay}
+        if self._weight_ages.get(runner, self._max_age) >= self._max_age:
             if self._weights is None:
                 self._weights = ray.put(self._get_weights())
             arguments["weights"] = self._weights if runner else ray.get(self._weights)
-            self._ages[runner] = 0
-        self._ages[runner] += self._fragment
+            self._weight_ages[runner] = 0
+        self._weight_ages[runner] += self._steps_per_request
         return arguments
 
 
 class Prefetcher:
-    """Talks to the shards on a thread of its own, while the learner works."""
+    """Samples batches and sends priority updates on a thread, while the learner works."""
 
     def __init__(self, replay: ShardedReplay, batch_size: int) -> None:
         self._replay, self._batch_size = replay, batch_size

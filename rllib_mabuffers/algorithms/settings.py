@@ -16,7 +16,11 @@ _SET_BY_RLLIB = ("class", "simple_optimizer", "worker_index")
 
 
 class CheckedConfig(AlgorithmConfig):
-    """Goes before RLlib's config among the bases. `validate` starts with `_check_settings`."""
+    """A config that warns of settings that are unknown or have no effect.
+
+    It must come before RLlib's config among the bases, and a subclass's `validate` must call
+    `_check_settings`.
+    """
 
     def update_from_dict(self, config_dict: Any) -> Self:
         """As RLlib's. Values that have been through JSON or YAML get their types back."""
@@ -26,7 +30,7 @@ class CheckedConfig(AlgorithmConfig):
 
     def _defaults(self) -> Any:
         kind: type = type(self)
-        return _new(kind)
+        return _default_config(kind)
 
     def _check_settings(self) -> None:
         restore_types(self, self._defaults())
@@ -54,12 +58,12 @@ class CheckedConfig(AlgorithmConfig):
         )
 
     def _ignored_replay_settings(self) -> dict[str, str]:
-        """The same for the keys of `replay_buffer_config`."""
+        """The keys of `replay_buffer_config` that nothing reads, each with what to use instead."""
         return dict(unread_settings.IN_ANY_REPLAY_CONFIG)
 
     def _is_changed(self, name: str) -> bool:
         """Whether a setting differs from this package's default, which a subclass may change."""
-        default = vars(_new(subclasses.own_class(type(self)))).get(name)
+        default = vars(_default_config(subclasses.own_class(type(self)))).get(name)
         return bool(_plain(vars(self).get(name, default)) != _plain(default))
 
     def _warn_of_ignored(self, name: str, advice: str) -> None:
@@ -88,7 +92,7 @@ class ReplayChanges:
 
 
 @functools.cache
-def _new(kind: type) -> Any:
+def _default_config(kind: type) -> Any:
     return kind()
 
 

@@ -1,4 +1,8 @@
-"""Games in a table: each is one item, with a row for each move and one row for the whole."""
+"""Stores games in a table, one item for each game.
+
+The group "moves" has a row for each move. The group "games" has one row for each game, with its
+final observation, its metadata and its statistics.
+"""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
@@ -68,7 +72,7 @@ class GameStore(Backend):
         lengths, truncated = np.array([count]), np.array([game.truncated])
         moves = {name: nests.select(getattr(game, name), slice(count)) for name in _PLAYED}
         moves["value_target"] = self._value_targets(moves, lengths, truncated)
-        whole = {
+        game_row = {
             "observations": nests.select(game.observations, slice(count, None)),
             "to_plays": game.to_plays[count:],
             "metadata": nests.objects([game.metadata]),
@@ -77,10 +81,10 @@ class GameStore(Backend):
             "draws": np.zeros(1, np.int64),
         }
         for key in _ROLES.values():
-            whole[key] = np.array([players.digest(players.read_id(game.metadata.get(key)))])
+            game_row[key] = np.array([players.digest(players.read_id(game.metadata.get(key)))])
         by_group: dict[Hashable, GroupRows] = {
             _MOVES: GroupRows(moves, count, lengths, priorities),
-            _GAMES: GroupRows(whole, 1),
+            _GAMES: GroupRows(game_row, 1),
         }
         with self.guard:
             moves["game"] = np.full(count, self._table.ids.stop, np.int64)
@@ -95,8 +99,8 @@ class GameStore(Backend):
             positions, weights = table.draw(self.rng, count, self.beta(), _MOVES)
             first = table.read_rows(_MOVES, positions, ["observations", "game"])
             starts, lengths = table.bounds(_MOVES, first["game"])
-            wholes = (table.column(_GAMES, name) for name in ("draws", "truncated"))
-            truncated = _note_draws(first["game"], *wholes)
+            game_columns = (table.column(_GAMES, name) for name in ("draws", "truncated"))
+            truncated = _note_draws(first["game"], *game_columns)
             rings = [table.column(_MOVES, name) for name in _UNROLLED]
             shape = count, self.options["unroll_steps"]
             actions = self.rng.integers(rings[-1].shape[1], size=shape, dtype=np.int32)
@@ -125,9 +129,9 @@ class GameStore(Backend):
             return self._table.priorities(_MOVES)
 
     def games(self) -> Iterator[tuple[Game, Array]]:
-        """The games held now and their priorities, less those that are evicted before their turn.
+        """Yield each game held now with its priorities, skipping any that is evicted meanwhile.
 
-        Other threads go on between one game and the next.
+        The lock is released between games, so that other threads can use the buffer.
         """
         with self.guard.lock:
             table, ids = self._table, self._table.ids
@@ -138,12 +142,12 @@ class GameStore(Backend):
                     continue
                 positions = nests.ranges(*table.bounds(_MOVES, np.array([game_id])))
                 moves = table.read_rows(_MOVES, positions, _PLAYED)
-                whole = table.read_rows(_GAMES, np.array([game_id]))
+                game_row = table.read_rows(_GAMES, np.array([game_id]))
             for name in ("observations", "to_plays"):
                 moves[name] = nests.map_leaves(
-                    lambda *both: np.concatenate(both), moves[name], whole[name]
+                    lambda *both: np.concatenate(both), moves[name], game_row[name]
                 )
-            metadata, truncated = whole["metadata"][0], bool(whole["truncated"][0])
+            metadata, truncated = game_row["metadata"][0], bool(game_row["truncated"][0])
             yield (
                 Game(**moves, metadata=metadata, truncated=truncated),
                 priorities[positions - first],
@@ -233,7 +237,7 @@ class GameStore(Backend):
 
 
 def _check_layout(table: Table, ids: Array, lengths: Array) -> None:
-    """Kernels check no bounds, so what they will be handed is checked here."""
+    """Check a restored table's columns and lengths, since the kernels check no bounds."""
     layout = table.layout()
     policies = layout[_MOVES]["policies"]
     fits = policies.dtype == np.float32 and policies.ndim == 2 and policies.shape[1] > 0
@@ -242,8 +246,10 @@ def _check_layout(table: Table, ids: Array, lengths: Array) -> None:
     for key, dtypes in _SCALARS.items():
         for name, dtype in dtypes.items():
             fits = fits and layout[key][name].dtype == dtype and layout[key][name].ndim == 1
-    starts, wholes = table.bounds(_GAMES, ids)
-    one_each = np.array_equal(starts, ids) and wholes.all() and table.positions(_GAMES) == table.ids
+    starts, row_counts = table.bounds(_GAMES, ids)
+    one_each = (
+        np.array_equal(starts, ids) and row_counts.all() and table.positions(_GAMES) == table.ids
+    )
     if not (fits and one_each and len(lengths) and lengths.min() > 0):
         raise ValueError("its columns are not those of games")
 
