@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from .paths.ensemble import EnsembleReplayBuffer as EnsembleReplayBuffer
     from .paths.plain import PathReplayBuffer as PathReplayBuffer
     from .shards.replay import ShardedReplay as ShardedReplay
+    from .steps.replay import StepReplay as StepReplay
 
 _HOMES = {
     "ApexDQN": "algorithms.apex",
@@ -56,6 +57,7 @@ _HOMES = {
     "SAC": "algorithms.sac",
     "SACConfig": "algorithms.sac",
     "ShardedReplay": "shards.replay",
+    "StepReplay": "steps.replay",
     "load": "loading",
     "register": "algorithms.registry",
     "timeslices": "batches.lockstep",

@@ -66,12 +66,17 @@ def assert_named(call, *args, **kwargs):
 def assert_no_keyword_is_swallowed(specimen, tmp_path):
     buffer = specimen.used()
     needed = {name: specimen.options[name] for name in specimen.options.keys() & {"num_ensemble"}}
+    if specimen.kind == "StepReplay":  # The keywords of its `add` are columns.
+        assert sorted(open_ended(buffer)) == ["add", "batches", "for_env"]
+        assert_named(buffer.batches, 1)
+        assert_named(buffer.for_env, gym.make("CartPole-v1"), 5)
+        buffer = None
     for owner in [buffer, *getattr(buffer, "replay_buffers", {}).values()]:
         for name in open_ended(owner):
             assert_named(
                 getattr(owner, name), *ARGUMENTS[name], **needed if name == "for_env" else {}
             )
-    assert_named(type(buffer), **specimen.options)
+    assert_named(getattr(rllib_mabuffers, specimen.kind), **specimen.options)
     specimen.used().save(tmp_path / "buffer")
     assert_named(load, tmp_path / "buffer")
 

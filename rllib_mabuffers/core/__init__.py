@@ -42,10 +42,12 @@ from .common.guard import signals_waiting
 from .common.kernel import kernel, prefetch
 from .common.nests import Array, Data
 from .common.refusals import Warner
-from .items.values import GroupRows, Items, Sample
+from .items.values import STATE, GroupRows, Items, Sample
+from .joint.sampler import JointSample
+from .joint.teams import TeamSample
 from .mixture import Mixture
 from .runs import ragged
-from .runs.chunks import AgentSteps, EpisodeChunk
+from .runs.chunks import TERMINATED, TRUNCATED, AgentSteps, EpisodeChunk
 from .runs.transition_stream import TransitionStream
 from .runs.unfinished import UnfinishedEpisodes
 from .runs.window import Window
@@ -55,13 +57,57 @@ from .snapshot import snapshots
 from .snapshot.summary import summarize
 from .table import Share, Table
 from .trajectories import Trajectories
+from .vector_trajectories import LaneRows, VectorStep, VectorTrajectories
 from .windows import WindowSample
 
 __all__ = [
-    "AgentSteps", "Array", "Backend", "Buffer", "ColumnFactory", "Data", "Draw", "Dump",
-    "EpisodeChunk", "GroupRows", "Items", "Mass", "Mixture", "PriorityRule", "Sample", "Schema",
-    "Share", "Table", "Trajectories", "TransitionStream", "UnfinishedEpisodes", "Warner", "Window",
-    "WindowSample", "as_stored", "backend_of", "check_priorities", "dumps", "flat_update",
-    "from_dump", "kernel", "mean_priorities", "nests", "options", "prefetch", "ragged", "refusals",
-    "signals_waiting", "snapshots", "subclasses", "summarize",
+    "STATE",
+    "TERMINATED",
+    "TRUNCATED",
+    "AgentSteps",
+    "Array",
+    "Backend",
+    "Buffer",
+    "ColumnFactory",
+    "Data",
+    "Draw",
+    "Dump",
+    "EpisodeChunk",
+    "GroupRows",
+    "Items",
+    "JointSample",
+    "LaneRows",
+    "Mass",
+    "Mixture",
+    "PriorityRule",
+    "Sample",
+    "Schema",
+    "Share",
+    "Table",
+    "TeamSample",
+    "Trajectories",
+    "TransitionStream",
+    "UnfinishedEpisodes",
+    "VectorStep",
+    "VectorTrajectories",
+    "Warner",
+    "Window",
+    "WindowSample",
+    "as_stored",
+    "backend_of",
+    "check_priorities",
+    "dumps",
+    "flat_update",
+    "from_dump",
+    "kernel",
+    "mean_priorities",
+    "nests",
+    "options",
+    "prefetch",
+    "ragged",
+    "refusals",
+    "signals_waiting",
+    "snapshots",
+    "subclasses",
+    "summarize",
 ]  # fmt: skip

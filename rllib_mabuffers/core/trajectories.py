@@ -12,12 +12,13 @@ from .common.dumps import Dump
 from .common.nests import Array, row_shape
 from .common.refusals import located
 from .items.item_ring import StagedItems
-from .items.values import GroupRows, Items
-from .runs import spaces
+from .items.values import STATE, GroupRows, Items
+from .joint.sampler import JointSampler
+from .runs import old_links, spaces
 from .runs.chunks import EpisodeChunk
-from .runs.joining import Episodes, JoinPlan
-from .runs.links import ABOUT, ENDING, Runs, StagedRuns
-from .runs.owners import ROWS_SAMPLED, RUNS_HELD, Owners
+from .runs.joining import Episodes, JoinPlan, OpenRun
+from .runs.links import ABOUT, ENDING, MOST, Runs, StagedRuns
+from .runs.owners import ROWS_SAMPLED, RUNS_HELD, NewOwners, Owners
 from .runs.starts import draw_starts
 from .runs.window import Window
 from .selection.priorities import PriorityRule, mean_priorities
@@ -50,6 +51,7 @@ class Trajectories:
         label: Names a group in messages.
         rule: How draws are prioritized, if they are.
         synchronized: Priorities belong to the env steps. Otherwise they belong to the rows.
+        row_per_step: Every group has one row in each env step.
     """
 
     def __init__(
@@ -59,8 +61,11 @@ class Trajectories:
         label: Callable[[Hashable], str],
         rule: PriorityRule | None,
         synchronized: bool,
+        row_per_step: bool = False,
     ) -> None:
-        self.table = Table(capacity, factory, label, rule, by_row=not synchronized)
+        self.table = Table(
+            capacity, factory, label, rule, by_row=not synchronized, row_per_step=row_per_step
+        )
         self.factory = factory
         self.spaces: dict[Hashable, tuple[Any, Any]] = {}
         """The observation and action space of each group that has rows."""
@@ -71,11 +76,25 @@ class Trajectories:
         self._runs_added: Counter[Hashable] = Counter()
         self._owners = Owners()
         self._episodes = Episodes()
+        self.joint = JointSampler(self.table, self._runs, self._owners)
+        """Samples all agents' rows side by side, if the trajectories are synchronized."""
 
     @property
     def known_groups(self) -> Collection[Hashable]:
         """The groups that have ever had rows, in order of arrival."""
         return self._runs_added.keys()
+
+    @property
+    def held_agents(self) -> list[Hashable]:
+        return [agent for agent in self._owners.numbers if agent != STATE]
+
+    def groups_of(self, agent: Hashable) -> list[Hashable]:
+        """The groups that may hold an agent's rows. It is empty if the agent has none."""
+        return self._owners.groups.get(agent, [])
+
+    def open_episodes(self) -> Array:
+        """The numbers of the episodes that have not ended."""
+        return np.fromiter((episode.number for episode in self._episodes.open.values()), np.int64)
 
     def counts(self) -> Counts:
         episodes, table = self._episodes, self.table
@@ -100,6 +119,12 @@ class Trajectories:
     def agents(self, owners: Array) -> list[Hashable]:
         """The agent ids for a sample's `owners`. Call it before an add reuses those numbers."""
         return [self._owners.agents[owner] for owner in owners.tolist()]
+
+    def stats(self, debug: bool) -> dict[str, Any]:
+        """`Table.stats`, with the runs' final observations included in the size."""
+        stats = self.table.stats(debug)
+        stats["est_size_bytes"] += sum(runs.ends.nbytes for runs in self._runs.values())
+        return stats
 
     def group_stats(self, group: Hashable, debug: bool) -> dict[str, Any]:
         """`Table.group_stats`, with the runs' final observations included in the size."""
@@ -139,9 +164,8 @@ class Trajectories:
                 shared = mean_priorities(
                     number, [(r.priorities, r.lengths) for r in by_group.values()]
                 )
-            staged = self.table.stage(Items(number, by_group, None, shared))
+            staged = self._stage(Items(number, by_group, None, shared), plan.new_owners)
             runs = {group: pending.stage(by_group[group]) for group, pending in plan.rows.items()}
-            self._owners.reserve(len(plan.new_owners))
         except BaseException:
             self.factory.abandon()
             raise
@@ -188,21 +212,22 @@ class Trajectories:
             "modules": groups,
             "agents": list(self._owners.agents),
             **self._episodes.dump(),
+            "joint_samples": self.joint.recent.dump(),
             "steps_added": self.steps_added,
             "runs_added": [list(entry) for entry in self._runs_added.items()],
         }
 
     def restore(self, dump: Dump) -> None:
         """Fill these new trajectories from a dump."""
-        self.table.restore(dump["table"])
+        self.table.restore(old_links.upgraded(dump["table"]))
         agents, nodes = list(dump["agents"]), {node["key"]: node for node in dump["modules"]}
         for key, group in self.table.groups.items():
             self._runs[key] = self._runs_of(key)
             self._runs[key].restore(nodes[key]["runs"], group.rows, len(agents))
             observations, actions = map(spaces.decode, nodes[key]["spaces"])
             self.spaces[key] = observations, actions
-        owners = [runs.owners() for runs in self._runs.values()]
-        self._owners.restore(agents, np.concatenate([NO_SLOTS, *owners]))
+        self._owners.restore(agents, {key: runs.owners() for key, runs in self._runs.items()})
+        self.joint.recent.restore(dump.get("joint_samples", []))
         self._episodes.restore(dump, self.table.selector.head)
         # Format 1 has [group, owner, rows, runs] under "added".
         for key, *_, opened in dump["runs_added" if "runs_added" in dump else "added"]:
@@ -213,11 +238,18 @@ class Trajectories:
     def _runs_of(self, group: Hashable) -> Runs:
         return self._runs[group] if group in self._runs else Runs(self.factory, self._label(group))
 
+    def _stage(self, items: Items, new_owners: NewOwners) -> StagedItems:
+        staged = self.table.stage(items)
+        longest = len(self.table) + items.number
+        for _, rows, _ in staged.groups.values():
+            longest = max(longest, rows.size)
+        if longest > MOST:
+            raise ValueError(f"at most {MOST:,} env steps, or rows of one kind, can be held")
+        self._owners.reserve(new_owners)
+        return staged
+
     def _commit(
-        self,
-        staged: StagedItems,
-        runs: Mapping[Hashable, StagedRuns],
-        new_owners: Mapping[Hashable, int],
+        self, staged: StagedItems, runs: Mapping[Hashable, StagedRuns], new_owners: NewOwners
     ) -> None:
         """Store and evict rows, and bring their runs up to date. `_tidy` comes last."""
         leaving = {
@@ -225,7 +257,7 @@ class Trajectories:
             for key, group in staged.losing.items()
         }
         self.table.commit(staged)
-        if new_owners:
+        if new_owners.memberships:
             self._owners.admit(new_owners)
         for key, own in runs.items():
             self._runs[key] = own.runs
@@ -244,18 +276,27 @@ class Trajectories:
                 self._runs.pop(key).ends.release()
                 del self.spaces[key]
             elif (slots := self._runs[key].trim(self.table.groups[key].rows)) is not None:
-                self._episodes.renumber(key, slots, staged.head)
+                self._renumber(key, slots)
+
+    def _renumber(self, group: Hashable, slots: Array) -> None:
+        """Follow a group's runs to their new slots. `slots` maps old slots to new ones."""
+        self._episodes.renumber(group, slots, self.table.selector.head)
 
     def _check_layout(self) -> None:
         """Refuse a restored dump whose columns, runs and open episodes are inconsistent."""
         schema = self.factory.schema
         for key, runs in self._runs.items():
-            stored = [*schema.carried, schema.action, schema.reward]
-            first = self.table.read_rows(key, NO_SLOTS, stored)
-            end, name = runs.ends.read(NO_SLOTS, schema.carried), schema.observation
-            if row_shape(first[name]) != row_shape(end[name]) or first[schema.reward].ndim != 1:
+            name = schema.observation
+            carried = [name] if key == STATE else schema.carried
+            own = [] if key == STATE else [schema.action, schema.reward]
+            first = row_shape(self.table.read_rows(key, NO_SLOTS, [*carried, *own]))
+            end = row_shape(runs.ends.read(NO_SLOTS, carried))
+            if first[name] != end[name] or first.get(schema.reward):
                 raise ValueError(f"{self._label(key)}: the columns do not match each other")
         for episode, agent, run in self._episodes.held_runs(self.table.selector.head):
-            found = self._runs[run.group].describe(run.slot, self.table.groups[run.group].rows)
-            if found != (self._owners.numbers.get(agent), episode.number, run.t, run.last_step):
-                raise ValueError("a running episode does not match its rows")
+            self._check_run(run, agent, episode.number)
+
+    def _check_run(self, run: OpenRun, agent: Hashable, episode: int) -> None:
+        rows, about = self.table.groups[run.group].rows, (self._owners.numbers.get(agent), episode)
+        if not self._runs[run.group].has_run(run.slot, rows, about, run.t, run.last_step):
+            raise ValueError("a running episode does not match its rows")

@@ -55,16 +55,17 @@ class WindowSample(NamedTuple):
     @property
     def t(self) -> Array:
         """How many steps the agent had made in its episode before the entry."""
-        return self.links[:, STEP]
+        return self.links[:, STEP].astype(np.int64)
 
     @property
     def env_steps(self) -> Array:
+        """A number for each env step, which is unique among those held."""
         return self.links[:, ITEM]
 
     @property
     def runs(self) -> Array:
         """A number for each run, which is unique within its group."""
-        return self.links[:, RUN]
+        return self.links[:, RUN].astype(np.int64)
 
     @property
     def episodes(self) -> Array:
@@ -94,7 +95,7 @@ def read_windows(
     )
     data = rows.read(positions, _names(rows, window))
     links, data[reward] = data.pop(LINKS), returns
-    following, about, endings = _following(rows, runs, window, after, links[:, RUN])
+    following, about, endings = read_following(rows, runs, window, after, links[:, RUN])
     earlier = _earlier(rows, window, positions) if window.lookback else None
     ones = np.ones(len(ids), np.int64)
     return WindowSample(
@@ -111,7 +112,7 @@ def _sequences(rows: Rows, runs: Runs, starts: Starts, window: Window) -> Window
     grid[entries, window.lookback + lengths] = -1
     data = _read_grid(rows, window, grid)
     links = data.pop(LINKS)[window.lookback :: grid.shape[1]]
-    following, about, endings = _following(rows, runs, window, after, links[:, RUN])
+    following, about, endings = read_following(rows, runs, window, after, links[:, RUN])
     for name, values in following.items():
         data[name] = _overlaid(data[name], ends, values)
     data, ones = _in_grid(data, len(grid)), np.ones(len(ids), np.int64)
@@ -147,7 +148,7 @@ def _in_grid(data: Data, entries: int) -> Data:
     return grids
 
 
-def _following(
+def read_following(
     rows: Rows, runs: Runs, window: Window, after: Array, slots: Array
 ) -> tuple[Data, Array, Array]:
     """The observations and infos of the rows `after`, the `ABOUT` records, and the endings.

@@ -55,6 +55,11 @@ def add_sample(buffer, n):
     buffer.add_sample([n], [n], n, [n], False)
 
 
+def add_team_step(buffer, n):
+    obs, ends = np.full((2, 2), n), [[n % 3 == 0] * 2, [n % 2 == 0, n % 5 == 0]]
+    buffer.add(obs, obs, 0 * obs, obs + 1, ends, [0, 0], state=obs, new_state=obs + 1)
+
+
 def kind(name, change, *args, **options):
     return lambda: getattr(rllib_mabuffers, name)(*(args or [13]), seed=0, **options), change
 
@@ -70,6 +75,7 @@ KINDS = {
     "episodes": kind("EpisodeReplayBuffer", add_episode),
     "synchronized": kind(EPISODES, add_episode, replay_mode="synchronized"),
     "games": kind("GameReplay", add_game, 5, 2, 2, 0.9, alpha=1),
+    "steps": kind("StepReplay", add_team_step, num_envs=2, agents=["a", "b"], alpha=1),
     "paths": kind("PathReplayBuffer", add_sample),
     "ensemble": kind("EnsembleReplayBuffer", add_sample, num_ensemble=3),
 }

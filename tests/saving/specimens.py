@@ -92,6 +92,30 @@ def game_calls(buffer, turn):
     return sample
 
 
+def step_calls(buffer, turn):
+    for t in range(3 * turn, 3 * turn + 3):
+        obs, ends = np.array([[t, 0], [t, 1]], np.float32), [t % 4 == 3, False]
+        buffer.add(obs, [t, -t], [1, t], obs + np.float32([1, 0]), ends, [False, t % 5 == 4])
+    sample = buffer.sample(5, n_step=2)
+    buffer.update_priorities(sample["batch_indexes"], np.arange(5.0) + turn)
+    return sample
+
+
+def team_step_calls(buffer, turn):
+    if turn:  # For the sample of the turn before.
+        ids = buffer._backend.trajectories.joint.recent._samples[-1]
+        buffer.update_priorities(ids.ids, np.arange(ids.width) + ids.ids[:, None])
+    for t in range(3 * turn, 3 * turn + 3):
+        agents = ["a", "b"][: 1 + (t % 4 < 2)]
+        obs, new_obs = (
+            {agent: [n, place] for place, agent in enumerate(agents)} for n in (t, t + 1)
+        )
+        acted, ends = dict.fromkeys(agents, t), {"a": t % 4 == 3, "b": t % 4 == 1}
+        buffer.add(obs, acted, acted, new_obs, ends, False, state=[t], new_state=[t + 1])
+    samples = [buffer.sample(3, n_step=2), buffer.sample_sequences(2, 2, burn_in=1)]
+    return samples + [buffer.sample_sequences(2) for _ in range(turn % 2)]
+
+
 @dataclass
 class Specimen:
     name: str
@@ -138,6 +162,15 @@ SPECIMENS = [
         "GameReplay",
         {"window_size": 5, "unroll_steps": 2, "td_steps": 2, "discount": 0.9, "alpha": 1},
         game_calls,
+    ),
+    Specimen(
+        "steps",
+        "StepReplay",
+        {"capacity": 13, "num_envs": 2, "autoreset": "next_step", "alpha": 1},
+        step_calls,
+    ),
+    Specimen(
+        "team", "StepReplay", {"capacity": 13, "agents": ["a", "b"], "alpha": 1}, team_step_calls
     ),
     Specimen("paths", "PathReplayBuffer", {"max_replay_buffer_size": 8}, path_calls),
     Specimen(

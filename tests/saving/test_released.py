@@ -66,7 +66,7 @@ def test_every_class_has_fixtures_of_the_current_format():
         for name in rllib_mabuffers.__all__
         if hasattr(getattr(rllib_mabuffers, name), "__backend__")
     }
-    assert len(classes) == 9
+    assert len(classes) == 10
     assert classes <= {specimen.kind for specimen in WITH_FIXTURES}
     directory = FIXTURES / f"v{FORMAT_VERSION}"
     for pattern in ("*.zip", "*.state"):

@@ -9,7 +9,8 @@ import numpy as np
 
 from ..common import casting, growth, object_codec, ring
 from ..common.dumps import Dump, Stream
-from ..common.nests import Array, objects, row_shape, unbatched
+from ..common.kernel import kernel
+from ..common.nests import Array, as_bytes, objects, row_shape, unbatched
 from . import object_streams
 
 Moves = list[tuple[slice, slice]]
@@ -42,9 +43,18 @@ class Column(ABC):
     def put(self, slots: slice, admitted: Any) -> None:
         """Copy values from `admit` into consecutive slots."""
 
+    def put_at(self, slots: Array, admitted: Any) -> None:
+        """As `put`, for slots that may lie anywhere."""
+        for row, slot in enumerate(slots.tolist()):
+            self.put(slice(slot, slot + 1), admitted[row : row + 1])
+
     @abstractmethod
     def take(self, slots: Array) -> Any:
         """A copy of the values in `slots`."""
+
+    def take_into(self, slots: Array, target: Any, places: Array) -> None:
+        """``target[places] = self.take(slots)``, for a contiguous `target`."""
+        target[places] = self.take(slots)
 
     @abstractmethod
     def resized(self, size: int, moves: Moves) -> "Column":
@@ -114,6 +124,15 @@ class ArrayColumn(TypedColumn):
 
     def put(self, slots: slice, admitted: Any) -> None:
         self.array[slots] = admitted
+
+    def put_at(self, slots: Array, admitted: Any) -> None:
+        self.array[slots] = admitted
+
+    def take_into(self, slots: Array, target: Any, places: Array) -> None:
+        if target.dtype != self.dtype:
+            super().take_into(slots, target, places)
+        elif target.size:
+            _copy_rows(as_bytes(self.array), slots, as_bytes(target), places)
 
     def take(self, slots: Array) -> Any:
         if self.unsettled:
@@ -242,6 +261,14 @@ class NestedColumn(Column):
         for key, member in self._members.items():
             member.put(slots, admitted[key])
 
+    def put_at(self, slots: Array, admitted: Any) -> None:
+        for key, member in self._members.items():
+            member.put_at(slots, admitted[key])
+
+    def take_into(self, slots: Array, target: Any, places: Array) -> None:
+        for key, member in self._members.items():
+            member.take_into(slots, target[key], places)
+
     def take(self, slots: Array) -> Any:
         taken = {key: member.take(slots) for key, member in self._members.items()}
         return tuple(taken.values()) if self._is_tuple else taken
@@ -266,6 +293,14 @@ class NestedColumn(Column):
             "kind": "tuple" if self._is_tuple else "dict",
             "members": [[key, member.dump(live)] for key, member in self._members.items()],
         }
+
+
+@kernel
+def _copy_rows(source: Array, slots: Array, target: Array, places: Array) -> None:
+    for i in range(len(slots)):
+        row, into = source[slots[i]], target[places[i]]
+        for byte in range(len(row)):
+            into[byte] = row[byte]
 
 
 def _is_ragged(values: Any) -> bool:

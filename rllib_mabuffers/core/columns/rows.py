@@ -99,18 +99,12 @@ class Rows:
                     _put(column, self.size, self.tail, values[name], count)
             self.tail += count
 
-    def commit_at(self, staged: StagedRows, slots: list[int]) -> None:
-        """Store staged rows in the given `slots`, in a ring that is used as a plain array."""
-        self.columns, values, count, self.size = staged
-        for row, slot in enumerate(slots):
-            segment, own = (
-                slice(slot, slot + 1),
-                values if count == 1 else select(values, np.s_[row : row + 1]),
-            )
-            for name, column in self.columns.items():
-                column.put(segment, own[name])
-            if slot >= self.tail:
-                self.tail = slot + 1
+    def commit_at(self, staged: StagedRows, slots: Array, tail: int) -> None:
+        """Store staged rows in `slots`, in a ring that is used as a plain array of `tail` slots."""
+        self.columns, values, _, self.size = staged
+        self.tail = tail
+        for name, column in self.columns.items():
+            column.put_at(slots, values[name])
 
     def shrink(self, size: int) -> None:
         """Move the rows into a smaller ring."""
@@ -134,6 +128,12 @@ class Rows:
         if names is None:
             return {name: column.take(slots) for name, column in self.columns.items()}
         return {name: self.columns[name].take(slots) for name in names}
+
+    def read_into(self, positions: Array, targets: Data, places: Array) -> None:
+        """Copy the rows at `positions` to `places` in those of `targets` that are columns here."""
+        slots = positions % self.size if self.tail > self.size else positions
+        for name in targets.keys() & self.columns.keys():
+            self.columns[name].take_into(slots, targets[name], places)
 
     def array(self, name: str) -> Array:
         """An array column's ring buffer, uncopied, for kernels. Valid until the next commit."""

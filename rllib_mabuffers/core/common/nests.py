@@ -45,6 +45,11 @@ def as_array(raw: Any) -> Array:
     return np.asarray(raw)
 
 
+def as_bytes(values: Array) -> Array:
+    """A contiguous array that is not empty, viewed as a row of bytes for each of its rows."""
+    return values.reshape(len(values), -1).view(np.uint8)
+
+
 def unbatched(values: Any) -> list[Any]:
     """A column as a list of rows."""
     if isinstance(values, dict):

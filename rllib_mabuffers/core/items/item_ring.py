@@ -15,7 +15,7 @@ from ..selection.priorities import PriorityRule
 from ..selection.selector import Selector, new_selector
 from .group import Group
 from .spans import Spans, positions_of
-from .values import GroupRows, Items
+from .values import STATE, GroupRows, Items
 
 
 class StagedItems(NamedTuple):
@@ -58,6 +58,7 @@ class ItemRing:
         row_per_step: bool = False,
     ) -> None:
         self.capacity = capacity
+        self.rule = rule
         self.selector = new_selector(None if by_row else rule)
         self.groups: dict[Hashable, Group] = {}
         self.retired: dict[Hashable, Selector] = {}
@@ -110,7 +111,7 @@ class ItemRing:
         """Validate new items and allocate room for them, leaving the contents unchanged."""
         number, by_group, steps, _ = items
         if by_group and not self.groups and not self.retired:
-            self._reserve([new_rows.data for new_rows in by_group.values()], False)
+            self._reserve({key: new_rows.data for key, new_rows in by_group.items()}, False)
             if not self._row_per_step:
                 # A ring may end up an eighth larger than its rows.
                 scale = 1.125 / positions_of(number, steps)
@@ -213,7 +214,7 @@ class ItemRing:
             else:
                 self._restore_retired(node)
         if self.groups:
-            self._reserve([group.rows.read(NO_SLOTS) for group in self.groups.values()], True)
+            self._reserve({key: own.rows.read(NO_SLOTS) for key, own in self.groups.items()}, True)
         _restore_selector(self.selector, dump["selector"], head, tail)
 
     def _restore_group(self, node: Dump, spans: Spans, size: int) -> None:
@@ -247,14 +248,14 @@ class ItemRing:
         growth = 2 if 2 * own_steps < held_steps else 8
         return ring.room(needed, -(-needed * self.capacity // own_steps), rows.size, growth)
 
-    def _reserve(self, layouts: list[Data], allocated: bool) -> None:
+    def _reserve(self, layouts: dict[Hashable, Data], allocated: bool) -> None:
         """Check that the capacity can fit, and allocate the items' priorities.
 
         The check is a lower bound: it counts one row a step, of the smallest of `layouts`.
         """
-        self._factory.check_room(
-            self.capacity, [min(layouts, key=self._factory.row_bytes)], allocated
-        )
+        of_agents = (data for key, data in layouts.items() if key != STATE)
+        smallest = sorted(of_agents, key=self._factory.row_bytes)[:1]
+        self._factory.check_room(self.capacity, smallest, allocated)
         self.selector = self.selector.resized(self.capacity)
 
     def _new_group(self, key: Hashable) -> Group:

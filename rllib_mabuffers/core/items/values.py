@@ -6,8 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ..columns.schema import Schema
-from ..common.nests import Array, Data, ranges, select
+from ..common.nests import PRIVATE, Array, Data, ranges, select
 from .spans import Lengths
+
+STATE = PRIVATE + "state"
+"""The group, and the agent, whose observations are the global states of env steps."""
 
 
 class GroupRows(NamedTuple):

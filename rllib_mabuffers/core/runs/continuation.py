@@ -5,8 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from ..common.kernel import kernel
 from ..common.nests import Array, leaves, map_leaves, row_shape
 from .ragged import in_common_form
+
+_KERNEL_TYPES = "fB"
+"""The dtypes of most observations, float32 and uint8. Compiling for the others would not pay."""
 
 
 def continues(
@@ -33,14 +37,49 @@ def continues(
     return row_shape(last) == row_shape(first) and all(leaves(map_leaves(same, last, first)))
 
 
+def same_rows(held: Any, given: Any) -> Array:
+    """For many runs at once, whether each `given` observation is the one that its run ends on."""
+    if type(held) is type(given) is np.ndarray and held.shape == given.shape:
+        return _same_rows(held, given)
+    if row_shape(held) != row_shape(given):
+        return np.zeros(len(next(leaves(held))), bool)
+    return functools.reduce(np.logical_and, leaves(map_leaves(_same_rows, held, given)))
+
+
 def _same(trust_objects: bool, held: Array, given: Array) -> bool:
     """Whether `given` starts with the row `held`.
 
     Python objects cannot be compared reliably, so with `trust_objects` they count as equal.
     """
     given = given[:1]
-    if held.dtype != given.dtype and held.dtype.kind == given.dtype.kind == "f":
-        given = given.astype(held.dtype)
-    if held.tobytes() == given.tobytes():
+    if held.dtype == given.dtype and held.tobytes() == given.tobytes():
         return True
-    return (trust_objects and object in (held.dtype, given.dtype)) or np.array_equal(held, given)
+    if object in (held.dtype, given.dtype):
+        return trust_objects or np.array_equal(held, given)
+    return held.shape == given.shape and bool(_same_rows(held, given).all())
+
+
+def _same_rows(held: Array, given: Array) -> Array:
+    """Floats are compared at the narrower width, and a NaN equals itself."""
+    if held.dtype != given.dtype:
+        if held.dtype.kind == given.dtype.kind == "f":
+            narrower = min(held.dtype, given.dtype, key=lambda dtype: dtype.itemsize)
+            with np.errstate(over="ignore"):
+                return _same_rows(held.astype(narrower), given.astype(narrower))
+    elif held.size and held.dtype.char in _KERNEL_TYPES:
+        rows = len(held), -1
+        return _equal(held.reshape(rows), np.ascontiguousarray(given).reshape(rows))
+    equal: Array = (held == given) | ((held != held) & (given != given))
+    return np.asarray(equal.all(axis=tuple(range(1, equal.ndim))))
+
+
+@kernel
+def _equal(held: Array, given: Array) -> Array:
+    same = np.empty(len(held), np.bool_)
+    for row in range(len(held)):
+        differences = 0
+        for i in range(held.shape[1]):
+            a, b = held[row, i], given[row, i]
+            differences += (a != b) & ((a == a) | (b == b))
+        same[row] = not differences
+    return same

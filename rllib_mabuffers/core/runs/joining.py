@@ -13,7 +13,7 @@ from ..common.nests import Array
 from .chunks import AgentSteps, EpisodeChunk
 from .continuation import continues
 from .links import Runs
-from .owners import Owners
+from .owners import NewOwners, Owners
 from .pending_rows import PendingRows
 
 
@@ -119,9 +119,9 @@ class JoinPlan:
         """(run, ending bits) for agents whose end arrived without a new step."""
         self.unended: list[Hashable] = []
         """The agents whose episode ended before they did."""
-        self.new_owners: dict[Hashable, int] = {}
+        self.new_owners = NewOwners(owners)
         self.next_step, self.next_episode = held.stop, episodes.added
-        self._open, self._owners, self._head = episodes.open, owners, held.start
+        self._open, self._head = episodes.open, held.start
         self._runs_of, self._schema, self._dense = runs_of, schema, dense
 
     def add(self, chunk: EpisodeChunk) -> None:
@@ -137,7 +137,8 @@ class JoinPlan:
             self.next_episode += 1
         runs = dict(episode.runs)
         for steps, own in zip(chunk.agents, env_steps, strict=True):
-            self._add_steps(steps, own + self.next_step, runs, episode.number)
+            late = episode.last_step >= 0 or bool(steps.rows and own.item(0))
+            self._add_steps(steps, own + self.next_step, runs, episode.number, late)
         self.next_step += count
         self.episodes.pop(chunk.episode, None)
         if chunk.done:
@@ -148,7 +149,12 @@ class JoinPlan:
             self.episodes[chunk.episode] = OpenEpisode(episode.number, self.next_step - 1, runs)
 
     def _add_steps(
-        self, steps: AgentSteps, env_steps: Array, runs: dict[Hashable, OpenRun], episode: int
+        self,
+        steps: AgentSteps,
+        env_steps: Array,
+        runs: dict[Hashable, OpenRun],
+        episode: int,
+        late: bool,
     ) -> None:
         ending = steps.ending
         run = runs.pop(steps.agent, None) if ending else runs.get(steps.agent)
@@ -165,10 +171,8 @@ class JoinPlan:
             last, first = rows.last_observation(run.slot), steps.data[self._schema.observation]
             if continues(steps.t_started - run.t, last, first, steps.spaces[0]):
                 slot = run.slot
-        if (owner := self._owners.numbers.get(steps.agent)) is None:
-            vacant = self._owners.vacant(len(self.new_owners))
-            owner = self.new_owners.setdefault(steps.agent, vacant)
-        slot = rows.append(steps, slot, env_steps, owner, episode)
+        owner = self.new_owners.number(steps.agent, steps.group)
+        slot = rows.append(steps, slot, env_steps, (owner, episode), late)
         if not ending:
             t = steps.t_started + steps.rows
             runs[steps.agent] = OpenRun(steps.group, slot, t, env_steps.item(-1))

@@ -4,7 +4,7 @@ import numpy as np
 
 from ..common.kernel import kernel, prefetch
 from ..common.nests import Array
-from .links import NEXT, PREVIOUS
+from .links import NEXT, next_row, previous_row
 
 
 @kernel
@@ -26,7 +26,7 @@ def n_step_returns(
                 slot = after[i] % len(links)
                 returns[i] += discount * rewards[slot]
                 steps[i] += 1
-                after[i] = links[slot, NEXT]
+                after[i] = after[i] + links[slot, NEXT] if links[slot, NEXT] > 0 else -1
                 prefetch(links, max(after[i], 0) % len(links) * links.shape[1])
         step, discount = step + 1, discount * gamma
     return returns, steps, after
@@ -42,15 +42,14 @@ def sequences(
     row has `lookback` earlier positions, then up to `length` steps, then the row after them.
     -1 stands for no row. The grid is only as wide as its longest sequence needs.
     """
-    size = len(links)
     starts, lengths = drawn.copy(), np.zeros(len(drawn), np.int64)
     for i in range(len(drawn)):
         start = position = drawn[i]
         while position >= 0 and lengths[i] < length:
-            position = links[position % size, NEXT]
+            position = next_row(links, position)
             lengths[i] += 1
-        while lengths[i] < least and links[start % size, PREVIOUS] >= head:
-            start = links[start % size, PREVIOUS]
+        while lengths[i] < least and previous_row(links, start) >= head:
+            start = previous_row(links, start)
             lengths[i] += 1
         starts[i] = start
     grid = np.full((len(drawn), lookback + (lengths.max() if len(drawn) else 0) + 1), -1, np.int64)
@@ -58,11 +57,22 @@ def sequences(
         position = start
         for column in range(lookback, lookback + lengths[i] + 1):
             grid[i, column] = position
-            position = links[max(position, 0) % size, NEXT]
+            position = next_row(links, position) if position >= 0 else -1
         position = start
         for column in range(lookback - 1, -1, -1):
-            position = links[position % size, PREVIOUS]
+            position = previous_row(links, position)
             if position < head:
                 break
             grid[i, column] = position
     return grid, lengths
+
+
+@kernel
+def ahead(links: Array, starts: Array, steps: Array) -> Array:
+    """The position of the row so many `steps` after each start, or -1 if the run ends sooner."""
+    after = starts.copy()
+    for i in range(len(starts)):
+        for _ in range(steps[i]):
+            if after[i] >= 0:
+                after[i] = next_row(links, after[i])
+    return after

@@ -7,7 +7,7 @@ after its newest row, and whether the agent terminated or was truncated. The end
 """
 
 import contextlib
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,12 +21,16 @@ from ..common.nests import PRIVATE, Array, Data
 from .owners import ROWS_ADDED, ROWS_EVICTED, RUNS_ADDED, RUNS_EVICTED, RUNS_HELD
 
 LINKS = PRIVATE + "links"
-"""A private column with five integers for each row.
+"""A private column with five 32-bit integers for each row.
 
-They are the positions of the run's next and previous row (-1 for none), the run's slot, the agent's
-step number in its episode, and the id of the row's item (its env step).
+They are the distances to the run's next and previous row (0 for none), the run's slot, the agent's
+step number in its episode (at most `MOST`), and the low 32 bits of the id of the row's env step.
 """
 NEXT, PREVIOUS, RUN, STEP, ITEM = range(5)
+JOINED = -1
+"""As `PREVIOUS`: the row starts its run, and its episode had started before."""
+MOST = 2**31 - 1
+"""The most rows of a group, and env steps of a table, that links can span."""
 
 ABOUT = PRIVATE + "about"
 """A private column of `Runs.ends` with four integers for each run.
@@ -42,7 +46,7 @@ class StagedRuns(NamedTuple):
 
     runs: "Runs"
     ends: StagedRows
-    slots: list[int]
+    slots: Array
     opened: int
     new_rows: Array
 
@@ -67,19 +71,21 @@ class Runs:
         """The position of a run's newest row."""
         return int(self.ends.array(ABOUT).item(slot, LAST))
 
-    def describe(self, slot: int, rows: Rows) -> tuple[int, int, int, int] | None:
-        """The owner, episode, next step and newest item of the run in `slot`, if there is one."""
+    def has_run(self, slot: int, rows: Rows, about: tuple[Any, int], t: int, item: int) -> bool:
+        """Whether `slot` has a run of this (owner, episode) that ends before step `t` in `item`."""
         if not (0 <= slot < self.ends.tail and rows.head <= self.last(slot) < rows.tail):
-            return None
-        about, links = self.ends.array(ABOUT)[slot], rows.array(LINKS)[self.last(slot) % rows.size]
-        return about.item(OWNER), about.item(EPISODE), links.item(STEP) + 1, links.item(ITEM)
+            return False
+        found, links = self.ends.array(ABOUT)[slot], rows.array(LINKS)[self.last(slot) % rows.size]
+        newest = links.item(STEP), (links.item(ITEM) - item) % 2**32
+        return (found.item(OWNER), found.item(EPISODE)) == about and newest == (min(t - 1, MOST), 0)
 
-    def stage(self, ends: Data, slots: list[int], opened: int, new_rows: Array) -> StagedRuns:
+    def stage(self, ends: Data, slots: Array, opened: int, new_rows: Array) -> StagedRuns:
         """Check the `ends` of the runs in `slots`, of which `opened` are new.
 
         `new_rows` is the run of each row that the table is about to store.
         """
-        size = self.ends.size if max(slots) < self.ends.size else 2 * max(slots) + 2
+        needed = self.ends.tail + opened - len(self._free)
+        size = self.ends.size if needed <= self.ends.size else 2 * needed
         return StagedRuns(self, self.ends.stage(ends, len(slots), size), slots, opened, new_rows)
 
     def leaving(self, rows: Rows, head: int) -> Array:
@@ -95,7 +101,8 @@ class Runs:
         """
         new_rows = NO_SLOTS
         if staged is not None:
-            self.ends.commit_at(staged.ends, staged.slots)
+            tail = self.ends.tail + max(0, staged.opened - len(self._free))
+            self.ends.commit_at(staged.ends, staged.slots, tail)
             if staged.opened:
                 del self._free[-staged.opened :]
             new_rows = staged.new_rows
@@ -131,7 +138,7 @@ class Runs:
         self._free = dump["free"].read().tolist()
         links, about = rows.array(LINKS), self.ends.array(ABOUT)[: self.ends.tail]
         shapes = [(a.dtype, a.shape[1:]) for a in (links, about)]
-        if shapes != [(np.dtype(np.int64), (width,)) for width in (5, 4)]:
+        if shapes != [(np.dtype(np.int32), (5,)), (np.dtype(np.int64), (4,))]:
             raise ValueError("the runs' links are malformed")
         for values, limit in [
             (_runs_of(links, rows.head, rows.tail), len(about)),
@@ -149,19 +156,41 @@ class Runs:
 
 
 @kernel
-def unlinked(run: int, t: int, items: Array) -> Array:
+def unlinked(run: int, t: int, items: Array, joined: bool) -> Array:
     """The `LINKS` column for a run's next rows, from step `t` on. `Runs.commit` links them."""
-    links = np.full((len(items), 5), -1, np.int64)
+    links = np.zeros((len(items), 5), np.int32)
     for i in range(len(items)):
-        links[i, RUN], links[i, STEP], links[i, ITEM] = run, t + i, items[i]
+        links[i, RUN], links[i, STEP], links[i, ITEM] = run, min(t + i, MOST), items[i]
+    if joined:
+        links[0, PREVIOUS] = JOINED
     return links
 
 
 def chain(count: int) -> Array:
     """The `LINKS` column of one run whose `count` rows lie side by side, outside any table."""
-    links = unlinked(0, 0, np.arange(count))
-    links[:-1, NEXT] = links[1:, ITEM]
+    links = unlinked(0, 0, np.arange(count), False)
+    links[:-1, NEXT] = 1
     return links
+
+
+@kernel
+def next_row(links: Array, position: int) -> int:
+    """The position of the run's next row, or -1."""
+    distance = links[position % len(links), NEXT]
+    return int(position + distance) if distance > 0 else -1
+
+
+@kernel
+def previous_row(links: Array, position: int) -> int:
+    """The position of the run's previous row, which may have been evicted, or -1."""
+    distance = links[position % len(links), PREVIOUS]
+    return int(position - distance) if distance > 0 else -1
+
+
+@kernel
+def whole_id(low_bits: Any, least: int) -> Any:
+    """The id, or array of ids, with these `ITEM` values that are `least` or a little more."""
+    return least + ((low_bits - least) & 0xFFFFFFFF)
 
 
 @kernel
@@ -186,10 +215,10 @@ def _relink(
     size, first = len(links), tail - len(new_rows)
     for i in range(len(new_rows)):
         position, before = first + i, about[new_rows[i], LAST]
-        if position >= head:
-            links[position % size, NEXT], links[position % size, PREVIOUS] = -1, before
+        if position >= head and before >= 0:
+            links[position % size, PREVIOUS] = min(position - before, MOST)
         if before >= head:
-            links[before % size, NEXT] = position
+            links[before % size, NEXT] = position - before
         about[new_rows[i], LAST], owner = position, about[new_rows[i], OWNER]
         counts[owner, ROWS_ADDED] += 1
         counts[owner, RUNS_ADDED] += before < 0

@@ -9,7 +9,7 @@ from ..columns.schema import Schema
 from ..common.nests import Array, Data, select
 from ..items.values import GroupRows
 from .chunks import AgentSteps
-from .links import ABOUT, ITEM, LINKS, RUN, Runs, StagedRuns, unlinked
+from .links import ABOUT, ITEM, LINKS, RUN, Runs, StagedRuns, unlinked, whole_id
 from .ragged import in_common_form
 
 
@@ -33,17 +33,26 @@ class PendingRows:
         return (self._ends.get(slot) or self.runs.ends.read(np.array([slot]), [name]))[name]
 
     def append(
-        self, steps: AgentSteps, slot: int | None, env_steps: Array, owner: int, episode: int
+        self,
+        steps: AgentSteps,
+        slot: int | None,
+        env_steps: Array,
+        about: tuple[int, int],
+        late: bool,
     ) -> int:
-        """Add `steps` to the run in `slot`, or to a new run. Returns the run's slot."""
+        """Add `steps` to the run in `slot`, or to a new run. Returns the run's slot.
+
+        `about` is the run's (owner, episode). `late` says that the episode has earlier env steps.
+        """
+        joined = late and slot is None
         if slot is None:
             slot, last = self.runs.vacant(self.opened), -1
             self.opened += 1
         else:
             last = self._ends[slot][ABOUT].item(0) if slot in self._ends else self.runs.last(slot)
-        links = unlinked(slot, int(steps.t_started), env_steps)
+        links = unlinked(slot, int(steps.t_started), env_steps, joined)
         self._rows.append((steps.data | {LINKS: links}, steps.rows))
-        self._ends[slot] = steps.end | {ABOUT: np.array([[last, owner, episode, steps.ending]])}
+        self._ends[slot] = steps.end | {ABOUT: np.array([[last, *about, steps.ending]])}
         self._in_order &= env_steps.item(0) >= self._last_step
         self._last_step, self.spaces = env_steps.item(-1), steps.spaces
         return slot
@@ -53,17 +62,18 @@ class PendingRows:
         self._agree_on_observations()
         data = self._rows[0][0] if len(self._rows) == 1 else self._schema.concatenate(self._rows)
         if not self._in_order:
-            data = select(data, data[LINKS][:, ITEM].argsort(kind="stable"))
+            data = select(data, whole_id(data[LINKS][:, ITEM], first).argsort(kind="stable"))
         rows, lengths = len(data[LINKS]), None
         if not rows == number == 1:
-            lengths = np.bincount(data[LINKS][:, ITEM] - first, minlength=number)
+            lengths = np.bincount(whole_id(data[LINKS][:, ITEM], first) - first, minlength=number)
         return GroupRows(data, rows, lengths)
 
     def stage(self, rows: GroupRows) -> StagedRuns:
         """Check the runs' new ends."""
         ends = list(self._ends.values())
         data = ends[0] if len(ends) == 1 else self._schema.concatenate([(end, 1) for end in ends])
-        return self.runs.stage(data, list(self._ends), self.opened, rows.data[LINKS][:, RUN].copy())
+        new_rows = rows.data[LINKS][:, RUN].astype(np.int64)
+        return self.runs.stage(data, np.array(list(self._ends)), self.opened, new_rows)
 
     def _agree_on_observations(self) -> None:
         """If observations vary in size, convert the new ones to objects.

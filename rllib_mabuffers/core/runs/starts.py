@@ -11,7 +11,7 @@ from ..items.group import Group
 from ..selection.quota import draw_useful
 from ..table import Table
 from . import kernels
-from .links import ITEM, LINKS
+from .links import ITEM, LINKS, whole_id
 from .window import Window
 
 
@@ -42,13 +42,13 @@ def draw_starts(
         ids, weights = _draw_steps(table, groups.values(), complete, rng, steps, beta, window)
         firsts = _common_starts(groups.values(), window, ids) if window.length else ids
         for key, group in groups.items():
-            rows, draws = _rows_in(group, firsts)
+            rows, draws = rows_in(group, firsts)
             own = ids[draws] if ids_are_steps else rows.copy()
             yield key, Starts(rows, weights[draws], draws, own)
         return
     for key, group in groups.items():
         rows, weights = _draw_rows(group, rng, steps, beta, window)
-        own = _env_steps(group.rows, rows) if ids_are_steps else rows.copy()
+        own = _env_steps(group, rows) if ids_are_steps else rows.copy()
         yield key, Starts(rows, weights, np.arange(len(rows)), own)
 
 
@@ -93,7 +93,7 @@ def _draw_steps(
         firsts = _common_starts(groups, window, drawn) if window.length else drawn
         longest, usable = np.zeros(len(drawn), np.int64), np.flatnonzero(firsts >= 0)
         for group in groups:
-            rows, draws = _rows_in(group, firsts[usable])
+            rows, draws = rows_in(group, firsts[usable])
             lengths = sequence_grid(group.rows, window, rows)[1] if window.length else 1
             np.maximum.at(longest, usable[draws], lengths)
         return longest
@@ -110,19 +110,20 @@ def _common_starts(groups: Collection[Group], window: Window, drawn: Array) -> A
     """
     starts, least = np.full(len(drawn), -1), window.burn_in + 1
     for group in groups:
-        rows, (positions, draws) = group.rows, _rows_in(group, drawn)
+        rows, (positions, draws) = group.rows, rows_in(group, drawn)
         grid, lengths = kernels.sequences(rows.array(LINKS), rows.head, positions, least, least, 0)
         usable = lengths == least
-        np.maximum.at(starts, draws[usable], _env_steps(rows, grid[usable, 0]))
+        np.maximum.at(starts, draws[usable], _env_steps(group, grid[usable, 0]))
     return starts
 
 
-def _rows_in(group: Group, steps: Array) -> tuple[Array, Array]:
+def rows_in(group: Group, steps: Array) -> tuple[Array, Array]:
     """A group's rows in the env steps `steps`, and for each row the index of its step."""
     rows, lengths = group.locate(steps)
     return rows, np.arange(len(steps)).repeat(1 if lengths is None else lengths)
 
 
-def _env_steps(rows: Rows, positions: Array) -> Array:
-    steps: Array = rows.array(LINKS)[positions % rows.size, ITEM]
+def _env_steps(group: Group, positions: Array) -> Array:
+    low_bits = group.rows.array(LINKS)[positions % group.rows.size, ITEM]
+    steps: Array = whole_id(low_bits, group.spans.oldest)
     return steps

@@ -24,6 +24,8 @@ class Selector:
         self.largest = 1.0
         """The largest priority that an update has set, and at least 1. New items default to it."""
         self.dropped_updates = 0
+        self.updates = 0
+        """How often priorities have been updated, by which others tell that theirs are stale."""
         self.sample_age = 0.0
         """How many items were newer than those of the latest draw, on average."""
 
@@ -71,6 +73,10 @@ class Selector:
     def priorities(self) -> Array:
         """The priorities before the exponent, oldest first."""
         return np.ones(len(self))
+
+    def priorities_of(self, ids: Array) -> Array:
+        """The priorities of the held items `ids`, before the exponent."""
+        return np.ones(len(ids))
 
     def mass(self) -> tuple[float, float]:
         """The sum and the minimum of p ** alpha, which a `Mixture` needs from each store."""
@@ -168,6 +174,7 @@ class PrioritySelector(Selector):
             self.head, self._alpha, self._eps if eps is None else eps,
         )  # fmt: skip
         self.dropped_updates += dropped
+        self.updates += 1
         if largest > self.largest:
             self.largest = largest
 
@@ -183,6 +190,9 @@ class PrioritySelector(Selector):
 
     def priorities(self) -> Array:
         return self._stream().read()
+
+    def priorities_of(self, ids: Array) -> Array:
+        return self._priorities.take(ids % len(self._priorities))
 
     def mass(self) -> tuple[float, float]:
         return tree.total(self._nodes, self._levels), tree.smallest(self._nodes, self._levels)

@@ -1,0 +1,1 @@
+"""Joint samples as dicts of arrays, for `StepReplay` and the episode buffers alike."""

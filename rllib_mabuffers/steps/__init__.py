@@ -1,0 +1,1 @@
+"""`StepReplay`, for plain training loops. It needs neither Ray nor torch."""

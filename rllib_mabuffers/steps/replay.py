@@ -1,0 +1,175 @@
+"""`StepReplay`."""
+
+import functools
+import inspect
+import os
+from collections.abc import Generator, Hashable, Iterable
+from typing import Any
+
+from ..core import STATE, Array, Data, options, refusals
+from ..joint.backend import agent_list
+from ..joint.sampling import JointSampling, transition_window
+from ..tensors import checked_device, to_device
+from . import envs
+from .backend import StepBackend
+from .prefetch import made_ahead
+
+_BETA, _EPS = 0.4, 1e-6
+_MOST_ENVS = 10**6
+
+
+class StepReplay(JointSampling[StepBackend]):
+    """Replay for a plain training loop over a Gymnasium or PettingZoo env.
+
+    It takes what the env returns, works out where episodes end, and stores each observation once.
+
+    Args:
+        capacity: Env steps, over all envs.
+        num_envs: Every value has a leading axis of this length.
+        agents: The ids of all agents. Values are then dicts by agent, or have an agent axis.
+        autoreset: How the env starts a new episode: "next_step", "same_step", or None if every
+            `add` is a real step.
+        alpha: P(i) = p_i ** alpha / sum, so 0 is uniform.
+        beta: The exponent of the importance weights, or a schedule ``[[step, value], ...]``.
+        eps: An update sets p = |error| + eps.
+        seed: Makes samples repeatable. By default it comes from NumPy's global generator.
+        frame_stack: Observations are stacks of this many frames; store each frame once.
+        storage_dir: Keep large columns in memory-mapped files in this directory.
+
+    Example:
+        >>> replay = StepReplay(100)
+        >>> replay.add(0.0, 1, 1.0, 1.0, False, False)
+        >>> replay.add(1.0, 0, 4.0, 2.0, True, False)
+        >>> batch = replay.sample(50, n_step=2, gamma=0.5)
+        >>> sorted(set(zip(batch["obs"].tolist(), batch["rewards"].tolist())))
+        [(0.0, 3.0), (1.0, 4.0)]
+    """
+
+    def __init__(
+        self,
+        capacity: int | float | str,
+        *,
+        num_envs: int | None = None,
+        agents: Iterable[Hashable] | None = None,
+        autoreset: Any = None,
+        alpha: float = 0,
+        beta: Any = _BETA,
+        eps: float = _EPS,
+        seed: int | None = None,
+        frame_stack: int | None = None,
+        storage_dir: str | os.PathLike[str] | None = None,
+    ) -> None:
+        settings: dict[str, Any] = {
+            "capacity": options.integer("capacity", capacity),
+            "num_envs": options.optional_integer("num_envs", num_envs, 1, _MOST_ENVS),
+            "agents": agent_list(agents),
+            "autoreset": envs.autoreset_mode(autoreset),
+            "alpha": options.number("alpha", alpha),
+            "beta": options.schedule("beta", beta),
+            "eps": options.number("eps", eps),
+            **options.storage({"frame_stack": frame_stack, "storage_dir": storage_dir}),
+        }
+        if settings["capacity"] < (settings["num_envs"] or 1):
+            raise ValueError(f"capacity must be at least num_envs, {num_envs}; got {capacity!r}")
+        for name in {STATE, "__all__", None}.intersection(settings["agents"] or ()):
+            raise ValueError(f"agents cannot include {name!r}")
+        if not settings["alpha"] and (settings["beta"], settings["eps"]) != (_BETA, _EPS):
+            options.warn_once("step beta", "StepReplay ignores beta and eps, since alpha is 0.")
+        self._backend = StepBackend(type(self), settings, seed)
+
+    @classmethod
+    def for_env(cls, env: Any, capacity: int | float | str, **options: Any) -> "StepReplay":
+        """A buffer with the `num_envs`, `agents` and `autoreset` of `env`, unless `options` say."""
+        return cls(capacity, **envs.settings_of(env, options))
+
+    def __len__(self) -> int:
+        """The env steps held."""
+        with self._backend.guard.lock:
+            return len(self._backend.trajectories.table)
+
+    @property
+    def capacity(self) -> int:
+        return self._backend.trajectories.table.capacity
+
+    def add(
+        self,
+        obs: Any,
+        actions: Any,
+        rewards: Any,
+        new_obs: Any,
+        terminateds: Any,
+        truncateds: Any,
+        infos: Any = None,
+        **columns: Any,
+    ) -> None:
+        """Store a copy of one step of all envs. If anything is wrong, nothing is stored.
+
+        Args:
+            infos: Only ``infos["final_obs"]`` is read, with ``autoreset="same_step"``.
+            **columns: Further values to store, shaped as `actions` are. Four names are special.
+                `state` and `new_state` belong to the env and not to an agent. `weight` is the new
+                steps' priority. `alive` marks the agents that act, where `actions` has them all.
+        """
+        step = {"obs": obs, "actions": actions, "rewards": rewards, "new_obs": new_obs}
+        with self._backend.guard:
+            self._backend.add(step, terminateds, truncateds, infos, columns)
+
+    @refusals.within_memory("batch_size")
+    def sample(
+        self,
+        batch_size: int,
+        n_step: int = 1,
+        gamma: float = 0.99,
+        *,
+        agents: Any = None,
+        beta: Any = None,
+        device: Any = None,
+    ) -> Data:
+        """Draw n-step transitions, with replacement. With `agents` this is `sample_joint`.
+
+        A return stops where its episode does, and the column `n_step` says how many steps it spans.
+        So the target is ``rewards + gamma ** n_step * ~terminateds * value(new_obs)``.
+
+        Returns:
+            `obs`, `actions`, `rewards`, `new_obs`, `terminateds`, `truncateds`, `n_step`,
+            `weights`, `batch_indexes` and the further columns, shaped (B, ...). With a `device`
+            they are torch tensors there, with rewards and weights as float32.
+        """
+        count, window = options.count("batch_size", batch_size, 0), transition_window(n_step, gamma)
+        device = checked_device(device)
+        with self._backend.guard.lock:
+            sample = self._backend.sample(count, window, agents, beta)
+        return to_device(sample, device)
+
+    def batches(
+        self, batch_size: int, prefetch: int = 2, **options: Any
+    ) -> Generator[Data, None, None]:
+        """Yield samples without end, while a thread draws the next `prefetch` of them.
+
+        `options` are those of `sample`, or of `sample_sequences` if they include `length`. An error
+        on the thread is raised here. The thread ends when the iterator is closed or dropped.
+        """
+        device = checked_device(options.pop("device", None))
+        method = self.sample_sequences if "length" in options else self.sample
+        inspect.signature(method).bind(batch_size, **options)
+        draw = functools.partial(method, batch_size, **options)
+        return made_ahead(lambda: to_device(draw(), device, pinned=True), prefetch)
+
+    def update_priorities(self, batch_indexes: Any, errors: Any) -> None:
+        """Set priorities from TD errors: one for each index, or a row of them that is combined.
+
+        Errors on a sequence's burn-in and padding are ignored. If anything is wrong, nothing
+        changes.
+        """
+        with self._backend.guard:
+            self._backend.update_joint(batch_indexes, errors)
+
+    def priorities(self) -> Array:
+        """The env steps' priorities before the exponent, oldest first."""
+        with self._backend.guard.lock:
+            return self._backend.trajectories.table.priorities()
+
+    def stats(self, debug: bool = False) -> dict[str, Any]:
+        """Monitoring statistics. `debug` adds the spread of the priorities."""
+        with self._backend.guard.lock:
+            return self._backend.trajectories.stats(debug)

@@ -1,0 +1,169 @@
+"""Reads one step of envs with several agents, from dicts by agent or arrays with an agent axis."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..core import Array, Data, LaneRows, VectorTrajectories, nests
+from .values import SCHEMA, ValueReader, endings, following
+
+_ALL = "__all__"
+
+
+class TeamStep:
+    """The per-agent arguments of one `add`, checked and sorted into groups of like agents."""
+
+    def __init__(
+        self, values: ValueReader, agents: Sequence[Hashable], trajectories: VectorTrajectories
+    ) -> None:
+        self._values, self._agents, self._trajectories = values, agents, trajectories
+        self._places = {agent: place for place, agent in enumerate(agents)}
+        self._ended = trajectories.have_ended()
+
+    def acting(self, actions: Any, alive: Any) -> Array:
+        """By env and agent, whether the agent has an action."""
+        acts = np.ones_like(self._ended)
+        if self._is_by_agent("actions", actions):
+            acts[:, [agent not in actions for agent in self._agents]] = False
+        return acts if alive is None else acts & self._flags("alive", alive, acts)[0]
+
+    def endings(self, terminateds: Any, truncateds: Any, acts: Array) -> Array:
+        """The ending bits by env and agent. The team's flags are for agents without their own."""
+        terminated, all_terminated = self._flags("terminateds", terminateds, acts)
+        truncated, all_truncated = self._flags("truncateds", truncateds, acts)
+        own = endings(terminated, truncated)
+        return np.where(own, own, endings(all_terminated, all_truncated)[:, None])
+
+    def done(self, new_obs: Any, acts: Array, ends: Array) -> Array:
+        """For each env, whether no agent goes on, and none has an observation to join with."""
+        present = acts.copy()
+        if self._is_by_agent("new_obs", new_obs):
+            present |= np.array([agent in new_obs for agent in self._agents]) & ~self._ended
+        return np.asarray(ends.any(axis=1) & ~(present & (ends == 0)).any(axis=1))
+
+    def rewarded_idlers(self, rewards: Any, acts: Array, ends: Array) -> list[Hashable]:
+        """The agents that get a reward but no row."""
+        idle = ~acts | (self._ended & (ends > 0))
+        if not idle.any():
+            return []
+        if not self._is_by_agent("rewards", rewards):
+            idle &= self._values.column("rewards", rewards, len(self._agents)) != 0
+            return [self._agents[place] for place in _in_any_env(idle)]
+        return [
+            agent
+            for agent in rewards.keys() - {_ALL}
+            if self._of("rewards", rewards, agent)[idle[:, self._places[agent]]].any()
+        ]
+
+    def rows(self, columns: Data, acts: Array) -> dict[Hashable, LaneRows]:
+        """The rows of the agents that act, by group. `columns` includes `new_obs`."""
+        places = _in_any_env(acts)
+        read = {name: self._column(name, raw, places) for name, raw in columns.items()}
+        by_group = {}
+        for group, own in self._groups(read, places).items():
+            data = {name: self._stacked(name, values, own) for name, values in read.items()}
+            lanes = self._trajectories.lanes_of(own)
+            if not (kept := acts[:, own].ravel()).all():
+                lanes, data = lanes[kept], nests.select(data, kept)
+            end = following("obs", data["obs"], data.pop("new_obs"), len(lanes))
+            by_group[group] = LaneRows(lanes, data, end)
+        return by_group
+
+    def _is_by_agent(self, name: str, raw: Any) -> bool:
+        """Whether `raw` is a dict by agent, and not an array or a Dict space's arrays."""
+        if not isinstance(raw, Mapping):
+            return False
+        strangers = [key for key in raw if key not in self._places and key != _ALL]
+        if strangers and (len(strangers) < len(raw) or not self._has_agent_axis(name, raw)):
+            raise ValueError(f"{name} has the unknown agents {strangers}; agents={self._agents}")
+        return not strangers
+
+    def _has_agent_axis(self, name: str, raw: Any) -> bool:
+        try:
+            self._values.column(name, raw, len(self._agents))
+        except ValueError:
+            return False
+        return True
+
+    def _flags(self, name: str, raw: Any, acts: Array) -> tuple[Array, Array]:
+        """The agents' own flags, and the team's."""
+        own, team = np.zeros_like(acts), np.zeros(len(acts), bool)
+        if not isinstance(raw, Mapping):
+            if name == "alive" or self._values.has_agent_axis(raw):
+                return self._values.flags(name, raw, len(self._agents)), team
+            return own, self._values.flags(name, raw)
+        self._is_by_agent(name, raw)
+        for agent, value in raw.items():
+            flags = self._values.flags(f"{name} of agent {agent!r}", value)
+            (team if agent == _ALL else own[:, self._places[agent]])[:] = flags
+        if _ALL not in raw and name != "alive":
+            for place in _in_any_env(acts):
+                self._require(name, raw, self._agents[place])
+        return own, team
+
+    def _column(self, name: str, raw: Any, places: list[int]) -> Any:
+        """A list of the acting agents' values by place, or arrays with an agent axis."""
+        if not self._is_by_agent(name, raw):
+            return self._values.column(name, raw, len(self._agents))
+        values = [None] * len(self._agents)
+        for place in places:
+            self._require(name, raw, self._agents[place])
+            values[place] = self._of(name, raw, self._agents[place])
+        return values
+
+    def _of(self, name: str, raw: Mapping[Hashable, Any], agent: Hashable) -> Any:
+        return self._values.column(name, raw[agent], None, f" of agent {agent!r}")
+
+    def _require(self, name: str, raw: Mapping[Hashable, Any], agent: Hashable) -> None:
+        if agent not in raw:
+            raise ValueError(f"{name} has no value for agent {agent!r}, which has an action")
+
+    def _groups(self, read: Data, places: list[int]) -> dict[Hashable, list[int]]:
+        """The places of the acting agents by group. A group is named after its first agent."""
+        groups: dict[Hashable, list[int]] = {}
+        forms: dict[Hashable, Any] = {}
+        for place in places:
+            agent = self._agents[place]
+            if known := self._trajectories.groups_of(agent):
+                group = known[0]
+            else:
+                if not forms:
+                    layout = self._trajectories.table.layout()
+                    forms = {key: _form(data) for key, data in layout.items() if "actions" in data}
+                form = _form({name: _at(values, place) for name, values in read.items()})
+                group = next((key for key, own in forms.items() if own == form), agent)
+                forms.setdefault(group, form)
+            groups.setdefault(group, []).append(place)
+        return groups
+
+    def _stacked(self, name: str, values: Any, places: list[int]) -> Any:
+        """The values of the agents at `places`, as rows env by env."""
+        envs = len(self._ended)
+        if isinstance(values, list):
+            try:
+                rows = SCHEMA.merge([({name: values[place]}, envs) for place in places])[name]
+            except ValueError as error:
+                shapes = {self._agents[place]: nests.row_shape(values[place]) for place in places}
+                raise ValueError(f"{error}; the shapes by agent are {shapes}") from None
+            order = np.arange(envs * len(places)).reshape(len(places), envs).T.ravel()
+            return rows if envs == 1 else nests.select(rows, order)
+        if len(places) < len(self._agents):
+            values = nests.select(values, np.s_[:, places])
+        rows = envs * len(places)
+        return nests.map_leaves(lambda leaf: leaf.reshape(rows, *leaf.shape[2:]), values)
+
+
+def _in_any_env(marked: Array) -> list[int]:
+    """The places of the agents that are marked in at least one env."""
+    return list(np.flatnonzero(marked.any(axis=0)).tolist())
+
+
+def _at(values: Any, place: int) -> Any:
+    return values[place] if isinstance(values, list) else nests.select(values, np.s_[:, place])
+
+
+def _form(data: Data) -> Any:
+    """What agents must have in common to share columns."""
+    names = (name for name in data if name not in ("rewards", "new_obs") and name[0] != "@")
+    return nests.map_leaves(lambda a: [a.shape[1:], a.dtype.str], {n: data[n] for n in names})
