@@ -19,6 +19,8 @@ from .runs.chunks import EpisodeChunk
 from .runs.joining import Episodes, JoinPlan, OpenRun
 from .runs.links import ABOUT, ENDING, MOST, Runs, StagedRuns
 from .runs.owners import ROWS_SAMPLED, RUNS_HELD, NewOwners, Owners
+from .runs.reader import RunReader
+from .runs.shared_state import StateReader, with_state_apart
 from .runs.starts import draw_starts
 from .runs.window import Window
 from .selection.priorities import PriorityRule, mean_priorities
@@ -52,6 +54,7 @@ class Trajectories:
         rule: How draws are prioritized, if they are.
         synchronized: Priorities belong to the env steps. Otherwise they belong to the rows.
         row_per_step: Every group has one row in each env step.
+        state_key: Names a global state in the agents' observations or infos, which is stored once.
     """
 
     def __init__(
@@ -62,6 +65,7 @@ class Trajectories:
         rule: PriorityRule | None,
         synchronized: bool,
         row_per_step: bool = False,
+        state_key: Hashable = None,
     ) -> None:
         self.table = Table(
             capacity, factory, label, rule, by_row=not synchronized, row_per_step=row_per_step
@@ -71,7 +75,7 @@ class Trajectories:
         """The observation and action space of each group that has rows."""
         self.steps_added = 0
         """Unlike the table's count, this includes env steps that completed no row."""
-        self._label, self._synchronized = label, synchronized
+        self._label, self._synchronized, self._state_key = label, synchronized, state_key
         self._runs: dict[Hashable, Runs] = {}
         self._runs_added: Counter[Hashable] = Counter()
         self._owners = Owners()
@@ -83,6 +87,10 @@ class Trajectories:
     def known_groups(self) -> Collection[Hashable]:
         """The groups that have ever had rows, in order of arrival."""
         return self._runs_added.keys()
+
+    @property
+    def held_groups(self) -> list[Hashable]:
+        return [group for group in self.table.groups if group != STATE]
 
     @property
     def held_agents(self) -> list[Hashable]:
@@ -109,6 +117,7 @@ class Trajectories:
     def take_agent_counts(self) -> dict[Hashable, Counts]:
         """The counts since the last call, for each agent that has rows. Resets them."""
         counts = self._owners.take_counts()
+        counts.pop(STATE, None)
         return {agent: Counts(*own[:RUNS_HELD]) for agent, own in counts.items()}
 
     def count_by_agent(self, sample: WindowSample) -> None:
@@ -149,6 +158,8 @@ class Trajectories:
         )  # fmt: skip
         try:
             for chunk in chunks:
+                if self._state_key is not None:
+                    chunk = with_state_apart(chunk, self._state_key, self.factory.schema)
                 plan.add(chunk)
             if plan.unended:
                 warn_of_unended(plan.unended)
@@ -156,7 +167,9 @@ class Trajectories:
             for group, pending in plan.rows.items():
                 try:
                     rows = pending.group_rows(first, number)
-                    by_group[group] = GroupRows(*rows[:3], priorities(group, rows))
+                    by_group[group] = GroupRows(
+                        *rows[:3], None if group == STATE else priorities(group, rows)
+                    )
                 except ValueError as error:
                     raise located(self._label(group), error) from None
             shared = None
@@ -192,9 +205,10 @@ class Trajectories:
         """
         table, samples = self.table, {}
         chosen = {key: own for key, own in table.groups.items() if groups is None or key in groups}
+        chosen.pop(STATE, None)
         for key, starts in draw_starts(table, chosen, self._synchronized, rng, steps, beta, window):
             if len(starts.rows):
-                sample = read_windows(chosen[key].rows, self._runs[key], starts, window, rng)
+                sample = read_windows(self._reader(key), starts, window, rng)
                 if len(sample.ids):
                     samples[key] = sample
         table.count_sample(steps * bool(samples))
@@ -235,6 +249,14 @@ class Trajectories:
         self.steps_added = dump["steps_added"]
         self._check_layout()
 
+    def _reader(self, key: Hashable) -> RunReader:
+        group, runs = self.table.groups[key], self._runs[key]
+        if self._state_key is None:
+            return RunReader(group.rows, runs)
+        return StateReader(
+            group, runs, self.table.groups[STATE], self._runs[STATE], self._state_key
+        )
+
     def _runs_of(self, group: Hashable) -> Runs:
         return self._runs[group] if group in self._runs else Runs(self.factory, self._label(group))
 
@@ -261,7 +283,8 @@ class Trajectories:
             self._owners.admit(new_owners)
         for key, own in runs.items():
             self._runs[key] = own.runs
-            self._runs_added[key] += own.opened
+            if key != STATE:
+                self._runs_added[key] += own.opened
         owners: set[int] = set()
         for key in {**runs, **leaving}:
             rows, gone = self.table.groups[key].rows, leaving.get(key, NO_SLOTS)

@@ -14,6 +14,7 @@ from .runs.continuation import same_rows
 from .runs.joining import OpenRun
 from .runs.links import ABOUT, ENDING, ITEM, LINKS, StagedRuns, whole_id
 from .runs.owners import NewOwners
+from .runs.reader import RunReader
 from .runs.starts import Starts
 from .runs.window import Window
 from .selection.priorities import PriorityRule
@@ -137,7 +138,7 @@ class VectorTrajectories(Trajectories):
         self.table.count_sample(count)
         self.joint.recent.note_transitions(ids)
         return read_windows(
-            group.rows, self._runs[key], Starts(ids, weights, ids, ids), window, rng
+            RunReader(group.rows, self._runs[key]), Starts(ids, weights, ids, ids), window, rng
         )
 
     def dump(self) -> Dump:

@@ -8,7 +8,8 @@ from .columns.rows import Rows
 from .common.nests import Array, Data, map_leaves
 from .runs import kernels
 from .runs.chunks import TERMINATED, TRUNCATED
-from .runs.links import ABOUT, ENDING, EPISODE, ITEM, LINKS, OWNER, RUN, STEP, Runs
+from .runs.links import ABOUT, ENDING, EPISODE, ITEM, LINKS, OWNER, RUN, STEP
+from .runs.reader import RunReader
 from .runs.starts import Starts, sequence_grid
 from .runs.window import Window
 
@@ -79,12 +80,12 @@ class WindowSample(NamedTuple):
 
 
 def read_windows(
-    rows: Rows, runs: Runs, starts: Starts, window: Window, rng: np.random.Generator
+    reader: RunReader, starts: Starts, window: Window, rng: np.random.Generator
 ) -> WindowSample:
     """The windows at `starts`, less any sequence that would be all burn-in."""
     if window.length:
-        return _sequences(rows, runs, starts, window)
-    positions, weights, draws, ids = starts
+        return _sequences(reader, starts, window)
+    rows, (positions, weights, draws, ids) = reader.rows, starts
     reward, (low, high) = rows.schema.reward, window.n_step
     horizons = np.full(len(positions), low)
     if high > low:
@@ -93,26 +94,26 @@ def read_windows(
     returns, horizons, after = kernels.n_step_returns(
         rows.array(LINKS), rows.array(reward), positions, horizons, window.gamma
     )
-    data = rows.read(positions, _names(rows, window))
+    data = reader.rows_at(positions, _names(rows, window))
     links, data[reward] = data.pop(LINKS), returns
-    following, about, endings = read_following(rows, runs, window, after, links[:, RUN])
-    earlier = _earlier(rows, window, positions) if window.lookback else None
+    following, about, endings = read_following(reader, window, after, links[:, RUN])
+    earlier = _earlier(reader, window, positions) if window.lookback else None
     ones = np.ones(len(ids), np.int64)
     return WindowSample(
         data, following, earlier, ids, weights, draws, ones, horizons, links, about, endings
     )
 
 
-def _sequences(rows: Rows, runs: Runs, starts: Starts, window: Window) -> WindowSample:
-    grid, lengths = sequence_grid(rows, window, starts.rows)
+def _sequences(reader: RunReader, starts: Starts, window: Window) -> WindowSample:
+    grid, lengths = sequence_grid(reader.rows, window, starts.rows)
     grid, lengths, _, weights, draws, ids = (each[lengths > 0] for each in (grid, lengths, *starts))
     entries = np.arange(len(grid))
     ends = entries * grid.shape[1] + window.lookback + lengths
     after = grid.ravel()[ends]
     grid[entries, window.lookback + lengths] = -1
-    data = _read_grid(rows, window, grid)
+    data = _read_grid(reader, window, grid)
     links = data.pop(LINKS)[window.lookback :: grid.shape[1]]
-    following, about, endings = read_following(rows, runs, window, after, links[:, RUN])
+    following, about, endings = read_following(reader, window, after, links[:, RUN])
     for name, values in following.items():
         data[name] = _overlaid(data[name], ends, values)
     data, ones = _in_grid(data, len(grid)), np.ones(len(ids), np.int64)
@@ -126,17 +127,18 @@ def _names(rows: Rows, window: Window) -> list[str]:
     return [n for n in rows.columns if n in always or (n != schema.reward and window.reads(n))]
 
 
-def _earlier(rows: Rows, window: Window, starts: Array) -> Data:
+def _earlier(reader: RunReader, window: Window, starts: Array) -> Data:
+    rows = reader.rows
     grid, _ = kernels.sequences(rows.array(LINKS), rows.head, starts, 1, 1, window.lookback)
-    data = _read_grid(rows, window, grid[:, : window.lookback])
+    data = _read_grid(reader, window, grid[:, : window.lookback])
     del data[LINKS]
     return _in_grid(data, len(starts))
 
 
-def _read_grid(rows: Rows, window: Window, grid: Array) -> Data:
+def _read_grid(reader: RunReader, window: Window, grid: Array) -> Data:
     """The rows at a grid's positions, flat, and blank ones where it has -1."""
-    places = np.flatnonzero(grid >= 0)
-    data = rows.read(grid.ravel()[places], [*_names(rows, window), rows.schema.reward])
+    rows, places = reader.rows, np.flatnonzero(grid >= 0)
+    data = reader.rows_at(grid.ravel()[places], [*_names(rows, window), rows.schema.reward])
     return rows.schema.spread(data, places, grid.size)
 
 
@@ -149,20 +151,20 @@ def _in_grid(data: Data, entries: int) -> Data:
 
 
 def read_following(
-    rows: Rows, runs: Runs, window: Window, after: Array, slots: Array
+    reader: RunReader, window: Window, after: Array, slots: Array
 ) -> tuple[Data, Array, Array]:
     """The observations and infos of the rows `after`, the `ABOUT` records, and the endings.
 
     Where `after` is -1 the run has no further row. The values then come from the end of the run,
     whose slot is in `slots`. Only there can the ending be other than 0.
     """
-    observation, *others = rows.schema.carried
+    observation, *others = reader.rows.schema.carried
     names = [observation, *filter(window.reads, others)]
-    data = rows.read(np.maximum(after, rows.head), names)
+    data = reader.rows_at(np.maximum(after, reader.rows.head), names)
     at_end = np.flatnonzero(after < 0)
     if len(at_end):
-        data = _overlaid(data, at_end, runs.ends.read(slots[at_end], names))
-    about = runs.ends.array(ABOUT).take(slots, 0)
+        data = _overlaid(data, at_end, reader.ends_at(slots[at_end], names))
+    about = reader.runs.ends.array(ABOUT).take(slots, 0)
     return data, about, about[:, ENDING] * (after < 0)
 
 

@@ -12,9 +12,10 @@ from ..compat.columns import SCHEMA, weights_as_priorities
 from ..compat.modules import StoredModules
 from ..compat.replay_options import given_weight
 from ..core import (
+    STATE,
     Array,
-    Backend,
     ColumnFactory,
+    Data,
     Dump,
     EpisodeChunk,
     GroupRows,
@@ -25,6 +26,8 @@ from ..core import (
     nests,
     refusals,
 )
+from ..joint.backend import JointBackend, everyone
+from ..joint.output import Agents
 from .latest import LatestSamples
 from .metrics import Metrics
 from .request import Request
@@ -32,7 +35,7 @@ from .request import Request
 _WEIGHTS = OUTPUT + "weights"
 
 
-class EpisodeBackend(Backend):
+class EpisodeBackend(JointBackend):
     """The contents of an episode buffer, and how they are sampled, updated and saved.
 
     Its methods expect the caller to hold `guard` or `guard.lock`.
@@ -129,12 +132,44 @@ class EpisodeBackend(Backend):
         if (known := self.trajectories.known_groups) and module not in known:
             raise ValueError(f"unknown {label(module)}; the known modules are {list(known)}")
 
+    def check_synchronized(self) -> None:
+        if self.options["replay_mode"] != "synchronized":
+            raise ValueError("joint samples need a buffer with replay_mode='synchronized'")
+
+    def _prepare_joint(self, sequences: bool) -> None:
+        self.check_synchronized()
+        super()._prepare_joint(True)  # Transitions need the index too, to tell turn-based data.
+
+    def _slots(self, asked: Agents) -> Agents:
+        held = self.trajectories.held_agents
+        if absent := [agent for agent in everyone(asked) if agent not in held]:
+            problem = f"No step of the agents {absent} is held, so their slots are empty."
+            self.trajectories.factory.warn("absent agents", problem)
+        if asked:
+            return asked
+        try:
+            return sorted(held)  # type: ignore[type-var]
+        except TypeError:
+            return sorted(held, key=repr)
+
+    def _reads(self, column: str) -> bool:
+        return column.startswith(OUTPUT) and bool(self.options["include_extra_model_outputs"])
+
+    def _named(self, data: Data) -> Data:
+        named = {name.removeprefix(OUTPUT): values for name, values in data.items()}
+        named |= {name: values for name, values in data.items() if not name.startswith(OUTPUT)}
+        if isinstance(named["obs"], dict) and self.options["state_key"] is not None:
+            named["obs"].pop(self.options["state_key"], None)
+        return named
+
     def _new_trajectories(self, prioritized: bool) -> Trajectories:
         given = self.options
         rule = PriorityRule(given["alpha"], given["eps"]) if prioritized else None
         factory = ColumnFactory(SCHEMA, given["frame_stack"], given["storage_dir"], self.guard)
         synchronized = given["replay_mode"] == "synchronized"
-        return Trajectories(given["capacity"], factory, label, rule, synchronized)
+        return Trajectories(
+            given["capacity"], factory, _label, rule, synchronized, state_key=given["state_key"]
+        )
 
     def _check_spaces(self, chunks: list[EpisodeChunk]) -> None:
         """Check, once for each module stored as `store_others_as`, that it has the same spaces."""
@@ -171,9 +206,9 @@ class EpisodeBackend(Backend):
     def _stage_contents(self, dump: Dump) -> Callable[[], None]:
         if "episodes" not in dump:
             raise ValueError(f"it is the state of a {dump['class']}, not of an episode buffer")
-        theirs, ours = dump["options"]["replay_mode"], self.options["replay_mode"]
-        if theirs != ours:
-            raise ValueError(f"it has replay_mode={theirs!r}, expected {ours!r}")
+        for name in ("replay_mode", "state_key"):
+            if (theirs := dump["options"].get(name)) != self.options[name]:
+                raise ValueError(f"it has {name}={theirs!r}, expected {self.options[name]!r}")
         trajectories, latest = self._new_trajectories(self._prioritized), LatestSamples()
         with trajectories.factory.restoring(dump["frames"]):
             trajectories.restore(dump["episodes"])
@@ -190,9 +225,13 @@ class EpisodeBackend(Backend):
 
         def commit() -> None:
             self.trajectories, self.metrics = trajectories, metrics
-            self.latest, self.samples = latest, samples
+            self.latest, self.samples, self._checked_spaces = latest, samples, set()
 
         return commit
+
+
+def _label(group: Hashable) -> str:
+    return "the state" if group == STATE else label(group)
 
 
 def _add_identities(sample: WindowSample, agents: list[Hashable], window: Window) -> None:

@@ -24,7 +24,7 @@ class Metrics:
         self._trajectories = trajectories
         self._env_reported = trajectories.counts()
         self._reported = {m: trajectories.group_counts(m) for m in trajectories.known_groups}
-        self._held = trajectories.table.held_groups
+        self._held = trajectories.held_groups
         self._sampled: Counter[Hashable] = Counter()
         self._latest: dict[Hashable, WindowSample] = {}
 
@@ -38,7 +38,7 @@ class Metrics:
 
     def report(self) -> tuple[dict[str, Any], dict[str, Any] | None]:
         """The arguments for adding, and those for sampling if there has been a sample."""
-        trajectories, held = self._trajectories, self._trajectories.table.held_groups
+        trajectories, held = self._trajectories, self._trajectories.held_groups
         agents: dict[str, Array] = {}
         sampled: Counter[str] = Counter()
         for agent, counts in trajectories.take_agent_counts().items():

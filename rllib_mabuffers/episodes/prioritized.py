@@ -1,6 +1,6 @@
 """`MultiAgentPrioritizedEpisodeReplayBuffer`."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from ray.rllib.utils.replay_buffers import multi_agent_prioritized_episode_buffer as rllib
@@ -36,17 +36,22 @@ class MultiAgentPrioritizedEpisodeReplayBuffer(
 
     _prioritized = True
 
-    def update_priorities(self, priorities: Any, module_id: Hashable | None = None) -> None:
+    def update_priorities(self, priorities: Any, module_id: Any = None) -> None:
         """Set priorities from TD errors.
 
         Takes ``(td_errors, module_id)`` for that module's latest sample, or
         ``{module_id: (batch_indexes, td_errors)}`` for any. A sequence's errors are combined
         into the priority of the row that was drawn, leaving out padding and burn-in. If anything
         is wrong a `ValueError` says what, and no priority changes.
+
+        For a joint sample it takes ``(batch_indexes, errors)``, with errors shaped (B,) or (B, T).
         """
         with self._backend.guard:
             if isinstance(priorities, Mapping):
                 self._backend.update(priorities)
+            elif isinstance(module_id, list) or (hasattr(module_id, "ndim") and module_id.ndim):
+                self._backend.check_synchronized()
+                self._backend.update_joint(priorities, module_id)
             else:
                 self._backend.update_latest(module_id, priorities)
 

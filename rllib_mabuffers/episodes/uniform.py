@@ -19,14 +19,15 @@ from ..compat.replay_options import (
     warn_of_idle_weight,
     warn_of_unknown,
 )
-from ..core import Array, Buffer, Trajectories, options, refusals, subclasses
+from ..core import STATE, Array, Trajectories, options, refusals, subclasses
+from ..joint.sampling import JointSampling
 from .backend import EpisodeBackend
 from .batch_output import to_batch
 from .episode_output import to_episodes
 from .request import is_synchronized, parse
 
 
-class MultiAgentEpisodeReplayBuffer(Buffer[EpisodeBackend], EpisodeBufferBase):
+class MultiAgentEpisodeReplayBuffer(JointSampling[EpisodeBackend], EpisodeBufferBase):
     """Uniform replay of single- and multi-agent episodes, which may arrive in chunks.
 
     Args:
@@ -38,6 +39,8 @@ class MultiAgentEpisodeReplayBuffer(Buffer[EpisodeBackend], EpisodeBufferBase):
             column that a subclass's `add` puts among those outputs reach the loss.
         replay_mode: "independent", or "synchronized" (also "lockstep") to draw the same env
             steps for all modules.
+        state_key: Names a global state in the agents' Dict observations or infos. It is stored
+            once an env step, and joint samples have it as `state`.
         modules_to_store: Store only these modules' rows, and drop those of the others.
         store_others_as: Store the other modules' rows as this module's instead.
         num_learners: How many learners share the episodes of a sample, which decides the order
@@ -68,6 +71,7 @@ class MultiAgentEpisodeReplayBuffer(Buffer[EpisodeBackend], EpisodeBufferBase):
         metrics_num_episodes_for_smoothing: int = 100,
         include_extra_model_outputs: bool = False,
         replay_mode: Any = "independent",
+        state_key: str | None = None,
         modules_to_store: Iterable[Hashable] | None = None,
         store_others_as: Hashable | None = None,
         num_learners: int | None = None,
@@ -96,6 +100,7 @@ class MultiAgentEpisodeReplayBuffer(Buffer[EpisodeBackend], EpisodeBufferBase):
             "include_extra_model_outputs": options.flag(
                 "include_extra_model_outputs", include_extra_model_outputs
             ),
+            "state_key": options.optional_name("state_key", state_key),
             **stored._asdict(),
             **options.storage({"frame_stack": frame_stack, "storage_dir": storage_dir}),
             **priority_options(1.0, kwargs),
@@ -183,6 +188,8 @@ class MultiAgentEpisodeReplayBuffer(Buffer[EpisodeBackend], EpisodeBufferBase):
         with self._reading() as trajectories:
             known = trajectories.known_groups
             modules = {f"policy_{m}": trajectories.group_stats(m, debug) for m in known}
+            if STATE in trajectories.table.held_groups:
+                modules["state"] = trajectories.group_stats(STATE, False)
             return {"fill": len(trajectories.table) / self.capacity, **modules}
 
     def get_metrics(self) -> dict[str, Any]:
@@ -195,7 +202,7 @@ class MultiAgentEpisodeReplayBuffer(Buffer[EpisodeBackend], EpisodeBufferBase):
     def get_module_ids(self) -> list[Hashable]:
         """The modules that have rows."""
         with self._reading() as trajectories:
-            return trajectories.table.held_groups
+            return trajectories.held_groups
 
     def get_num_timesteps(self, module_id: Hashable | None = None) -> int:
         """The env steps held, or one module's rows."""
@@ -214,7 +221,7 @@ class MultiAgentEpisodeReplayBuffer(Buffer[EpisodeBackend], EpisodeBufferBase):
     def get_num_agent_timesteps(self) -> int:
         """The rows held, over all modules."""
         with self._reading() as trajectories:
-            return sum(map(self.get_num_timesteps, trajectories.table.held_groups))
+            return sum(map(self.get_num_timesteps, trajectories.held_groups))
 
     def get_added_agent_timesteps(self) -> int:
         """The rows ever added, over all modules."""

@@ -35,7 +35,10 @@ class JointBackend(Backend):
 
     def _prepare_joint(self, sequences: bool) -> None:
         """Refuse a buffer that cannot give a joint sample now, or bring its index up to date."""
-        raise NotImplementedError
+        if not len(self.trajectories.table):
+            raise ValueError("the buffer is empty: add steps before sampling")
+        if sequences:
+            self.trajectories.joint.refresh(self.trajectories.open_episodes)
 
     def _slots(self, asked: Agents) -> Agents:
         """The checked agents, or by default the buffer's own."""

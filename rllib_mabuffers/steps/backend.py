@@ -143,12 +143,6 @@ class StepBackend(JointBackend):
             "is right; otherwise check that obs is not overwritten before add is called.",
         )
 
-    def _prepare_joint(self, sequences: bool) -> None:
-        if not len(self.trajectories.table):
-            raise ValueError("the buffer is empty: add steps before sampling")
-        if sequences:
-            self.trajectories.joint.refresh(self.trajectories.open_episodes)
-
     def _slots(self, asked: Agents) -> Agents:
         if unknown := [agent for agent in everyone(asked) if agent not in (self._agents or ())]:
             raise ValueError(f"unknown agents {unknown}; this buffer has agents={self._agents}")

@@ -4,6 +4,7 @@ import itertools
 from dataclasses import dataclass, field
 
 import numpy as np
+from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
 
 AGENTS = ["a", "b", ("c", 1)]
 COLUMNS = ["obs", "actions", "rewards", "new_obs", "terminateds", "truncateds"]
@@ -157,14 +158,49 @@ def whole_episodes(log, head):
     return [s.id for s in log[head:] if s.t == 0 and s.episode[-1].id is not None]
 
 
+def plain(batch):
+    """`batch` with a Dict observation replaced by its only member."""
+    dicts = [name for name in ("obs", "new_obs") if isinstance(batch.get(name), dict)]
+    assert all(batch[name].keys() == {"obs"} for name in dicts)
+    return batch | {name: batch[name]["obs"] for name in dicts}
+
+
 def assert_all_samples(buffer, log, head, rng):
     agents = [AGENTS[n] for n in rng.permutation(3)]
     n_step, length, burn_in = rng.integers([1, 1, 0], [5, 5, 3]).tolist()
-    batch = buffer.sample_joint(12, n_step, 0.5, agents=agents)
+    batch = plain(buffer.sample_joint(12, n_step, 0.5, agents=agents))
     assert batch["batch_indexes"].min() >= head
     assert_transitions(batch, log, agents, n_step, 0.5)
-    batch = buffer.sample_sequences(8, length, burn_in, agents=agents)
+    batch = plain(buffer.sample_sequences(8, length, burn_in, agents=agents))
     assert_sequences(batch, log, head, agents, length, burn_in)
     if whole := whole_episodes(log, head):
-        assert_sequences(buffer.sample_sequences(4, agents=agents), log, head, agents, None)
+        assert_sequences(plain(buffer.sample_sequences(4, agents=agents)), log, head, agents, None)
         assert sorted(set(buffer.sample_sequences(300, agents=agents)["batch_indexes"])) == whole
+
+
+def chunks_of(steps, cuts, state_in):
+    """RLlib's chunks of an episode, each with its steps. A chunk ends where `cuts` says so."""
+
+    def given(observations, state):
+        if state_in == "obs":
+            return {a: {"obs": obs, "state": state} for a, obs in observations.items()}, None
+        return observations, {agent: {"state": state, "n": 1} for agent in observations}
+
+    episode = MultiAgentEpisode(agent_to_module_mapping_fn=lambda agent, _: f"m{agent == 'a':d}")
+    obs, infos = given({agent: row[0] for agent, row in steps[0].rows.items()}, steps[0].state)
+    episode.add_env_reset(observations=obs, infos=infos)
+    pending = []
+    for step in steps:
+        _, actions, rewards, new_obs, *flags = (
+            {agent: row[n] for agent, row in step.rows.items()} for n in range(6)
+        )
+        obs, infos = given(new_obs | step.joining, step.new_state)
+        terminateds, truncateds = (f | {"__all__": step.is_last and all(f.values())} for f in flags)
+        episode.add_env_step(
+            obs, actions, rewards, infos, terminateds=terminateds, truncateds=truncateds
+        )
+        pending.append(step)
+        if step.is_last or cuts():
+            following = None if step.is_last else episode.cut(len_lookback_buffer=1)
+            yield episode, pending
+            episode, pending = following, []

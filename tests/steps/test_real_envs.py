@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from ale_py.vector_env import AtariVectorEnv
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
-from mpe2 import simple_adversary_v3, simple_spread_v3
+from mpe2 import simple_adversary_v3, simple_spread_v4
 
 from rllib_mabuffers import StepReplay
 
@@ -206,7 +206,7 @@ def test_a_pettingzoo_env_with_unlike_agents_and_a_state():
 
 def test_for_env_refuses_what_it_cannot_serve():
     with pytest.raises(ValueError, match=r"turn-based.*EpisodeReplayBuffer"):
-        StepReplay.for_env(simple_spread_v3.env(), 10)
+        StepReplay.for_env(simple_spread_v4.env(), 10)
     with pytest.raises(ValueError, match="env first"):
         StepReplay.for_env(10, cartpole())
     vague = type("Vague", (), {"num_envs": 2, "step": print})()

@@ -97,6 +97,15 @@ def optional_path(name: str, value: Any) -> str | None:
     return os.path.expanduser(value)
 
 
+def optional_name(name: str, value: Any) -> str | None:
+    """The name of a key, or None."""
+    if _is_none(value):
+        return None
+    if not isinstance(value, str) or not value:
+        raise _refuse(name, "a name", value)
+    return value
+
+
 def storage(given: Mapping[str, Any]) -> dict[str, Any]:
     """The options of a `ColumnFactory` among `given`."""
     return {

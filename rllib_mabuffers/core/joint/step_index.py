@@ -100,15 +100,17 @@ def _gather_facts(
     for position in range(start, stop):
         own = links[position % len(links)]
         fact = facts[whole_id(own[link.ITEM], first) - first]
-        fact[_EPISODE], kind = about[own[link.RUN], link.EPISODE], _GOES_ON
-        if (before := previous_row(links, position)) >= 0:
-            step = whole_id(links[before % len(links), link.ITEM], oldest) if before >= head else -1
+        fact[_EPISODE] = about[own[link.RUN], link.EPISODE]
+        before = previous_row(links, position)
+        if before >= head:
+            step = whole_id(links[before % len(links), link.ITEM], oldest)
             fact[_EARLIEST] = min(fact[_EARLIEST], step)
-        elif own[link.STEP]:
-            kind = _FOLLOWS_GAP
-        elif own[link.PREVIOUS] != link.JOINED:
-            kind = _OPENS_EPISODE
-        fact[_KIND] = max(fact[_KIND], kind)
+        elif before >= 0:
+            fact[_EARLIEST] = -1
+        if before < 0 and own[link.STEP]:
+            fact[_KIND] = _FOLLOWS_GAP
+        elif own[link.PREVIOUS] and fact[_KIND] == _OPENS_EPISODE:
+            fact[_KIND] = _GOES_ON
 
 
 @kernel
@@ -136,18 +138,22 @@ def _fill_windows(
 ) -> tuple[Array, Array]:
     burn_ins, lengths = np.zeros_like(drawn), np.zeros_like(drawn)
     for i in range(len(drawn)):
-        step, earlier = drawn[i], 0
-        while earlier < offsets[i] + burn_in:
-            distance = steps[step % len(steps), _PREVIOUS]
-            if not distance or step - distance < head:
+        first, earlier = drawn[i], 0
+        for _ in range(offsets[i] + burn_in):
+            back = steps[first % len(steps), _PREVIOUS]
+            if 0 < back <= first - head:
+                first -= back
+                earlier += 1
+            else:
                 break
-            step, earlier = step - distance, earlier + 1
-        burn_ins[i], most = max(0, earlier - offsets[i]), earlier + length - offsets[i]
-        for column in range(most + 1):
-            grid[i, column], lengths[i] = step, min(column + 1, most)
-            if not (distance := steps[step % len(steps), _NEXT]):
+        most = earlier + length - offsets[i]
+        burn_ins[i], grid[i, 0] = max(0, earlier - offsets[i]), first
+        for column in range(most):
+            lengths[i] += 1
+            ahead = steps[grid[i, column] % len(steps), _NEXT]
+            if ahead == 0:
                 break
-            step += distance
+            grid[i, column + 1] = grid[i, column] + ahead
     return burn_ins, lengths
 
 

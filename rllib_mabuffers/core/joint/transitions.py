@@ -7,6 +7,7 @@ import numpy as np
 from ..common.nests import Array, assign
 from ..runs import kernels
 from ..runs.links import LINKS, RUN
+from ..runs.reader import RunReader
 from ..runs.starts import Starts
 from ..runs.window import Window
 from ..windows import read_following, read_windows
@@ -23,7 +24,9 @@ def read_transitions(
     after = schema.blank(schema.observation, layout[schema.observation], size)
     endings, horizons = np.zeros((2, size), np.int64)
     for group, runs, positions, steps, slots in team.rows_in(ids):
-        own = read_windows(group.rows, runs, Starts(positions, steps, steps, steps), window, rng)
+        own = read_windows(
+            RunReader(group.rows, runs), Starts(positions, steps, steps, steps), window, rng
+        )
         values = own.data, own.following[schema.observation], own.endings, own.horizons
         targets = {name: data[name] for name in own.data}, after, endings, horizons
         assign(targets, steps * len(team) + slots, values)
@@ -39,7 +42,9 @@ def read_states(state: Team, ids: Array, horizons: Array) -> tuple[Any, Any]:
     for group, runs, positions, steps, _ in state.rows_in(ids):
         rows, links = group.rows, group.rows.array(LINKS)
         later = kernels.ahead(links, positions, np.maximum(horizons[steps], 1))
-        following = read_following(rows, runs, window, later, links[positions % rows.size, RUN])[0]
+        following = read_following(
+            RunReader(rows, runs), window, later, links[positions % rows.size, RUN]
+        )[0]
         rows.read_into(positions, {name: before}, steps)
         assign(after, steps, following[name])
     return before, after

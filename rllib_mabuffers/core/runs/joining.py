@@ -10,6 +10,7 @@ from ..columns.column import NO_SLOTS
 from ..columns.schema import Schema
 from ..common.dumps import Dump, Stream
 from ..common.nests import Array
+from ..items.values import STATE
 from .chunks import AgentSteps, EpisodeChunk
 from .continuation import continues
 from .links import Runs
@@ -160,6 +161,8 @@ class JoinPlan:
         run = runs.pop(steps.agent, None) if ending else runs.get(steps.agent)
         if run and (run.last_step < self._head or run.group != steps.group):
             run = None
+        if run and steps.group == STATE:  # A chunk does not say how many states came before it.
+            steps = steps._replace(t_started=run.t)
         if not steps.rows:
             if run and ending and continues(steps.t_started - run.t, None, None):
                 self.endings.append((run, ending))

@@ -8,6 +8,7 @@ import numpy as np
 from ..columns.rows import Rows
 from ..common.nests import Array
 from ..items.group import Group
+from ..items.values import STATE
 from ..selection.quota import draw_useful
 from ..table import Table
 from . import kernels
@@ -38,7 +39,7 @@ def draw_starts(
     """For each of `groups`, draw the first rows of enough windows to cover `steps` steps."""
     if window.synchronized and groups:
         # Where ids are env steps, every step has a row of some group.
-        complete = ids_are_steps and len(groups) == len(table.groups)
+        complete = ids_are_steps and len(groups) == len(table.groups) - (STATE in table.groups)
         ids, weights = _draw_steps(table, groups.values(), complete, rng, steps, beta, window)
         firsts = _common_starts(groups.values(), window, ids) if window.length else ids
         for key, group in groups.items():
@@ -48,7 +49,7 @@ def draw_starts(
         return
     for key, group in groups.items():
         rows, weights = _draw_rows(group, rng, steps, beta, window)
-        own = _env_steps(group, rows) if ids_are_steps else rows.copy()
+        own = env_steps_of(group, rows) if ids_are_steps else rows.copy()
         yield key, Starts(rows, weights, np.arange(len(rows)), own)
 
 
@@ -113,7 +114,7 @@ def _common_starts(groups: Collection[Group], window: Window, drawn: Array) -> A
         rows, (positions, draws) = group.rows, rows_in(group, drawn)
         grid, lengths = kernels.sequences(rows.array(LINKS), rows.head, positions, least, least, 0)
         usable = lengths == least
-        np.maximum.at(starts, draws[usable], _env_steps(group, grid[usable, 0]))
+        np.maximum.at(starts, draws[usable], env_steps_of(group, grid[usable, 0]))
     return starts
 
 
@@ -123,7 +124,8 @@ def rows_in(group: Group, steps: Array) -> tuple[Array, Array]:
     return rows, np.arange(len(steps)).repeat(1 if lengths is None else lengths)
 
 
-def _env_steps(group: Group, positions: Array) -> Array:
+def env_steps_of(group: Group, positions: Array) -> Array:
+    """The ids of the env steps in which a group has the rows at `positions`."""
     low_bits = group.rows.array(LINKS)[positions % group.rows.size, ITEM]
     steps: Array = whole_id(low_bits, group.spans.oldest)
     return steps
