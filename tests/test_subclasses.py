@@ -54,6 +54,7 @@ for _name in {specimen.kind for specimen in SPECIMENS}:
     )
 
 
+@pytest.mark.filterwarnings("ignore:frame_stack=4 saves nothing")
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda b: pickle.loads(pickle.dumps(b))])
 @pytest.mark.parametrize("specimen", SPECIMENS, ids=lambda specimen: specimen.name)
 def test_a_copy_keeps_the_attributes_and_state_of_a_subclass(specimen, clone):

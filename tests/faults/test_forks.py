@@ -1,5 +1,7 @@
+import gc
 import os
 import threading
+from functools import partial
 
 import numpy as np
 import pytest
@@ -29,10 +31,11 @@ def test_a_child_may_not_use_files_that_its_parent_goes_on_changing(tmp_path):
 
     def is_refused():
         buffer = buffers.pop()
-        for call in (lambda: buffer.add(rows(2)), lambda: buffer.replay_buffers[P].sample(1)):
+        for call in (partial(buffer.add, rows(2)), partial(buffer.replay_buffers[P].sample, 1)):
             with pytest.raises(RuntimeError, match=r"storage_dir.*forked"):
                 call()
-        buffer.replay_buffers.clear()
+        del buffer, call
+        gc.collect()
 
     assert passes_in_a_child(is_refused)
     assert (buffers[0].sample(9)[P]["obs"] == 1).all()

@@ -85,7 +85,7 @@ def test_each_of_rays_errors_is_known_to_be_a_loss_or_not():
 @pytest.mark.parametrize("name", DEATHS)
 def test_a_dead_shard_is_counted_and_the_others_serve(lose, name):
     replay = filled()
-    lose("draw", name)
+    lose("share", name)
     assert sorted(weight_of(replay)) == [5, 6]
     assert settled(replay) == (1, 3, 2)
 
@@ -93,16 +93,16 @@ def test_a_dead_shard_is_counted_and_the_others_serve(lose, name):
 @pytest.mark.parametrize("name", LOST_REPLIES)
 def test_a_lost_reply_costs_a_shard_only_if_that_is_dead(lose, name):
     replay = filled()
-    lose("draw", name)
+    lose("share", name)
     assert replay.sample(200).count == 200
     assert settled(replay) == (0, 0, 5)
-    lose("draw", name)
+    lose("share", name)
     lose("ping", "ActorDiedError")
     assert replay.sample(200).count == 200
     assert settled(replay) == (1, 3, 2)
 
 
-@pytest.mark.parametrize("method", ["stock", "check_room", "add", "check_update", "update"])
+@pytest.mark.parametrize("method", ["held_columns", "check_room", "add", "check_update", "update"])
 def test_adds_and_updates_go_on_whenever_a_shard_dies(lose, method):
     replay = sharded()
     lose(method, "OutOfMemoryError")
@@ -138,7 +138,9 @@ def test_a_lost_keeper_is_asked_again(warm, monkeypatch, name):
     assert replay._backend.client.ask_supervisor("losses") == []
 
 
-@pytest.mark.parametrize("method", ["arrive", "transfer", "stock", "check_staged_room", "adopt"])
+@pytest.mark.parametrize(
+    "method", ["start_loading", "transfer", "held_columns", "check_staged_room", "adopt"]
+)
 def test_loading_never_returns_with_rows_missing(lose, method, tmp_path):
     replay = filled()
     state = replay.get_state()
@@ -154,7 +156,7 @@ def test_loading_never_returns_with_rows_missing(lose, method, tmp_path):
         load(tmp_path / "replay")
 
 
-@pytest.mark.parametrize("method", ["depart", "transfer"])
+@pytest.mark.parametrize("method", ["start_saving", "transfer"])
 def test_saving_never_returns_with_rows_missing(lose, method, tmp_path):
     replay = filled()
     lose(method, "NodeDiedError")
