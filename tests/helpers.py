@@ -2,6 +2,8 @@ import contextlib
 import resource
 
 import numpy as np
+import ray
+from ray.core.generated.gcs_pb2 import TaskEvents
 
 
 def assert_same(left, right):
@@ -32,3 +34,11 @@ def file_size_limit(size):
         yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+def task_events():
+    """Ray's record of tasks."""
+    state = ray._private.state.state
+    state.node_table()  # It connects on first use.
+    accessor = getattr(state, "_global_state_accessor", None) or state.global_state_accessor
+    return list(map(TaskEvents.FromString, accessor.get_task_events()))

@@ -15,6 +15,7 @@ from ray.rllib.utils.metrics import NUM_ENV_STEPS_SAMPLED_LIFETIME as SAMPLED
 
 from rllib_mabuffers import ApexDQNConfig, DQNConfig, SACConfig
 from rllib_mabuffers.compat.learners import batch_arguments, episode_arguments, take_td_errors
+from rllib_mabuffers.compat.versions import RAY
 
 from ..helpers import assert_same
 from ..saving.checkpoints import CONFIGS
@@ -373,6 +374,7 @@ def test_going_back_restores_removed_modules_and_names_the_newer_ones(tmp_path):
             algo.restore_from_path(tmp_path / "first")
 
 
+@pytest.mark.skipif(RAY < (2, 61), reason="older RLlib cannot read what Ray 2.61 pickled")
 def test_a_checkpoint_of_format_1_names_the_modules_that_are_missing(tmp_path):
     shutil.unpack_archive(FIXTURES / "v1" / "checkpoints" / "dqn.zip", tmp_path)
     config = CONFIGS["dqn"]().multi_agent(policies={"p0"}, policy_mapping_fn=seated("p0", "p0"))

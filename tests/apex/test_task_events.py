@@ -5,10 +5,10 @@ import time
 
 import pytest
 import ray
-from ray.core.generated.gcs_pb2 import TaskEvents
 
 from tests.algorithms.helpers import trained
 from tests.apex.helpers import small
+from tests.helpers import task_events
 
 pytestmark = pytest.mark.usefixtures("ray_running")
 
@@ -20,9 +20,7 @@ def recorded_calls(actors):
     ray.get(marks)
     ids, deadline = {actor._actor_id.binary() for actor in actors}, time.monotonic() + 60
     while True:
-        state = ray._private.state.state
-        accessor = getattr(state, "_global_state_accessor", None) or state.global_state_accessor
-        tasks = [TaskEvents.FromString(event).task_info for event in accessor.get_task_events()]
+        tasks = [event.task_info for event in task_events()]
         if {mark.task_id().binary() for mark in marks} <= {task.task_id for task in tasks}:
             names = (task.name.rpartition(".")[2] for task in tasks if task.actor_id in ids)
             return collections.Counter(names)

@@ -38,7 +38,9 @@ def serve(run):
             address = run(server.__aenter__())
             stack.callback(lambda: run(server.__aexit__(None, None, None)))
             client = stack.enter_context(RemoteGameReplay(address))
-            client.channel = stack.enter_context(grpc.insecure_channel(address))
+            # By default a reader's receive window grows by an amount that depends on timing.
+            channel = grpc.insecure_channel(address, [("grpc.http2.bdp_probe", 0)])
+            client.channel = stack.enter_context(channel)
             client.replay, client.rpc = replay, protocol.stub(client.channel)
             return client
 

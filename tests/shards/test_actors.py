@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 import ray
 from ray import cloudpickle
-from ray.core.generated.gcs_pb2 import TaskEvents
 from ray.util import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
@@ -18,6 +17,7 @@ from rllib_mabuffers import ShardedReplay
 from rllib_mabuffers.shards.client import ShardClient
 from rllib_mabuffers.shards.placement import shard_options
 from tests.batches.helpers import P
+from tests.helpers import task_events
 from tests.shards.helpers import EXACT, kill, ranked, sharded, until, weight_of
 
 
@@ -174,8 +174,7 @@ def test_actor_options_that_cannot_apply_are_named(option):
 @pytest.mark.usefixtures("warm")
 def test_calls_leave_no_task_events():
     def task_ids():
-        events = ray._private.state.state._connect_and_get_accessor().get_task_events()
-        return {TaskEvents.FromString(event).task_id.hex() for event in events}
+        return {event.task_id.hex() for event in task_events()}
 
     client = ray.get(ray.put(sharded()))._backend.client
     calls = [*client.send("status", {0: (), 1: ()}), client.supervisor.losses.remote()]
