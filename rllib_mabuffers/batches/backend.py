@@ -100,10 +100,15 @@ class BatchBackend(Backend):
     def update(self, updates: Mapping[Hashable, Any]) -> None:
         # One table's update is a single kernel call, which a signal handler cannot interrupt.
         # So it needs only the lock, and not the guard that also defers signals.
-        with self.guard if len(updates) > 1 or self.settings.lockstep else self.guard.lock:
+        is_one_table = len(updates) == 1 and not self.settings.lockstep
+        with self.guard.lock if is_one_table else self.guard:
             start = perf_counter()
-            for table, staged in self.stage_update(updates):
-                table.commit_update(staged)
+            if is_one_table and not self._padded:
+                (policy_id,) = updates
+                self.store_of(policy_id).table.update(updates)
+            else:
+                for table, staged in self.stage_update(updates):
+                    table.commit_update(staged)
             self.update_timer.append(perf_counter() - start)
 
     def stage_update(self, updates: Mapping[Hashable, Any]) -> list[tuple[Table, Any]]:

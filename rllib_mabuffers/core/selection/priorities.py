@@ -52,7 +52,7 @@ def flat_update(update: Any) -> tuple[Array, Array]:
         raise ValueError("expected (batch_indexes, td_errors)") from None
     try:
         ids = ids if type(ids) is np.ndarray else as_array(ids)
-        errors = np.array(errors if type(errors) is np.ndarray else as_array(errors), _FLOAT64)
+        errors = (errors if type(errors) is np.ndarray else as_array(errors)).astype(_FLOAT64)
     except (TypeError, ValueError, RuntimeError) as error:
         raise ValueError(f"expected arrays of batch_indexes and errors ({error})") from None
     if ids.dtype != _INT64:
