@@ -84,11 +84,11 @@ class Cpprb:
 class Tianshou:
     """Its vector buffer is the one that takes many rows in a call."""
 
-    def __init__(self, capacity: int) -> None:
+    def __init__(self, capacity: int, envs: int = 64) -> None:
         from tianshou import data
 
         self.capacity, self.batch = capacity, data.Batch
-        self.buffer = data.PrioritizedVectorReplayBuffer(capacity, 64, alpha=ALPHA, beta=BETA)
+        self.buffer = data.PrioritizedVectorReplayBuffer(capacity, envs, alpha=ALPHA, beta=BETA)
 
     def wrap(self, rows: Rows) -> Any:
         names = ("obs", "obs_next", "act", "rew", "terminated", "truncated")

@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from .algorithms.apex import ApexDQNConfig as ApexDQNConfig
     from .algorithms.dqn import DQN as DQN
     from .algorithms.dqn import DQNConfig as DQNConfig
+    from .algorithms.qmix import QMIX as QMIX
+    from .algorithms.qmix import QMIXConfig as QMIXConfig
     from .algorithms.registry import register as register
     from .algorithms.sac import SAC as SAC
     from .algorithms.sac import SACConfig as SACConfig
@@ -53,6 +55,8 @@ _HOMES = {
     "MultiAgentReplayBuffer": "batches.uniform",
     "PathReplayBuffer": "paths.plain",
     "PrioritizedEpisodeReplayBuffer": "episodes.prioritized",
+    "QMIX": "algorithms.qmix",
+    "QMIXConfig": "algorithms.qmix",
     "RemoteGameReplay": "games.grpc.client",
     "SAC": "algorithms.sac",
     "SACConfig": "algorithms.sac",

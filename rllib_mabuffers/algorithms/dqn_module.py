@@ -9,7 +9,7 @@ from ray.rllib.algorithms.dqn.dqn_learner import ATOMS, QF_PREDS, QF_PROBS
 from ray.rllib.core.columns import Columns
 
 from ..compat.dqn import DQNModuleHooks
-from .observations import MASK, NetworkInput, has_mask
+from .observations import MASK, NetworkInput, check_mask, has_member
 
 Batch = dict[str, Any]
 
@@ -20,7 +20,9 @@ class MaskedCatalog(DQNCatalog):
     def __init__(self, observation_space: Any, action_space: Any, model_config_dict: Any) -> None:
         config = model_config_dict
         filters = config.get("conv_filters") if isinstance(config, dict) else config.conv_filters
-        self.network_input = NetworkInput(observation_space, action_space, filters)
+        if has_member(observation_space, MASK):
+            check_mask(observation_space, action_space)
+        self.network_input = NetworkInput(observation_space, filters)
         super().__init__(self.network_input.space, action_space, config)
 
 
@@ -31,15 +33,22 @@ class DQNModule(DQNModuleHooks):
     with a catalog of the user's, it is RLlib's module.
     """
 
+    _takes_any_observation = False
+    """Use `MaskedCatalog` without a mask too, so that observations need no flattening connector."""
+
     def __init__(self, *args: Any, catalog_class: Any = None, **kwargs: Any) -> None:
         if catalog_class in (None, DQNCatalog, MaskedCatalog):
-            masked = has_mask(kwargs.get("observation_space"))
-            catalog_class = MaskedCatalog if masked else DQNCatalog
+            masked = has_member(kwargs.get("observation_space"), MASK)
+            catalog_class = MaskedCatalog if masked or self._takes_any_observation else DQNCatalog
         super().__init__(*args, catalog_class=catalog_class, **kwargs)
 
     @property
-    def _masked(self) -> bool:
+    def _has_own_input(self) -> bool:
         return isinstance(self.catalog, MaskedCatalog)
+
+    @property
+    def _masked(self) -> bool:
+        return self._has_own_input and has_member(self.observation_space, MASK)
 
     def forward_target(self, batch: Batch) -> Batch:
         outputs: Batch = super().forward_target(batch)
@@ -52,7 +61,8 @@ class DQNModule(DQNModuleHooks):
 
     def _forward_exploration(self, batch: Batch, t: int = 0) -> Batch:
         # RLlib takes any action whose value is 0 for a masked one.
-        outputs: Batch = (self._explore if self._masked else super()._forward_exploration)(batch, t)
+        explore = self._explore if self._has_own_input else super()._forward_exploration
+        outputs: Batch = explore(batch, t)
         return outputs
 
     def _explore(self, batch: Batch, t: int) -> Batch:
@@ -71,8 +81,11 @@ class DQNModule(DQNModuleHooks):
         return {Columns.ACTIONS: actions.reshape(outputs[QF_PREDS].shape[:-1]), **states}
 
     def _q_values(self, batch: Batch, encoder: Any, head: Any) -> Batch:
+        seen = batch
+        if self._has_own_input:
+            seen = {**batch, Columns.OBS: self.catalog.network_input(batch[Columns.OBS])}
         if not self._masked:
-            return super()._q_values(batch, encoder, head)
+            return super()._q_values(seen, encoder, head)
         allowed = batch[Columns.OBS][MASK].bool()
         all_masked = ~allowed.any(-1, keepdim=True)
         masked = ~(allowed | all_masked)
@@ -80,12 +93,17 @@ class DQNModule(DQNModuleHooks):
             # RLlib centres the advantages on the mean of those that are not -inf.
             advantages = head["af"]
             head = head | {"af": lambda latent: advantages(latent).masked_fill(masked, -torch.inf)}
-        seen = {**batch, Columns.OBS: self.catalog.network_input(batch[Columns.OBS])}
         outputs = super()._q_values(seen, encoder, head)
         outputs[QF_PREDS] = (
             outputs[QF_PREDS].masked_fill(masked, -torch.inf).masked_fill(all_masked, 0)
         )
         return outputs
+
+
+class TeamMemberModule(DQNModule):
+    """An agent's network in QMIX. It takes Dict, Tuple and discrete observations as they are."""
+
+    _takes_any_observation = True
 
 
 def _point_mass_at_zero(atoms: torch.Tensor) -> torch.Tensor:

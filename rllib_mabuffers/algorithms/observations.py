@@ -1,4 +1,4 @@
-"""What a network sees of a Dict observation that has an action mask."""
+"""What a network sees of an observation, which may have an action mask and a global state."""
 
 import math
 from typing import Any
@@ -10,49 +10,71 @@ import tree
 from ray.rllib.models.utils import get_filter_config
 from ray.rllib.utils.spaces.space_utils import get_base_struct_from_space
 
-MASK = "action_mask"
-_UNSEEN = (MASK, "state")
+MASK, STATE = "action_mask", "state"
 _FLAT = (gym.spaces.Box, gym.spaces.MultiBinary)
 _ONE_HOT = (gym.spaces.Discrete, gym.spaces.MultiDiscrete)
 
 
-def has_mask(space: Any) -> bool:
-    return isinstance(space, gym.spaces.Dict) and MASK in space.spaces
+def has_member(space: Any, name: str) -> bool:
+    return isinstance(space, gym.spaces.Dict) and name in space.spaces
+
+
+def check_mask(space: gym.spaces.Dict, actions: Any) -> None:
+    if not isinstance(actions, gym.spaces.Discrete) or space[MASK].shape != (actions.n,):
+        raise ValueError(
+            f"{MASK} must have one entry for each action of {actions}, but it is {space[MASK]}"
+        )
+    if actions.start:
+        raise ValueError(f"RLlib's DQN counts actions from 0, but the space is {actions}")
+
+
+class Flattener:
+    """Joins the members of a value of `space` into one vector. Discrete ones become one-hot.
+
+    Of a Dict, it leaves out the members `unseen`.
+    """
+
+    def __init__(self, space: Any, unseen: tuple[str, ...] = (MASK, STATE)) -> None:
+        is_dict = isinstance(space, gym.spaces.Dict)
+        self._names = [name for name in space if name not in unseen] if is_dict else None
+        self.leaves = self._leaves_of(get_base_struct_from_space(space))
+        if not self.leaves or not all(isinstance(s, _FLAT + _ONE_HOT) for s in self.leaves):
+            besides = f"besides {MASK} and state, which the network never sees, " * bool(unseen)
+            raise ValueError(
+                f"{besides}the {'observation' if unseen else 'state'} must have Box, Discrete, "
+                f"MultiDiscrete or MultiBinary members, but it is {space}"
+            )
+        self.width = sum(map(gym.spaces.flatdim, self.leaves))
+
+    def __call__(self, given: Any) -> torch.Tensor:
+        """`given` has tensors or arrays, with any leading axes."""
+        parts: list[torch.Tensor] = []
+        for space, leaf in zip(self.leaves, self._leaves_of(given), strict=True):
+            batch = leaf.shape[: leaf.ndim - len(space.shape)]
+            values = torch.as_tensor(leaf).reshape(*batch, math.prod(space.shape))
+            parts += _one_hot(space, values) if isinstance(space, _ONE_HOT) else [values.float()]
+        return torch.cat(parts, -1)
+
+    def _leaves_of(self, nest: Any) -> list[Any]:
+        return list(tree.flatten(nest if self._names is None else [nest[n] for n in self._names]))
 
 
 class NetworkInput:
-    """Joins an observation's members, except the mask and `state`, into one tensor of floats.
+    """An observation, less its mask and `state`, as one tensor of floats.
 
-    An image that is the only member stays one, if there are convolutions for it. Otherwise the
-    members are flattened, and discrete ones become one-hot.
+    An image that is the only member stays one, if there are convolutions for it.
     """
 
-    def __init__(self, space: gym.spaces.Dict, actions: Any, conv_filters: Any) -> None:
-        if not isinstance(actions, gym.spaces.Discrete) or space[MASK].shape != (actions.n,):
-            raise ValueError(
-                f"{MASK} must have one entry for each action of {actions}, but it is {space[MASK]}"
-            )
-        if actions.start:
-            raise ValueError(f"RLlib's DQN counts actions from 0, but the space is {actions}")
-        self._names = [name for name in space if name not in _UNSEEN]
-        self._leaves = tree.flatten([get_base_struct_from_space(space[n]) for n in self._names])
-        if not self._leaves or not all(isinstance(s, _FLAT + _ONE_HOT) for s in self._leaves):
-            raise ValueError(
-                f"besides {MASK} and state, which the network never sees, the observation must "
-                f"have Box, Discrete, MultiDiscrete or MultiBinary members, but it is {space}"
-            )
-        (first, *others), width = self._leaves, sum(map(gym.spaces.flatdim, self._leaves))
+    def __init__(self, space: Any, conv_filters: Any) -> None:
+        self._flatten = Flattener(space)
+        first, *others = self._flatten.leaves
         is_image = not others and _is_image(first, conv_filters)
-        self.space = gym.spaces.Box(-np.inf, np.inf, first.shape if is_image else (width,))
+        shape = first.shape if is_image else (self._flatten.width,)
+        self.space = gym.spaces.Box(-np.inf, np.inf, shape)
 
-    def __call__(self, observations: dict[str, Any]) -> torch.Tensor:
-        batch = observations[MASK].shape[:-1]
-        given = tree.flatten([observations[name] for name in self._names])
-        parts: list[torch.Tensor] = []
-        for space, values in zip(self._leaves, given, strict=True):
-            values = values.reshape(*batch, math.prod(space.shape))
-            parts += _one_hot(space, values) if isinstance(space, _ONE_HOT) else [values.float()]
-        return torch.cat(parts, -1).reshape(*batch, *self.space.shape)
+    def __call__(self, observations: Any) -> torch.Tensor:
+        flat = self._flatten(observations)
+        return flat.reshape(*flat.shape[:-1], *self.space.shape)
 
 
 def _is_image(space: Any, conv_filters: Any) -> bool:

@@ -38,7 +38,8 @@ class OffPolicy(ReplayInCheckpoints, League):
     that is not this package's, the training step is RLlib's.
     """
 
-    def _build_replay(self, config: Any) -> Any:
+    def _build_replay(self, config: Any, **derived: Any) -> Any:
+        """`derived` are options that follow from something other than the config."""
         given = dict(config["replay_buffer_config"])
         self._replay_changes = ReplayChanges(given)
         if options.flag("no_local_replay_buffer", given.get("no_local_replay_buffer") or False):
@@ -52,7 +53,7 @@ class OffPolicy(ReplayInCheckpoints, League):
         elif given.get("min_sample_size") is None:
             # RLlib asks for `total_train_batch_size` rows and learns on `train_batch_size`.
             given["min_sample_size"] = max(config.train_batch_size, config.total_train_batch_size)
-        return from_config(kind, given)
+        return from_config(kind, given | derived)
 
     def step(self) -> dict[str, Any]:
         followed = _BETA if self.config.enable_env_runner_and_connector_v2 else ()
@@ -146,22 +147,28 @@ class OffPolicy(ReplayInCheckpoints, League):
                 data = episode_arguments(
                     self.learner_group, buffer.sample(**self._sample_arguments())
                 )
-        if not data:
-            return
-        with self._timed(names.LEARNER_UPDATE_TIMER):
-            results = self.learner_group.update(timesteps=sampled, **data)
-            errors = take_td_errors(results)
-            self.metrics.aggregate(results, key=names.LEARNER_RESULTS)
+        errors = self._update_learners(data, sampled) if data else {}
         if isinstance(buffer, MultiAgentPrioritizedEpisodeReplayBuffer):
             with self._timed(names.REPLAY_BUFFER_UPDATE_PRIOS_TIMER):
                 for module, values in errors.items():
                     buffer.update_priorities(values, module)
 
+    def _update_learners(self, data: dict[str, Any], sampled: dict[str, Any]) -> dict[Any, Any]:
+        """Train on `data`, the arguments of the learner group's `update`. Returns the TD errors."""
+        with self._timed(names.LEARNER_UPDATE_TIMER):
+            results = self.learner_group.update(timesteps=sampled, **data)
+            errors = take_td_errors(results)
+            self.metrics.aggregate(results, key=names.LEARNER_RESULTS)
+        return errors
+
+    def _beta(self) -> Any:
+        """As in RLlib, a callback may anneal beta by changing the config."""
+        betas = map(self.config.replay_buffer_config.get, _BETA)
+        return next((beta for beta in betas if beta is not None), None)
+
     def _sample_arguments(self) -> dict[str, Any]:
         """The keywords that RLlib passes, which a subclass's `sample` may have spelled out."""
         config, recurrent = self.config, is_recurrent(self)
-        # As in RLlib, a callback may anneal beta by changing the config.
-        betas = map(config.replay_buffer_config.get, _BETA)
         return {
             "num_items": config.total_train_batch_size,
             "n_step": config.n_step,
@@ -169,6 +176,6 @@ class OffPolicy(ReplayInCheckpoints, League):
             "lookback": int(recurrent),
             "min_batch_length_T": getattr(config, "burn_in_len", 0) if recurrent else 0,
             "gamma": config.gamma,
-            "beta": next((beta for beta in betas if beta is not None), None),
+            "beta": self._beta(),
             "sample_episodes": True,
         }

@@ -60,6 +60,12 @@ def changes_learner_pipeline(config: Any) -> bool:
     return bool(config._learner_connector or not config.add_default_connectors_to_learner_pipeline)
 
 
+def uses_lstm(config: Any) -> bool:
+    """Whether the user's model config, a dict or a `DefaultModelConfig`, asks for an LSTM."""
+    given = config._model_config
+    return bool(given.get("use_lstm") if isinstance(given, dict) else given.use_lstm)
+
+
 def extend_learner_class(config: Any, extend: Callable[[Any], Any]) -> None:
     """Replace the learner class that the user has given, if any, with `extend` of it."""
     if config._learner_class is not None:

@@ -10,6 +10,7 @@ from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 
 from ..core import AgentSteps, Array, Data, EpisodeChunk, nests, ragged, refusals
+from .endings import has_false_terminations
 from .env_steps import env_steps
 from .modules import StoredModules
 
@@ -44,12 +45,14 @@ def read_chunks(episodes: Any, stored: StoredModules) -> list[EpisodeChunk]:
             )
         else:
             raise ValueError(f"expected episodes, got {type(episode).__name__}")
-        kept = []
+        kept, timed_out = [], whole is not None and has_false_terminations(whole)
         for own, agent, module in agents:
             module = DEFAULT_MODULE_ID if module is None else module
             if stored.home_of(module) is not None:
-                kept.append(_agent_steps(own, agent, module, whole))
-        ending = episode.is_done, bool(episode.is_terminated)
+                steps = _agent_steps(own, agent, module, whole)
+                corrected = timed_out and steps.truncated
+                kept.append(steps._replace(terminated=False) if corrected else steps)
+        ending = episode.is_done, bool(episode.is_terminated) and not timed_out
         chunks.append(EpisodeChunk(episode.id_, max(0, len(episode)), *ending, kept))
     return chunks
 

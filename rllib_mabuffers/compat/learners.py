@@ -9,7 +9,7 @@ import numpy as np
 import ray
 from ray.rllib.connectors import learner as connectors
 from ray.rllib.policy.sample_batch import MultiAgentBatch
-from ray.rllib.utils.metrics import LAST_TARGET_UPDATE_TS, TD_ERROR_KEY
+from ray.rllib.utils.metrics import LAST_TARGET_UPDATE_TS, TD_ERROR_KEY, stats
 from ray.rllib.utils.minibatch_utils import ShardEpisodesIterator
 from ray.rllib.utils.numpy import convert_to_numpy
 from ray.rllib.utils.torch_utils import convert_to_torch_tensor
@@ -19,6 +19,7 @@ from .versions import RAY
 
 T = TypeVar("T")
 
+_HAS_SERIES = hasattr(stats, "ItemSeriesStats")
 _DEFAULT_PIECES = {
     connectors.AddColumnsFromEpisodesToTrainBatch,
     connectors.AddNextObservationsFromEpisodesToTrainBatch,
@@ -46,6 +47,12 @@ def take_td_errors(learner_results: Iterable[dict[Any, Any]]) -> dict[Hashable, 
     return {module_id: np.concatenate(arrays) for module_id, arrays in parts.items() if arrays}
 
 
+def log_td_errors(learner: Any, key: Hashable, errors: Any) -> None:
+    """Put a learner's TD errors where `take_td_errors` finds them under `key`."""
+    whole = {"reduce": "item_series"} if _HAS_SERIES else {"reduce": None, "clear_on_reduce": True}
+    learner.metrics.log_value((key, TD_ERROR_KEY), errors, **whole)
+
+
 def rewind_target_updates(learner: Any, now: int) -> None:
     """Make a DQN learner count every target update that it dates after `now` as made at `now`."""
     for module_id in learner.module.keys():  # noqa: SIM118
@@ -65,6 +72,12 @@ def trained_modules(learner: Any) -> list[Hashable]:
 def module_spaces(learner: Any) -> dict[Hashable, tuple[Any, Any]]:
     """The observation and action space of each of a learner's modules."""
     return {key: (own.observation_space, own.action_space) for key, own in learner.module.items()}
+
+
+def initial_states(learner: Any) -> dict[Hashable, Any]:
+    """The initial state of each of a learner's recurrent modules, as arrays."""
+    states = {key: own.unwrapped().get_initial_state() for key, own in learner.module.items()}
+    return {key: convert_to_numpy(state) for key, state in states.items() if state}
 
 
 def trained_policies(worker: Any) -> list[Hashable]:
@@ -121,7 +134,7 @@ def batch_arguments(group: Any, batch: MultiAgentBatch) -> dict[str, Any]:
     are divided here, since RLlib may leave a part empty and counts only one module's rows in each.
     """
     if group.is_local:
-        return {"batch": _keeping_count(batch)}
+        return part_arguments(group, [batch])
     learners = len(group)
     kept = {key: rows for key, rows in batch.policy_batches.items() if len(rows) >= learners}
     steps = batch.count * sum(map(len, kept.values())) // max(1, batch.agent_steps())
@@ -131,9 +144,15 @@ def batch_arguments(group: Any, batch: MultiAgentBatch) -> dict[str, Any]:
             return total * index // learners, total * (index + 1) // learners
 
         own = {key: rows[slice(*bounds(len(rows)))] for key, rows in kept.items()}
-        return _keeping_count(MultiAgentBatch(own, len(range(*bounds(steps)))))
+        return MultiAgentBatch(own, len(range(*bounds(steps))))
 
-    return {"batches": list(map(part, range(learners)))} if kept else {}
+    return part_arguments(group, list(map(part, range(learners)))) if kept else {}
+
+
+def part_arguments(group: Any, parts: list[MultiAgentBatch]) -> dict[str, Any]:
+    """The arguments of `group.update` that give each learner its own batch."""
+    batches = list(map(_keeping_count, parts))
+    return {"batch": batches[0]} if group.is_local else {"batches": batches}
 
 
 def episode_arguments(group: Any, episodes: list[Any]) -> dict[str, Any]:

@@ -158,8 +158,10 @@ class EpisodeBackend(JointBackend):
     def _named(self, data: Data) -> Data:
         named = {name.removeprefix(OUTPUT): values for name, values in data.items()}
         named |= {name: values for name, values in data.items() if not name.startswith(OUTPUT)}
-        if isinstance(named["obs"], dict) and self.options["state_key"] is not None:
-            named["obs"].pop(self.options["state_key"], None)
+        if (key := self.options["state_key"]) is not None:
+            for name in ("obs", "new_obs"):
+                if isinstance(named.get(name), dict):
+                    named[name].pop(key, None)
         return named
 
     def _new_trajectories(self, prioritized: bool) -> Trajectories:

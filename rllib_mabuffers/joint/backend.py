@@ -30,6 +30,19 @@ class JointBackend(Backend):
         draw = trajectories.joint.sequences if sequences else trajectories.joint.transitions
         return draw(self.rng, count, beta, window._replace(reads=self._reads), teams), agents
 
+    def has_whole_episode(self) -> bool:
+        """Whether sequences can be drawn without a length. It warns if waiting may not help."""
+        self._prepare_joint(True)
+        trajectories = self.trajectories
+        found = trajectories.joint.count_whole_episodes() > 0
+        if not found and trajectories.table.ids.start:
+            trajectories.factory.warn(
+                "no whole episode",
+                "The buffer is full, but holds no whole episode to sample. Raise its capacity, or "
+                "sample windows.",
+            )
+        return found
+
     def update_joint(self, batch_indexes: Any, errors: Any) -> None:
         self.trajectories.joint.update(batch_indexes, errors, self.trajectories.open_episodes)
 

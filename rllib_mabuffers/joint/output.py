@@ -12,8 +12,8 @@ Agents = Sequence[Hashable] | Mapping[Hashable, Sequence[Hashable]] | None
 
 
 def to_columns(sample: JointSample, agents: Agents, named: Callable[[Data], Data]) -> Data:
-    """The dict that users get. `named` renames a team's stored columns."""
-    by_team = {team: named(own.data) | _added(own) for team, own in sample.by_team.items()}
+    """The dict that users get. `named` gives a team's columns their public form."""
+    by_team = {team: named(own.data | _added(own)) for team, own in sample.by_team.items()}
     columns: Data
     if isinstance(agents, Mapping):
         names = dict.fromkeys(name for own in by_team.values() for name in own)

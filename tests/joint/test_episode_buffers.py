@@ -125,3 +125,22 @@ def test_a_snapshot_of_the_first_release_gives_joint_samples():
     assert (batch["alive"] == [[True, True], [True, False]]).all()
     assert (batch["obs"][:, 1:, 0] - batch["obs"][:, :-1, 0] == 1).all()
     assert set(batch["batch_indexes"]) == {30, 36}
+
+
+@pytest.mark.parametrize("cut", [False, True])
+@pytest.mark.parametrize("death", [1, 2, 3])
+def test_a_time_limit_is_no_termination_though_a_teammate_has_died(death, cut):
+    """RLlib gives the survivor both flags."""
+    episode, buffer = MultiAgentEpisode(agent_to_module_mapping_fn=lambda *_: "m"), synchronized()
+    episode.add_env_reset(observations={"a": 0, "b": 0})
+    for t in (1, 2, 3):
+        seen = dict.fromkeys("ab" if t <= death else "a", t)
+        flags = {"terminateds": {"b": True} if t == death else {}, "truncateds": {"a": t == 3}}
+        episode.add_env_step(seen, seen, seen, **flags)
+        if cut and t < 3:
+            buffer.add(episode)
+            episode = episode.cut(len_lookback_buffer=1)
+    buffer.add(episode)
+    batch = buffer.sample_sequences(1)
+    assert np.argwhere(batch["terminateds"][0]).tolist() == [[death - 1, 1]]
+    assert np.argwhere(batch["truncateds"][0]).tolist() == [[2, 0]]

@@ -16,6 +16,7 @@ from rllib_mabuffers import ApexDQNConfig, DQNConfig, SACConfig
 from rllib_mabuffers.core.snapshot.snapshots import FORMAT_VERSION
 
 from ..algorithms.helpers import Strict, Turns, brief, old_stack, trained
+from ..algorithms.teams import squad
 from .specimens import FIXTURES, as_plain
 
 
@@ -54,6 +55,7 @@ CONFIGS = {
     "dqn_old_stack": lambda: tiny(old_stack(DQNConfig()), "CartPole-v1"),
     "sac": lambda: tiny(SACConfig(), "Pendulum-v1"),
     "sac_old_stack": lambda: tiny(old_stack(SACConfig()), "Pendulum-v1"),
+    "qmix": lambda: squad(store_buffer_in_checkpoints=True, mixing_embed_dim=2),
     "apex": lambda: (
         tiny(ApexDQNConfig(), Turns)
         .env_runners(num_env_runners=0, rollout_fragment_length=10)

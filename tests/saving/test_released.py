@@ -57,7 +57,8 @@ def test_checkpoints_open_and_train_on(path, tmp_path):
         algorithm.stop()
     for policy, weights in before["weights"].items():
         assert after["weights"][policy] != weights
-        assert after["buffer"][f"policy_{policy}"][0] > before["buffer"][f"policy_{policy}"][0]
+        if policy != "mixer":
+            assert after["buffer"][f"policy_{policy}"][0] > before["buffer"][f"policy_{policy}"][0]
 
 
 def test_every_class_has_fixtures_of_the_current_format():

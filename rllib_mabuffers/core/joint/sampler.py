@@ -83,7 +83,7 @@ class JointSampler:
         if window.length:
             ids, weights = self._table.draw(rng, count, beta)
             length = window.length - window.burn_in
-            offsets = rng.integers(length, size=count)
+            offsets = rng.integers(1 if window.starts_at_draw else length, size=count)
             grid, starts, stops = self._index.windows(ids, offsets, length, window.burn_in)
         elif self.count_whole_episodes():
             (ids, weights), grid, stops = self._whole.draw(rng, count, beta)

@@ -1,0 +1,93 @@
+"""`StepReplay` beside cpprb and Tianshou: one step of all envs, sample 256 and update 256."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from rllib_mabuffers import StepReplay
+
+from .measure import in_new_process, in_turn, print_machine, print_table, resident
+from .peers import ALPHA, BETA, Cpprb, Rows, Tianshou, make_rows
+
+CAPACITY, EPISODE = 2**20, 200
+
+
+class Ours:
+    def __init__(self, capacity: int, envs: int) -> None:
+        self.buffer = StepReplay(capacity, num_envs=envs, alpha=ALPHA, beta=BETA)
+
+    def wrap(self, rows: Rows) -> Any:
+        return rows
+
+    def add(self, step: Any) -> None:
+        self.buffer.add(**step)
+
+    def sample(self, count: int) -> Any:
+        return self.buffer.sample(count)["batch_indexes"]
+
+    def update(self, ids: Any, errors: np.ndarray) -> None:
+        self.buffer.update_priorities(ids, errors)
+
+
+PEERS: dict[str, Callable[[int, int], Any]] = {
+    "ours": Ours,
+    "cpprb": lambda capacity, _: Cpprb(capacity),
+    "Tianshou": Tianshou,
+}
+
+
+def script(envs: int) -> list[Rows]:
+    """Steps that can be repeated without end. Each env ends its episodes at a time of its own."""
+    rng = np.random.default_rng(0)
+    seen, ends = rng.random((EPISODE, envs, 64), np.float32), rng.integers(EPISODE, size=envs)
+    steps = []
+    for t in range(EPISODE):
+        rows, ending = make_rows(envs), ends == t
+        new_obs = np.where(ending[:, None], rows["new_obs"], seen[(t + 1) % EPISODE])
+        steps.append(rows | {"obs": seen[t], "new_obs": new_obs, "terminateds": ending})
+    return steps
+
+
+def filled(name: str, capacity: int, steps: list[Rows]) -> dict[str, Callable[[], object]]:
+    """The operations of a full buffer with uneven priorities."""
+    envs = len(steps[0]["obs"])
+    peer = PEERS[name](capacity, envs)
+    stream = itertools.cycle(list(map(peer.wrap, steps)))
+    errors = itertools.cycle(np.random.default_rng(0).random((101, 256)) + 0.01)
+
+    def cycle() -> None:
+        peer.add(next(stream))
+        peer.update(peer.sample(256), next(errors))
+
+    for turn in range(capacity // envs + 1):
+        if turn * envs % 4096:
+            peer.add(next(stream))
+        else:
+            cycle()
+    return {"add": lambda: peer.add(next(stream)), "sample 256": lambda: peer.sample(256), "cycle": cycle}
+
+
+def bytes_per_step(name: str, envs: int) -> float:
+    steps = script(envs)
+    filled(name, 1024, steps)  # Imports and compiled code are not the steps' memory.
+    before, _held = resident(), filled(name, CAPACITY, steps)
+    return (resident() - before) / CAPACITY
+
+
+def main() -> None:
+    print_machine()
+    for envs in (64, 1):
+        memory = {name: in_new_process(bytes_per_step, name, envs) for name in PEERS}
+        calls = {name: filled(name, CAPACITY, script(envs)) for name in PEERS}
+        times = {op: in_turn({name: calls[name][op] for name in PEERS}) for op in calls["ours"]}
+        rows = [
+            [name, *(t[name] for t in times.values()), times["cycle"][name] / times["cycle"]["ours"], memory[name]]
+            for name in PEERS
+        ]
+        print_table([f"num_envs={envs}", *(f"{op}, µs" for op in times), "cycle / ours", "bytes a step"], rows)
+
+
+if __name__ == "__main__":
+    main()
