@@ -10,7 +10,7 @@ GOAL, SECONDS = 400, 300
 
 
 def run(seed: int, steps: int, learns: bool) -> list[float]:
-    """The seconds, steps and mean return at the goal, or else when the time or the steps run out."""
+    """The seconds, steps and mean return at the goal, or when the time or the steps run out."""
     start = time.monotonic()
     for done, mean in plain_dqn.train(seed, steps, learns):
         figures = [time.monotonic() - start, f"{done:,}", mean]

@@ -66,7 +66,11 @@ def filled(name: str, capacity: int, steps: list[Rows]) -> dict[str, Callable[[]
             peer.add(next(stream))
         else:
             cycle()
-    return {"add": lambda: peer.add(next(stream)), "sample 256": lambda: peer.sample(256), "cycle": cycle}
+    return {
+        "add": lambda: peer.add(next(stream)),
+        "sample 256": lambda: peer.sample(256),
+        "cycle": cycle,
+    }
 
 
 def bytes_per_step(name: str, envs: int) -> float:
@@ -83,10 +87,18 @@ def main() -> None:
         calls = {name: filled(name, CAPACITY, script(envs)) for name in PEERS}
         times = {op: in_turn({name: calls[name][op] for name in PEERS}) for op in calls["ours"]}
         rows = [
-            [name, *(t[name] for t in times.values()), times["cycle"][name] / times["cycle"]["ours"], memory[name]]
+            [
+                name,
+                *(t[name] for t in times.values()),
+                times["cycle"][name] / times["cycle"]["ours"],
+                memory[name],
+            ]
             for name in PEERS
         ]
-        print_table([f"num_envs={envs}", *(f"{op}, µs" for op in times), "cycle / ours", "bytes a step"], rows)
+        print_table(
+            [f"num_envs={envs}", *(f"{op}, µs" for op in times), "cycle / ours", "bytes a step"],
+            rows,
+        )
 
 
 if __name__ == "__main__":

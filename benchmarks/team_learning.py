@@ -42,10 +42,14 @@ def run(method: str, seed: int) -> tuple[list[float], float]:
     torch.set_num_threads(1)
     local_ray.start()
     if method == "independent DQN":
-        tune.register_env("spread", lambda _: ParallelPettingZooEnv(simple_spread_v4.parallel_env()))
+        tune.register_env(
+            "spread", lambda _: ParallelPettingZooEnv(simple_spread_v4.parallel_env())
+        )
         config = DQNConfig().environment("spread").training(dueling=False, td_error_loss_fn="mse")
     else:
-        config = QMIXConfig().environment(qmix_spread.SpreadWithState).training(mixer=method.lower())
+        config = (
+            QMIXConfig().environment(qmix_spread.SpreadWithState).training(mixer=method.lower())
+        )
     algo = qmix_spread.with_settings(config, seed).build_algo()
     curve = [algo.train()["env_runners"]["episode_return_mean"] for _ in range(ITERATIONS)]
     algo.stop()

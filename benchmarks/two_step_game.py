@@ -49,7 +49,13 @@ def greedy_return(mixer: str, seed: int) -> float:
         .environment(TwoStepGame)
         .multi_agent(policies={"shared"}, policy_mapping_fn=lambda *_, **__: "shared")
         .env_runners(rollout_fragment_length=2)
-        .rl_module(model_config={"fcnet_hiddens": [64], "fcnet_activation": "relu", "head_fcnet_hiddens": []})
+        .rl_module(
+            model_config={
+                "fcnet_hiddens": [64],
+                "fcnet_activation": "relu",
+                "head_fcnet_hiddens": [],
+            }
+        )
         .training(
             mixer=mixer,
             epsilon=1.0,

@@ -24,7 +24,9 @@ def train(seed: int, steps: int, learns: bool = True) -> Iterator[tuple[int, flo
     envs = gym.make_vec("CartPole-v1", ENVS, vectorization_mode="sync")
     envs = gym.wrappers.vector.RecordEpisodeStatistics(envs)
     replay = StepReplay.for_env(envs, 100_000, alpha=0.6, seed=seed)
-    q = nn.Sequential(nn.Linear(4, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 2))
+    q = nn.Sequential(
+        nn.Linear(4, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 2)
+    )
     target, optimizer = copy.deepcopy(q), torch.optim.Adam(q.parameters(), 1e-3)
 
     obs, _ = envs.reset(seed=seed)

@@ -13,7 +13,7 @@ from ray.rllib.utils import metrics as names
 from ray.rllib.utils.from_config import NotProvided
 
 from ..compat.algorithms import changes_learner_pipeline, uses_lstm
-from ..compat.learners import ask_learner, initial_states, part_arguments
+from ..compat.learners import ask_learner, initial_states, module_spaces, part_arguments
 from ..core import JointSample, Window, backend_of, options
 from ..episodes.prioritized import MultiAgentPrioritizedEpisodeReplayBuffer
 from ..episodes.request import is_synchronized
@@ -94,12 +94,17 @@ class QMIXConfig(DQNConfig):
         spec = super().get_multi_rl_module_spec(**kwargs)
         if not kwargs.get("spaces"):
             return spec
-        team = TeamSpaces(kwargs["spaces"])
+        by_module = {
+            module: (own.observation_space, own.action_space)
+            for module, own in spec.rl_module_specs.items()
+            if module != MIXER
+        }
+        team = TeamSpaces(kwargs["spaces"], by_module)
         if _has_mixer(self) and not kwargs.get("inference_only"):
             width = options.integer("mixing_embed_dim", self.mixing_embed_dim)
             spec.rl_module_specs[MIXER] = RLModuleSpec(
                 Mixer,
-                observation_space=gym.spaces.Box(-np.inf, np.inf, (team.state_size,)),
+                observation_space=gym.spaces.Box(-np.inf, np.inf, (team.mixer_inputs,)),
                 learner_only=True,
                 model_config={"agents": len(team.agents), "mixing_embed_dim": width},
             )
@@ -143,8 +148,10 @@ class QMIX(DQN):
 
     def setup(self, config: Any) -> None:
         super().setup(config)
-        self._team = TeamSpaces(self.env_runner_group.get_spaces())
-        if self._team.has_state:  # RLlib builds the buffer before it knows the spaces.
+        by_module = ask_learner(self.learner_group, module_spaces)
+        by_module.pop(MIXER, None)
+        self._team = TeamSpaces(self.env_runner_group.get_spaces(), by_module)
+        if self._team.flatten_state:  # RLlib builds the buffer before it knows the spaces.
             self.local_replay_buffer = self._build_replay(self.config, state_key=STATE)
         states = ask_learner(self.learner_group, initial_states)
         if states and (states.keys() != set(self.config.policies) or self.config.n_step != 1):

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from ..compat.learners import log_td_errors
 from .mixer import MIXER
 
-_LOSSES = {"mse": nn.functional.mse_loss, "huber": nn.functional.huber_loss}
+_LOSSES: dict[str, Any] = {"mse": nn.functional.mse_loss, "huber": nn.functional.huber_loss}
 
 
 class QMIXLearner(DQNTorchLearner):
@@ -34,7 +34,7 @@ class QMIXLearner(DQNTorchLearner):
             _by_slot(own, [batch[module] for module in modules], team["alive"])
             for own in zip(*(self._values(fwd_out[m], batch[m]) for m in modules), strict=True)
         )
-        mixers = fwd_out.get(MIXER, {"online": _sum, "target": _sum})
+        mixers = fwd_out.get(MIXER) or dict.fromkeys(["online", "target"], _sum)
 
         q_tot = mixers["online"](values.where(team["alive"], 0.0))
         next_q_tot = mixers["target"](next_values.where(team["next_alive"], 0.0))

@@ -42,13 +42,16 @@ class TeamBatches:
         self, sample: JointSample, agents: AgentsByModule, gamma: float, entries: slice
     ) -> MultiAgentBatch:
         """The batch of some of a sample's `entries`. Its teams are the modules."""
-        slots = {module: list(map(self._spaces.agents.index, own)) for module, own in agents.items()}
+        slots = {
+            module: list(map(self._spaces.agents.index, own)) for module, own in agents.items()
+        }
         by_module = {module: _entries(own, entries) for module, own in sample.by_team.items()}
         mask = sample.loss_mask[entries]
         team = self._team_columns(by_module, slots, mask, gamma)
         states = self._states(sample, entries, by_module, slots, team) if self._has_mixer else None
         # For each entry, the columns of the observations before and after its steps.
-        before, after = np.s_[:, :-1], np.s_[:, 1:]
+        before: Any = np.s_[:, :-1]
+        after: Any = np.s_[:, 1:]
         if not self.is_recurrent:
             before, after = np.s_[:, :1], (np.arange(len(mask))[:, None], mask.sum(1)[:, None])
             team = _as_transitions(team, gamma)
@@ -89,20 +92,20 @@ class TeamBatches:
         by_module: Mapping[Hashable, TeamSample], slots: Any, team: Data,
     ) -> Array:  # fmt: skip
         """What the mixer sees, shaped (B, T + 1, size). An absent agent's observation is zeros."""
-        inputs = self._spaces.inputs
-        if self._spaces.has_state:
-            return inputs[0](nests.select(sample.state, entries)).numpy()
+        spaces = self._spaces
+        if spaces.flatten_state is not None:
+            return spaces.flatten_state(nests.select(sample.state, entries)).numpy()
         present = np.concatenate([team["alive"][:, :1], team["next_alive"]], 1)
-        parts = [np.zeros((*present.shape[:2], own.width), np.float32) for own in inputs]
+        joined = np.zeros((*present.shape, spaces.mixer_inputs // len(spaces.agents)), np.float32)
         for module, own in by_module.items():
-            for place, slot in enumerate(slots[module]):
-                seen = inputs[slot](nests.select(own.data["obs"], np.s_[:, :, place])).numpy()
-                parts[slot] = seen * present[..., slot, None]
-        return np.concatenate(parts, -1)
+            seen = spaces.flatten_obs[module](own.data["obs"]).numpy()
+            joined[:, :, slots[module], : seen.shape[-1]] = seen
+        joined[~present] = 0
+        return joined.reshape(*present.shape[:2], -1)
 
 
 def _entries(sample: TeamSample, entries: slice) -> TeamSample:
-    return TeamSample(*(own if own is None else nests.select(own, entries) for own in sample))
+    return TeamSample._make(own if own is None else nests.select(own, entries) for own in sample)
 
 
 def _as_transitions(team: Data, gamma: float) -> Data:

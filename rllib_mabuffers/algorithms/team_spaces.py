@@ -4,33 +4,39 @@ from collections.abc import Hashable, Mapping
 from typing import Any
 
 import gymnasium as gym
+from ray.rllib.env import INPUT_ENV_SINGLE_SPACES
 
 from .observations import STATE, Flattener, has_member
 
 
 class TeamSpaces:
-    """Reads RLlib's `spaces`, which has (observation space, action space) for each agent.
+    """The mixer sees the observations' `state`, or without one, all agents' observations joined.
 
-    The mixer sees the observations' `state`, or without one, all agents' observations joined.
+    Args:
+        of_env: What RLlib's `get_spaces` gives.
+        by_module: Each module's observation and action space.
     """
 
-    def __init__(self, spaces: Mapping[Hashable, tuple[Any, Any]]) -> None:
-        # RLlib keeps the spaces of the whole env under keys such as "__env__".
-        self.agents = sorted((key for key in spaces if not str(key).startswith("__")), key=repr)
-        for agent in self.agents:
-            actions = spaces[agent][1]
+    def __init__(self, of_env: Mapping[str, Any], by_module: Mapping[Hashable, Any]) -> None:
+        self.agents = sorted(of_env[INPUT_ENV_SINGLE_SPACES][1].keys(), key=repr)
+        for module, (_, actions) in by_module.items():
             if not isinstance(actions, gym.spaces.Discrete) or actions.start:
-                raise ValueError(
-                    f"QMIX needs Discrete actions that start at 0, but agent {agent!r} has {actions}"
-                )
-        seen = [spaces[agent][0] for agent in self.agents]
-        states = [space[STATE] if has_member(space, STATE) else None for space in seen]
-        if any(state != states[0] for state in states):
+                raise ValueError(f"QMIX needs Discrete actions from 0 on; {module!r} has {actions}")
+        seen = {module: own[0] for module, own in by_module.items()}
+        states = {
+            m: space[STATE] if has_member(space, STATE) else None for m, space in seen.items()
+        }
+        state, *others = states.values()
+        if any(other != state for other in others):
             raise ValueError(
-                "all agents' observations must have the same state, or none; they have "
-                f"{dict(zip(self.agents, states, strict=True))}"
+                f"all modules must observe the same state, or none; they have {states}"
             )
-        self.has_state = states[0] is not None
-        self.inputs = [Flattener(states[0], ())] if self.has_state else list(map(Flattener, seen))
-        """Flattens the state, or else each agent's observation."""
-        self.state_size = sum(flatten.width for flatten in self.inputs)
+        self.flatten_state = None if state is None else Flattener(state, ())
+        self.flatten_obs = {m: Flattener(space) for m, space in seen.items() if state is None}
+
+    @property
+    def mixer_inputs(self) -> int:
+        """Joined observations are padded to the widest, since any agent may have any module."""
+        if self.flatten_state is not None:
+            return self.flatten_state.width
+        return len(self.agents) * max(flatten.width for flatten in self.flatten_obs.values())

@@ -68,7 +68,10 @@ def own_module(agent, *_, **__):
 
 def squad(separate=False, model=SMALL, members=None, **training):
     config = brief(QMIXConfig(), Squad).rl_module(model_config=model).training(**training)
-    config.environment(env_config={"members": members} if members else {})
+    # RLlib's check of the env takes masked actions.
+    config.environment(
+        env_config={"members": members} if members else {}, disable_env_checking=True
+    )
     if separate:
         return config.multi_agent(policies={"p0", "p1", "p2"}, policy_mapping_fn=own_module)
     return config.multi_agent(policies={"all"}, policy_mapping_fn=shared)

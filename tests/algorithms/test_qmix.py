@@ -81,7 +81,11 @@ def test_a_checkpoint_has_the_mixer_and_the_buffer(tmp_path):
         algo.save(str(tmp_path))
         weights, replay = weights_of(algo), algo.local_replay_buffer.get_state()
         state = algo.get_state()
-    restored, reset, rebuilt = config.build_algo(), config.build_algo(), Algorithm.from_checkpoint(str(tmp_path))
+    restored, reset, rebuilt = (
+        config.build_algo(),
+        config.build_algo(),
+        Algorithm.from_checkpoint(str(tmp_path)),
+    )
     restored.restore(str(tmp_path))
     reset.set_state(state)
     for algo in (restored, reset, rebuilt):

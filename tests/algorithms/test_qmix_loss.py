@@ -23,7 +23,8 @@ GAMMA = 0.5
 SPACE = spaces.Dict(
     action_mask=spaces.MultiBinary(2), obs=spaces.Box(-9, 9, (1,)), state=spaces.Box(-9, 9, (1,))
 )
-SPACES = dict.fromkeys([0, 1], (SPACE, spaces.Discrete(2)))
+SPACES = {"__env_single__": (None, dict.fromkeys([0, 1]))}
+TEAM = TeamSpaces(SPACES, {"all": (SPACE, spaces.Discrete(2))})
 
 # Each episode's first (state, {agent: (obs, mask)}), and then its steps as
 # ({agent: (action, reward)}, state, {agent: (obs, mask)}, the agents that die, time limit).
@@ -80,7 +81,7 @@ def loss_and_errors(learner, scripts, window):
     agents = {"all": [0, 1]}
     sample, _ = backend_of(buffer).sample_joint(24, window, True, agents, None)
     sample = sample._replace(weights=1 / np.arange(1, 25))
-    batches = TeamBatches(TeamSpaces(SPACES), initial_states(learner), "mixer" in learner.module)
+    batches = TeamBatches(TEAM, initial_states(learner), "mixer" in learner.module)
     result = learner.update(batch=batches.make(sample, agents, GAMMA, slice(None)))
     errors = take_td_errors([result])[ALL_MODULES]
     return float(result[ALL_MODULES]["qf_loss"].peek()), errors, sample
@@ -137,7 +138,8 @@ class Reference:
         self.seen = [script[0], *(step[1:3] for step in self.steps)]
         agent = self.module["all"]
         self.online, self.target = (
-            self.values(forward, start) for forward in (agent.compute_q_values, agent.forward_target)
+            self.values(forward, start)
+            for forward in (agent.compute_q_values, agent.forward_target)
         )
 
     def values(self, forward, start):

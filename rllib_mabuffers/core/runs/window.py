@@ -18,7 +18,7 @@ class Window(NamedTuple):
     """How many earlier rows are read as well."""
     synchronized: bool = False
     """Draw env steps, not rows, so that all groups' windows start in the same env steps."""
-    starts_at_draw: bool = False
-    """In a joint sequence, the drawn step is the first with a loss, and not any of them."""
     reads: Callable[[str], bool] = lambda _: True
     """Says which of the columns other than observation, action and reward are wanted."""
+    starts_at_draw: bool = False
+    """In a joint sequence, the drawn step is the first with a loss, and not any of them."""
