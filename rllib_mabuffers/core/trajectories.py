@@ -298,8 +298,12 @@ class Trajectories:
             if key not in self.table.groups:
                 self._runs.pop(key).ends.release()
                 del self.spaces[key]
-            elif (slots := self._runs[key].trim(self.table.groups[key].rows)) is not None:
-                self._renumber(key, slots)
+            else:
+                self._trim_runs(key)
+
+    def _trim_runs(self, group: Hashable) -> None:
+        if (slots := self._runs[group].trim(self.table.groups[group].rows)) is not None:
+            self._renumber(group, slots)
 
     def _renumber(self, group: Hashable, slots: Array) -> None:
         """Follow a group's runs to their new slots. `slots` maps old slots to new ones."""

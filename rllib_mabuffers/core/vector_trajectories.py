@@ -10,16 +10,13 @@ from .common.dumps import Dump, Stream
 from .common.nests import Array, Data, select
 from .items.values import STATE, GroupRows, Items
 from .runs import lanes as lane
-from .runs.continuation import same_rows
+from .runs.continuation import KERNEL_TYPES, same_rows
 from .runs.joining import OpenRun
-from .runs.links import ABOUT, ENDING, ITEM, LINKS, StagedRuns, whole_id
+from .runs.links import ABOUT, ENDING, ITEM, LINKS, MOST, StagedRuns, whole_id
 from .runs.owners import NewOwners
-from .runs.reader import RunReader
-from .runs.starts import Starts
-from .runs.window import Window
 from .selection.priorities import PriorityRule
 from .trajectories import Trajectories
-from .windows import WindowSample, read_windows
+from .windows import Transitions, read_transitions
 
 _NO_RUNS = np.empty((0, 4), np.int64)
 
@@ -70,6 +67,8 @@ class VectorTrajectories(Trajectories):
         self._agents = [*(agents or [None]), STATE]
         self._envs = np.tile(np.array([-1, -1, lane.IDLE]), (num_envs, 1))
         self._lanes = np.tile(np.array([0, 0, 0, -1, 0]), (num_envs * len(self._agents), 1))
+        self._has_one_lane, self._is_direct = agents is None, False
+        """Whether `add_step` can take its direct path."""
 
     def lanes_of(self, agents: Sequence[int]) -> Array:
         """The lanes of the agents with these indexes, env by env. Index -1 is the state's."""
@@ -100,46 +99,51 @@ class VectorTrajectories(Trajectories):
         if cut_off:
             warn_of_cut_off()
         new_owners, by_group, runs = NewOwners(self._owners), {}, {}
+        count, has_one_lane = len(stepped), self._has_one_lane
+        priorities = None if step.priorities is None else step.priorities[stepped]
         try:
             for group, rows in step.by_group.items():
                 opened = 0
-                if unusual or len(stepped) < len(envs) or len(self._agents) > 2:
+                if unusual or count < len(envs) or not has_one_lane:
                     rows, opened = self._place(group, rows, fates, lanes, new_owners)
-                if count := len(rows.lanes):
+                if len(rows.lanes):
                     links, runs[group] = self._stage_ends(
                         group, rows, opened, envs, lanes, fates, step
                     )
                     lengths = None
-                    if len(self._agents) > 2:
+                    if not has_one_lane:
                         steps = whole_id(links[:, ITEM], first) - first
-                        lengths = np.bincount(steps, minlength=len(stepped))
-                    by_group[group] = GroupRows(rows.data | {LINKS: links}, count, lengths)
-            priorities = None if step.priorities is None else step.priorities[stepped]
-            staged = self._stage(Items(len(stepped), by_group, None, priorities), new_owners)
+                        lengths = np.bincount(steps, minlength=count)
+                    by_group[group] = GroupRows(rows.data | {LINKS: links}, len(links), lengths)
+            if self._is_direct and by_group:
+                self._add_rows(group, by_group[group], priorities, runs[group])
+                staged = None
+            else:
+                staged = self._stage(Items(count, by_group, None, priorities), new_owners)
         except BaseException:
             self.factory.abandon()
             raise
-        if unusual:
+        if unusual and not has_one_lane:
             self._end_without_rows(np.flatnonzero(fates == lane.ENDS), step.endings)
-        if by_group:
-            self._commit(staged, runs, new_owners)
         self._envs, self._lanes, self._episodes.added = envs, lanes, next_episode
-        self.steps_added += len(stepped)
-        for group in by_group:
-            self.spaces[group] = None, None
-        self._tidy(staged)
+        self.steps_added += count
+        if staged is None:
+            self._trim_runs(group)
+        elif by_group:
+            self._commit(staged, runs, new_owners)
+            self.spaces |= dict.fromkeys(by_group, (None, None))
+            self._tidy(staged)
+            self._is_direct = self._has_plain_rows()
 
     def sample_steps(
-        self, rng: np.random.Generator, count: int, beta: float, window: Window
-    ) -> WindowSample:
-        """The direct path of `sample`, for transitions where there is one agent and no state."""
+        self, rng: np.random.Generator, count: int, beta: float, n_step: int, gamma: float
+    ) -> tuple[Transitions, Array, Array]:
+        """The direct path of `sample` for one agent and no state. Also returns ids and weights."""
         ((key, group),) = self.table.groups.items()
         ids, weights = self.table.selector.draw(rng, count, beta)
         self.table.count_sample(count)
         self.joint.recent.note_transitions(ids)
-        return read_windows(
-            RunReader(group.rows, self._runs[key]), Starts(ids, weights, ids, ids), window, rng
-        )
+        return read_transitions(group.rows, self._runs[key], ids, n_step, gamma), ids, weights
 
     def dump(self) -> Dump:
         envs = {"agents": self._agents, "envs": Stream.of(self._envs)}
@@ -148,6 +152,7 @@ class VectorTrajectories(Trajectories):
     def restore(self, dump: Dump) -> None:
         """Episodes under way go on only if the envs and agents are those of the dump."""
         super().restore(dump)
+        self._is_direct = self._has_plain_rows()
         saved = dump["vector"]
         if saved["agents"] != self._agents or len(saved["envs"]) != len(self._envs):
             return
@@ -171,12 +176,33 @@ class VectorTrajectories(Trajectories):
         """For each lane, `NO_ROW`, or how its observation compares with its run's last."""
         given, name = np.zeros(len(self._lanes), np.int8), self.factory.schema.observation
         for group, rows in step.by_group.items():
-            same: Array | bool = False
-            if group in self._runs:
-                slots = lane.held_slots(self._lanes, rows.lanes, head)
-                same = same_rows(self._runs[group].ends.read(slots, [name])[name], rows.data[name])
-            given[rows.lanes] = lane.DIFFERENT - same
+            if group not in self._runs:
+                given[rows.lanes] = lane.DIFFERENT
+                continue
+            ends, obs = self._runs[group].ends, rows.data[name]
+            usual = (
+                type(obs) is np.ndarray and (obs.dtype, obs.shape[1:]) == ends.columns[name].usual
+            )
+            if usual and obs.dtype.char in KERNEL_TYPES and obs.size:
+                lane.compare(self._lanes, rows.lanes, head, ends.array(name), obs, given)
+            else:
+                held = ends.take(lane.held_slots(self._lanes, rows.lanes, head), [name])[name]
+                given[rows.lanes] = lane.DIFFERENT - same_rows(held, obs)
         return given
+
+    def _has_plain_rows(self) -> bool:
+        """Whether there are rows, of one agent and with no state, and links can span them all."""
+        return self._has_one_lane and len(self._runs) == 1 and self.table.capacity <= MOST // 2
+
+    def _add_rows(
+        self, key: Hashable, new: GroupRows, priorities: Array | None, staged: StagedRuns
+    ) -> None:
+        """The direct path of `_stage` and `_commit`. If the rows are refused, nothing changes."""
+        runs, rows = staged.runs, self.table.groups[key].rows
+        leaving = runs.leaving(rows, rows.tail + new.rows - self.table.capacity)
+        self.table.add_rows(key, new.data, new.rows, priorities)
+        self._runs_added[key] += staged.opened
+        runs.commit(rows, staged, leaving, self._owners.counts)
 
     def _place(
         self, group: Hashable, rows: LaneRows, fates: Array, lanes: Array, new_owners: NewOwners

@@ -8,7 +8,7 @@ from .columns.rows import Rows
 from .common.nests import Array, Data, map_leaves
 from .runs import kernels
 from .runs.chunks import TERMINATED, TRUNCATED
-from .runs.links import ABOUT, ENDING, EPISODE, ITEM, LINKS, OWNER, RUN, STEP
+from .runs.links import ABOUT, ENDING, EPISODE, ITEM, LINKS, OWNER, RUN, STEP, Runs
 from .runs.reader import RunReader
 from .runs.starts import Starts, sequence_grid
 from .runs.window import Window
@@ -77,6 +77,31 @@ class WindowSample(NamedTuple):
     def owners(self) -> Array:
         """A small number for each agent. `Trajectories.agents` gives their ids."""
         return self.about[:, OWNER]
+
+
+class Transitions(NamedTuple):
+    """The plain transitions of `read_transitions`. The fields are as in `WindowSample`."""
+
+    data: Data
+    next_observations: Any
+    terminated: Array
+    truncated: Array
+    horizons: Array
+
+
+def read_transitions(
+    rows: Rows, runs: Runs, starts: Array, n_step: int, gamma: float
+) -> Transitions:
+    """The direct path of `read_windows`, for all columns of rows that have no infos."""
+    name, reward, ends = rows.schema.observation, rows.schema.reward, runs.ends
+    returns, flags, found, at_end = kernels.transitions(
+        rows.array(LINKS), rows.array(reward), ends.array(ABOUT), starts, n_step, gamma
+    )
+    data = rows.take(found[1], [own for own in rows.columns if own not in (LINKS, reward)])
+    data[reward], after = returns, rows.columns[name].take(found[2])
+    if at_end:
+        after = _overlaid(after, found[3, :at_end], ends.columns[name].take(found[4, :at_end]))
+    return Transitions(data, after, flags[0], flags[1], found[0])
 
 
 def read_windows(
@@ -169,9 +194,9 @@ def read_following(
 
 
 def _overlaid(target: Any, places: Array, values: Any) -> Any:
-    def overlay(into: Array, leaf: Array) -> Array:
-        into = into.astype(np.result_type(into, leaf), copy=False)  # Either may have widened.
-        into[places] = leaf
-        return into
-
-    return map_leaves(overlay, target, values)
+    if type(target) is not np.ndarray:
+        return map_leaves(lambda into, leaf: _overlaid(into, places, leaf), target, values)
+    if target.dtype != values.dtype:  # Either may have widened.
+        target = target.astype(np.result_type(target, values))
+    target[places] = values
+    return target

@@ -9,9 +9,10 @@ from .backend import JointBackend
 B = TypeVar("B", bound=JointBackend)
 
 
-def transition_window(n_step: Any, gamma: Any) -> Window:
-    n_step = options.integer("n_step", n_step, 1, options.MOST_HORIZON)
-    return Window((n_step, n_step), options.number("gamma", gamma))
+def checked_return(n_step: Any, gamma: Any) -> tuple[int, float]:
+    return options.integer("n_step", n_step, 1, options.MOST_HORIZON), options.number(
+        "gamma", gamma
+    )
 
 
 def sequence_window(length: Any, burn_in: Any) -> Window:
@@ -50,7 +51,8 @@ class JointSampling(Buffer[B]):
             `alive`, shaped (B, N, ...), with zeros where an agent is not alive. Any `state` and
             `new_state`, shaped (B, ...). `weights` and `batch_indexes`, and the list of `agents`.
         """
-        window = transition_window(n_step, gamma)
+        n_step, gamma = checked_return(n_step, gamma)
+        window = Window((n_step, n_step), gamma)
         return self._sample_joint(batch_size, window, False, agents, beta, device)
 
     @refusals.within_memory("batch_size, length or burn_in")

@@ -45,9 +45,8 @@ class StepBackend(JointBackend):
         self, columns: Data, terminateds: Any, truncateds: Any, infos: Any, further: Data
     ) -> None:
         """`columns` has `obs`, `actions`, `rewards` and `new_obs`, and `further` the keywords."""
-        weight, alive, state, new_state = (
-            further.pop(name, None) for name in ("weight", "alive", "state", "new_state")
-        )
+        weight, alive = further.pop("weight", None), further.pop("alive", None)
+        state, new_state = further.pop("state", None), further.pop("new_state", None)
         for name in further:
             if name in _RESERVED or name[:1] in ("", nests.PRIVATE):
                 hint = "; for a priority give weight=" * (name == "weights")
@@ -63,19 +62,16 @@ class StepBackend(JointBackend):
             step = step._replace(priorities=self._priorities(weight))
         self.trajectories.add_step(step, self._autoreset == "next_step", self._warn_of_cut_off)
 
-    def sample(self, count: int, window: Window, agents: Any, beta: Any) -> Data:
+    def sample(self, count: int, n_step: int, gamma: float, agents: Any, beta: Any) -> Data:
         trajectories = self.trajectories
-        if self._agents or agents is not None or trajectories.table.held_groups != [GROUP]:
-            return self.joint_columns(count, window, False, agents, beta)
-        sample = trajectories.sample_steps(self.rng, count, self.beta(beta), window)
-        return sample.data | {
-            "new_obs": sample.following["obs"],
-            "terminateds": sample.terminated,
-            "truncateds": sample.truncated,
-            "n_step": sample.horizons,
-            "weights": sample.weights,
-            "batch_indexes": sample.ids,
-        }
+        if self._agents or agents is not None or len(trajectories.table.groups) != 1:
+            return self.joint_columns(count, Window((n_step, n_step), gamma), False, agents, beta)
+        (data, *further), ids, weights = trajectories.sample_steps(
+            self.rng, count, self.beta(beta), n_step, gamma
+        )
+        data["new_obs"], data["terminateds"], data["truncateds"], data["n_step"] = further
+        data["weights"], data["batch_indexes"] = weights, ids
+        return data
 
     def _single_step(
         self, columns: Data, terminateds: Any, truncateds: Any, infos: Any
@@ -108,7 +104,7 @@ class StepBackend(JointBackend):
         return VectorStep(by_group, ends, done.view(np.uint8))
 
     def _add_state(self, step: VectorStep, state: Any, new_state: Any) -> None:
-        held, given = self.trajectories.table.held_groups, state is not None
+        held, given = self.trajectories.table.groups, state is not None
         if given != (new_state is not None):
             raise ValueError("give both state and new_state, or neither")
         if held and given != (STATE in held):

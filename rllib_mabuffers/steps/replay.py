@@ -8,7 +8,7 @@ from typing import Any
 
 from ..core import STATE, Array, Data, options, refusals
 from ..joint.backend import agent_list
-from ..joint.sampling import JointSampling, transition_window
+from ..joint.sampling import JointSampling, checked_return
 from ..tensors import checked_device, to_device
 from . import envs
 from .backend import StepBackend
@@ -135,10 +135,10 @@ class StepReplay(JointSampling[StepBackend]):
             `weights`, `batch_indexes` and the further columns, shaped (B, ...). With a `device`
             they are torch tensors there, with rewards and weights as float32.
         """
-        count, window = options.count("batch_size", batch_size, 0), transition_window(n_step, gamma)
-        device = checked_device(device)
+        count, device = options.count("batch_size", batch_size, 0), checked_device(device)
+        n_step, gamma = checked_return(n_step, gamma)
         with self._backend.guard.lock:
-            sample = self._backend.sample(count, window, agents, beta)
+            sample = self._backend.sample(count, n_step, gamma, agents, beta)
         return to_device(sample, device)
 
     def batches(

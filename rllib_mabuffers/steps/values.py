@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core import TERMINATED, TRUNCATED, Array, Schema, as_stored, nests
+from ..core import TERMINATED, TRUNCATED, Array, Schema, as_stored, kernel, nests
 
 SCHEMA = Schema(observation="obs", action="actions", reward="rewards")
 _NUMERIC = ("obs", "new_obs", "actions", "state", "new_state")
@@ -28,6 +28,8 @@ class ValueReader:
             rewards = self._scalars(name + where, raw, agents)
             return rewards if rewards.dtype in _FLOATS else rewards.astype(np.float64)
         axes = self._envs if agents is None else (*self._envs, agents)
+        if type(raw) is np.ndarray and raw.shape[: len(axes)] == axes and not raw.dtype.hasobject:
+            return raw if self._envs else raw[None]
 
         def checked(leaf: Array) -> Array:
             if leaf.dtype.hasobject and name in _NUMERIC:
@@ -39,8 +41,6 @@ class ValueReader:
                 raise self._shape_error(name + where, leaf, agents, ", ...")
             return leaf if self._envs else leaf[None]
 
-        if type(raw) is np.ndarray:
-            return checked(raw)
         if not axes and name not in _NUMERIC and isinstance(raw, list):
             return nests.as_values([raw])
         return nests.map_leaves(checked, nests.as_values(raw))
@@ -48,9 +48,11 @@ class ValueReader:
     def flags(self, name: str, raw: Any, agents: int | None = None) -> Array:
         """Booleans, which may have been given as 0 and 1."""
         values = self._scalars(name, raw, agents)
-        if values.dtype is not _BOOL and not ((values == 0) | (values == 1)).all():
+        if values.dtype == _BOOL:
+            return values
+        if not ((values == 0) | (values == 1)).all():
             raise ValueError(f"{name} must be true or false, got {raw!r}")
-        return values.astype(bool, copy=False)
+        return values.astype(bool)
 
     def has_agent_axis(self, raw: Any) -> bool:
         """For flags, which may be given for each agent or for the whole team."""
@@ -90,13 +92,11 @@ class ValueReader:
         return ValueError(f"{name} has shape {found.shape}, expected {expected}")
 
 
+@kernel
 def endings(terminateds: Array, truncateds: Array) -> Array:
     """The ending bits, as uint8."""
-    bits: Array = terminateds.view(np.uint8) * _TERMINATED | truncateds.view(np.uint8) * _TRUNCATED
+    bits: Array = (terminateds * TERMINATED + truncateds * TRUNCATED).astype(np.uint8)
     return bits
-
-
-_TERMINATED, _TRUNCATED = np.uint8(TERMINATED), np.uint8(TRUNCATED)
 
 
 def following(name: str, before: Any, after: Any, count: int) -> dict[str, Any]:

@@ -9,8 +9,8 @@ import numpy as np
 
 from ..common import casting, growth, object_codec, ring
 from ..common.dumps import Dump, Stream
-from ..common.kernel import kernel
-from ..common.nests import Array, as_bytes, objects, row_shape, unbatched
+from ..common.kernel import copy_rows, kernel
+from ..common.nests import Array, as_bytes, objects, ranges, row_shape, unbatched
 from . import object_streams
 
 Moves = list[tuple[slice, slice]]
@@ -52,9 +52,10 @@ class Column(ABC):
     def take(self, slots: Array) -> Any:
         """A copy of the values in `slots`."""
 
-    def take_into(self, slots: Array, target: Any, places: Array) -> None:
-        """``target[places] = self.take(slots)``, for a contiguous `target`."""
-        target[places] = self.take(slots)
+    def take_into(self, blocks: Array, target: Any) -> None:
+        """Copy into a contiguous `target`. Each of `blocks` is (first slot, first place, rows)."""
+        slots, places, counts = blocks.T
+        target[ranges(places, counts)] = self.take(ranges(slots, counts))
 
     @abstractmethod
     def resized(self, size: int, moves: Moves) -> "Column":
@@ -128,11 +129,11 @@ class ArrayColumn(TypedColumn):
     def put_at(self, slots: Array, admitted: Any) -> None:
         self.array[slots] = admitted
 
-    def take_into(self, slots: Array, target: Any, places: Array) -> None:
+    def take_into(self, blocks: Array, target: Any) -> None:
         if target.dtype != self.dtype:
-            super().take_into(slots, target, places)
+            super().take_into(blocks, target)
         elif target.size:
-            _copy_rows(as_bytes(self.array), slots, as_bytes(target), places)
+            _copy_blocks(as_bytes(self.array), blocks, as_bytes(target))
 
     def take(self, slots: Array) -> Any:
         if self.unsettled:
@@ -265,9 +266,9 @@ class NestedColumn(Column):
         for key, member in self._members.items():
             member.put_at(slots, admitted[key])
 
-    def take_into(self, slots: Array, target: Any, places: Array) -> None:
+    def take_into(self, blocks: Array, target: Any) -> None:
         for key, member in self._members.items():
-            member.take_into(slots, target[key], places)
+            member.take_into(blocks, target[key])
 
     def take(self, slots: Array) -> Any:
         taken = {key: member.take(slots) for key, member in self._members.items()}
@@ -296,11 +297,9 @@ class NestedColumn(Column):
 
 
 @kernel
-def _copy_rows(source: Array, slots: Array, target: Array, places: Array) -> None:
-    for i in range(len(slots)):
-        row, into = source[slots[i]], target[places[i]]
-        for byte in range(len(row)):
-            into[byte] = row[byte]
+def _copy_blocks(source: Array, blocks: Array, target: Array) -> None:
+    for i in range(len(blocks)):
+        copy_rows(source, blocks[i, 0], target, blocks[i, 1], blocks[i, 2])
 
 
 def _is_ragged(values: Any) -> bool:

@@ -124,16 +124,18 @@ class Rows:
 
     def read(self, positions: Array, names: Iterable[str] | None = None) -> Data:
         """A copy of the rows at `positions`, which must be held."""
-        slots = positions % self.size if self.tail > self.size else positions
+        return self.take(positions % self.size if self.tail > self.size else positions, names)
+
+    def take(self, slots: Array, names: Iterable[str] | None = None) -> Data:
+        """A copy of the rows in `slots`."""
         if names is None:
             return {name: column.take(slots) for name, column in self.columns.items()}
         return {name: self.columns[name].take(slots) for name in names}
 
-    def read_into(self, positions: Array, targets: Data, places: Array) -> None:
-        """Copy the rows at `positions` to `places` in those of `targets` that are columns here."""
-        slots = positions % self.size if self.tail > self.size else positions
+    def take_into(self, blocks: Array, targets: Data) -> None:
+        """As `Column.take_into`, for those of `targets` that are columns here."""
         for name in targets.keys() & self.columns.keys():
-            self.columns[name].take_into(slots, targets[name], places)
+            self.columns[name].take_into(blocks, targets[name])
 
     def array(self, name: str) -> Array:
         """An array column's ring buffer, uncopied, for kernels. Valid until the next commit."""

@@ -48,6 +48,24 @@ prefetch: Callable[[Any, int], None] = intrinsic(_prefetch)
 """In a kernel, start loading the cache line of a contiguous array's flat element."""
 
 
+def _copy_rows(
+    _typing_context: Any, source: Any, row: Any, target: Any, into: Any, count: Any
+) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        starts = []
+        for place in (2, 0):
+            array = context.make_array(signature.args[place])(context, builder, args[place])
+            width = builder.extract_value(array.shape, 1)
+            starts.append(builder.gep(array.data, [builder.mul(args[place + 1], width)]))
+        cgutils.raw_memcpy(builder, *starts, builder.mul(args[4], width), 1)
+
+    return numba.void(source, numba.int64, target, numba.int64, numba.int64), generate
+
+
+copy_rows: Callable[[Any, int, Any, int, int], None] = intrinsic(_copy_rows)
+"""In a kernel, copy `count` rows from `row` on to `into`, between contiguous matrices of bytes."""
+
+
 def _typed_pointer(_typing_context: Any, address: Any, like: Any) -> Any:
     kind = numba.types.CPointer(like.dtype)
 

@@ -4,8 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
+from ..common.kernel import kernel, prefetch
 from ..common.nests import Array
-from ..runs.links import ABOUT, ENDING, LINKS, NEXT, RUN
+from ..runs.links import ABOUT, ENDING, LINKS, NEXT, OWNER, RUN
 from .teams import Team, TeamSample, shaped
 
 
@@ -23,27 +24,69 @@ def read_sequences(
     data = {column: schema.blank(column, like, size) for column, like in layout.items()}
     alive, endings = np.zeros(size, bool), np.zeros(size, np.uint8)
     acts = np.zeros(grid.size * len(team), bool)
-    cells = np.flatnonzero(grid >= 0)
-    sequences, offsets = np.divmod(cells, width)
-    is_step, observations = offsets < lengths[sequences], []
-    for group, runs, positions, steps, slots in team.rows_in(grid.ravel()[cells]):
-        seen_at = cells[steps] * len(team) + slots
-        observations.append((group.rows, positions, seen_at))
-        inside = is_step[steps]
-        positions, seen_at = positions[inside], seen_at[inside]
-        places = seen_at - sequences[steps[inside]] * len(team)
-        group.rows.read_into(positions, data, places)
-        alive[places] = True
-        links, row_slots = group.rows.array(LINKS), positions % group.rows.size
-        last = np.flatnonzero(links[row_slots, NEXT] == 0)
-        ends = links[row_slots[last], RUN].astype(np.int64)
-        endings[places[last]] = own = runs.ends.array(ABOUT)[ends, ENDING]
-        runs.ends.read_into(ends, seen, seen_at[last] + len(team))
-        acts[seen_at[last] + len(team)] = own == 0
+    cells, found = np.flatnonzero(grid >= 0), []
+    for group, runs in team.sources:
+        rows, about = group.rows, runs.ends.array(ABOUT)
+        seen_rows, own_rows, ends = _place_rows(
+            rows.array(LINKS), about, team.slots, *group.spans.bounds(grid.ravel()[cells]),
+            cells, lengths, width, len(team), alive, endings, acts,
+        )  # fmt: skip
+        rows.take_into(own_rows, data)
+        runs.ends.take_into(ends, seen)
+        found.append((rows, seen_rows))
     # Rows come after the runs' ends: an agent that is reborn at once acts on its new observation.
-    for rows, positions, seen_at in observations:
-        rows.read_into(positions, seen, seen_at)
-        acts[seen_at] = True
+    for rows, blocks in found:
+        rows.take_into(blocks, seen)
     data, alive, endings = shaped((data, alive, endings), count, width - 1, len(team))
     seen, acts = shaped((seen, acts), count, width, len(team))
     return TeamSample(seen | data, alive, endings, acts_next=acts[:, 1:])
+
+
+@kernel
+def _place_rows(
+    links: Array, about: Array, slots: Array, starts: Array, counts: Array,
+    cells: Array, lengths: Array, width: int, agents: int,
+    alive: Array, endings: Array, acts: Array,
+) -> tuple[Array, Array, Array]:  # fmt: skip
+    """Where one group's rows go. `starts` and `counts` are its rows in each of the grid's `cells`.
+
+    It fills `alive`, `endings` and `acts`, and returns the blocks to copy: of the rows'
+    observations, of their other columns, and of the runs' ends.
+    """
+    blocks = np.empty((3, counts.sum(), 3), np.int64)
+    seen, own, ends = blocks[0], blocks[1], blocks[2]
+    seen_blocks = own_blocks = end_blocks = 0
+    for i in range(len(cells)):
+        prefetch(links, starts[min(i + 16, len(starts) - 1)] % len(links) * links.shape[1])
+        sequence, row = cells[i] // width, starts[i] % len(links) - 1
+        is_step = cells[i] - sequence * width < lengths[sequence]
+        for _ in range(counts[i]):
+            row = row + 1 if row + 1 < len(links) else 0
+            run = links[row, RUN]
+            slot = slots[about[run, OWNER]]
+            if slot < 0:
+                continue
+            seen_at = cells[i] * agents + slot
+            seen_blocks, acts[seen_at] = _extend(seen, seen_blocks, row, seen_at), True
+            if is_step:
+                place = seen_at - sequence * agents
+                own_blocks, alive[place] = _extend(own, own_blocks, row, place), True
+                if links[row, NEXT] == 0:
+                    end_blocks = _extend(ends, end_blocks, run, seen_at + agents)
+                    endings[place] = about[run, ENDING]
+                    acts[seen_at + agents] |= endings[place] == 0
+    return seen[:seen_blocks], own[:own_blocks], ends[:end_blocks]
+
+
+@kernel
+def _extend(blocks: Array, used: int, slot: int, place: int) -> int:
+    """Add a row to the `used` blocks, or to the last if it follows that. Returns their number."""
+    last = max(used - 1, 0)
+    follows = (blocks[last, 0] + blocks[last, 2] == slot) & (
+        blocks[last, 1] + blocks[last, 2] == place
+    )
+    if follows & (used > 0):
+        blocks[last, 2] += 1
+        return used
+    blocks[used, 0], blocks[used, 1], blocks[used, 2] = slot, place, 1
+    return used + 1

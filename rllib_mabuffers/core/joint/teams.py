@@ -54,26 +54,27 @@ class Team:
         owners: Owners,
     ) -> None:
         self.agents = agents
-        self._slots = np.full(len(owners.agents), -1)
-        self._sources: dict[Hashable, tuple[Group, Runs]] = {}
+        self.slots = np.full(len(owners.agents), -1)
+        """The slot of each agent's number, or -1."""
+        keys: dict[Hashable, None] = {}
         for slot, agent in enumerate(agents):
             if agent in owners.numbers:
-                self._slots[owners.numbers[agent]] = slot
-                held = (key for key in owners.groups[agent] if key in groups)
-                self._sources |= {key: (groups[key], runs[key]) for key in held}
-        if not self._sources:
+                self.slots[owners.numbers[agent]] = slot
+                keys |= dict.fromkeys(owners.groups[agent])
+        self.sources = [(groups[key], runs[key]) for key in keys if key in groups]
+        if not self.sources:
             raise ValueError(f"no step of the agents {list(agents)} is held")
-        self.schema = next(iter(self._sources.values()))[0].rows.schema
+        self.schema = self.sources[0][0].rows.schema
 
     def __len__(self) -> int:
         return len(self.agents)
 
     def rows_in(self, steps: Array) -> Iterator[TeamRows]:
         """The team's rows in the env steps with the ids `steps`, group by group."""
-        for group, runs in self._sources.values():
+        for group, runs in self.sources:
             positions, indexes = rows_in(group, steps)
             own = group.rows.array(LINKS)[positions % group.rows.size, RUN]
-            slots = self._slots[runs.ends.array(ABOUT)[own, OWNER]]
+            slots = self.slots[runs.ends.array(ABOUT)[own, OWNER]]
             if not (wanted := slots >= 0).all():
                 positions, indexes, slots = positions[wanted], indexes[wanted], slots[wanted]
             yield TeamRows(group, runs, positions, indexes, slots)
@@ -82,7 +83,7 @@ class Team:
         """The team's columns without rows, in dtypes that hold the values of all its groups."""
         schema, layouts = self.schema, []
         always = schema.observation, schema.action, schema.reward
-        for group, runs in self._sources.values():
+        for group, runs in self.sources:
             names = [n for n in group.rows.columns if n in always or (n[0] != PRIVATE and reads(n))]
             layouts.append((group.rows.read(NO_SLOTS, names), 0))
             layouts.append((runs.ends.read(NO_SLOTS, [schema.observation]), 0))

@@ -45,6 +45,5 @@ def read_states(state: Team, ids: Array, horizons: Array) -> tuple[Any, Any]:
         following = read_following(
             RunReader(rows, runs), window, later, links[positions % rows.size, RUN]
         )[0]
-        rows.read_into(positions, {name: before}, steps)
-        assign(after, steps, following[name])
+        assign((before, after), steps, (rows.read(positions, [name])[name], following[name]))
     return before, after

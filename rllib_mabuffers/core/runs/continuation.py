@@ -9,8 +9,8 @@ from ..common.kernel import kernel
 from ..common.nests import Array, leaves, map_leaves, row_shape
 from .ragged import in_common_form
 
-_KERNEL_TYPES = "fB"
-"""The dtypes of most observations, float32 and uint8. Compiling for the others would not pay."""
+KERNEL_TYPES = "fdB"
+"""The dtypes of most observations: floats and uint8. Compiling for the others would not pay."""
 
 
 def continues(
@@ -66,7 +66,7 @@ def _same_rows(held: Array, given: Array) -> Array:
             narrower = min(held.dtype, given.dtype, key=lambda dtype: dtype.itemsize)
             with np.errstate(over="ignore"):
                 return _same_rows(held.astype(narrower), given.astype(narrower))
-    elif held.size and held.dtype.char in _KERNEL_TYPES:
+    elif held.size and held.dtype.char in KERNEL_TYPES:
         rows = len(held), -1
         return _equal(held.reshape(rows), np.ascontiguousarray(given).reshape(rows))
     equal: Array = (held == given) | ((held != held) & (given != given))
@@ -74,12 +74,18 @@ def _same_rows(held: Array, given: Array) -> Array:
 
 
 @kernel
+def equal_row(held: Array, slot: int, given: Array, row: int) -> bool:
+    """Whether ``held[slot]`` is ``given[row]``, for two matrices of one of `KERNEL_TYPES`."""
+    differences = 0
+    for i in range(held.shape[1]):
+        a, b = held[slot, i], given[row, i]
+        differences += (a != b) & ((a == a) | (b == b))
+    return not differences
+
+
+@kernel
 def _equal(held: Array, given: Array) -> Array:
     same = np.empty(len(held), np.bool_)
     for row in range(len(held)):
-        differences = 0
-        for i in range(held.shape[1]):
-            a, b = held[row, i], given[row, i]
-            differences += (a != b) & ((a == a) | (b == b))
-        same[row] = not differences
+        same[row] = equal_row(held, row, given, row)
     return same

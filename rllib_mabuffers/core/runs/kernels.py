@@ -4,7 +4,8 @@ import numpy as np
 
 from ..common.kernel import kernel, prefetch
 from ..common.nests import Array
-from .links import NEXT, next_row, previous_row
+from .chunks import TERMINATED, TRUNCATED
+from .links import ENDING, NEXT, RUN, next_row, previous_row
 
 
 @kernel
@@ -17,6 +18,9 @@ def n_step_returns(
     """
     returns, steps = np.zeros(len(starts)), np.zeros(len(starts), np.int64)
     after, discount = starts.copy(), 1.0
+    for start in starts:
+        prefetch(links, start % len(links) * links.shape[1])
+        prefetch(rewards, start % len(links))
     step, growing = 0, True
     while growing:
         growing = False
@@ -30,6 +34,34 @@ def n_step_returns(
                 prefetch(links, max(after[i], 0) % len(links) * links.shape[1])
         step, discount = step + 1, discount * gamma
     return returns, steps, after
+
+
+@kernel
+def transitions(
+    links: Array, rewards: Array, about: Array, starts: Array, n_step: int, gamma: float
+) -> tuple[Array, Array, Array, int]:
+    """All that a plain transition needs, in one call.
+
+    Returns:
+        The returns. Two rows of flags, terminated and truncated. Five rows of integers: the steps
+        summed, the starts' slots, the next rows' slots, and then the indexes and runs of the
+        transitions that reach their run's end. And how many those are.
+    """
+    returns, steps, after = n_step_returns(
+        links, rewards, starts, np.full(len(starts), n_step), gamma
+    )
+    flags, found = np.zeros((2, len(starts)), np.bool_), np.empty((5, len(starts)), np.int64)
+    at_end = 0
+    for i in range(len(starts)):
+        slot = starts[i] % len(links)
+        found[0, i], found[1, i] = steps[i], slot
+        found[2, i] = after[i] % len(links) if after[i] >= 0 else slot
+        if after[i] < 0:
+            found[3, at_end], found[4, at_end] = i, links[slot, RUN]
+            ending = about[links[slot, RUN], ENDING]
+            flags[0, i], flags[1, i] = ending & TERMINATED, ending & TRUNCATED
+            at_end += 1
+    return returns, flags, found, at_end
 
 
 @kernel

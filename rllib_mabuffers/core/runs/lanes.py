@@ -9,6 +9,7 @@ import numpy as np
 from ..common.kernel import kernel
 from ..common.nests import Array
 from . import links
+from .continuation import equal_row
 
 SLOT, OWNER, T, LAST_ROW_STEP, HAS_ENDED = range(5)
 """A lane's record: its run's slot and owner, the step that it makes next, the id of the env step of
@@ -34,6 +35,15 @@ def held_slots(lanes: Array, chosen: Array, head: int) -> Array:
         if lanes[chosen[i], LAST_ROW_STEP] >= head:
             slots[i] = lanes[chosen[i], SLOT]
     return slots
+
+
+@kernel
+def compare(lanes: Array, chosen: Array, head: int, ends: Array, obs: Array, given: Array) -> None:
+    """Set `given` for the `chosen` lanes, whose observations and runs' `ends` are plain arrays."""
+    held, new = ends.reshape(len(ends), -1), np.ascontiguousarray(obs).reshape(len(obs), -1)
+    for i, lane in enumerate(chosen):
+        same = lanes[lane, LAST_ROW_STEP] >= head and equal_row(held, lanes[lane, SLOT], new, i)
+        given[lane] = SAME if same else DIFFERENT
 
 
 @kernel

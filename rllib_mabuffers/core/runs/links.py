@@ -108,8 +108,9 @@ class Runs:
             new_rows = staged.new_rows
         links, about = rows.array(LINKS), self.ends.array(ABOUT)
         old, new = _relink(links, about, counts, new_rows, leaving, rows.head, rows.tail)
-        if not (freed := old.tolist() + new.tolist()):
+        if not (old or new):
             return []
+        freed = leaving[:old].tolist() + new_rows[:new].tolist()
         self._free += freed
         return list(about[freed, OWNER].tolist())
 
@@ -211,7 +212,8 @@ def _renumber(links: Array, start: int, stop: int, new_slots: Array) -> None:
 def _relink(
     links: Array, about: Array, counts: Array,
     new_rows: Array, leaving: Array, head: int, tail: int,
-) -> tuple[Array, Array]:  # fmt: skip
+) -> tuple[int, int]:  # fmt: skip
+    """Returns how many freed runs `_evict` has put at the start of `leaving` and of `new_rows`."""
     size, first = len(links), tail - len(new_rows)
     for i in range(len(new_rows)):
         position, before = first + i, about[new_rows[i], LAST]
@@ -229,10 +231,10 @@ def _relink(
 
 
 @kernel
-def _evict(about: Array, counts: Array, gone: Array, head: int) -> Array:
-    """Count evicted rows, and free the runs that have no row left. Returns those runs' slots.
+def _evict(about: Array, counts: Array, gone: Array, head: int) -> int:
+    """Count evicted rows, and free the runs that have no row left. Returns how many those are.
 
-    `gone` has the run slot of each evicted row, and is overwritten.
+    `gone` has the run slot of each evicted row. The freed runs' slots overwrite its start.
     """
     freed = 0
     for i in range(len(gone)):
@@ -243,4 +245,4 @@ def _evict(about: Array, counts: Array, gone: Array, head: int) -> Array:
             counts[owner, RUNS_HELD] -= 1
             about[run, LAST], gone[freed] = -1, run
             freed += 1
-    return gone[:freed]
+    return freed
