@@ -64,7 +64,7 @@ class StepBackend(JointBackend):
 
     def sample(self, count: int, n_step: int, gamma: float, agents: Any, beta: Any) -> Data:
         trajectories = self.trajectories
-        if self._agents or agents is not None or len(trajectories.table.groups) != 1:
+        if self._agents or agents is not None or trajectories.table.held_groups != [GROUP]:
             return self.joint_columns(count, Window((n_step, n_step), gamma), False, agents, beta)
         (data, *further), ids, weights = trajectories.sample_steps(
             self.rng, count, self.beta(beta), n_step, gamma
@@ -104,7 +104,7 @@ class StepBackend(JointBackend):
         return VectorStep(by_group, ends, done.view(np.uint8))
 
     def _add_state(self, step: VectorStep, state: Any, new_state: Any) -> None:
-        held, given = self.trajectories.table.groups, state is not None
+        held, given = self.trajectories.table.held_groups, state is not None
         if given != (new_state is not None):
             raise ValueError("give both state and new_state, or neither")
         if held and given != (STATE in held):
