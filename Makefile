@@ -9,7 +9,7 @@ setup: .venv/.installed
 
 .venv/.installed: setup.cfg constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,examples,grpc,plot]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[data,dev,examples,grpc,plot]'
 	touch $@
 
 demo: setup
@@ -20,7 +20,7 @@ test: setup
 
 .venv-oldest/.installed: setup.cfg constraints-oldest.txt
 	$(PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/pip install --quiet --constraint constraints-oldest.txt --editable '.[dev,examples,grpc,plot]'
+	.venv-oldest/bin/pip install --quiet --constraint constraints-oldest.txt --editable '.[data,dev,examples,grpc,plot]'
 	touch $@
 
 test-oldest: .venv-oldest/.installed

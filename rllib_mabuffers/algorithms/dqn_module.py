@@ -9,7 +9,7 @@ from ray.rllib.algorithms.dqn.dqn_learner import ATOMS, QF_PREDS, QF_PROBS
 from ray.rllib.core.columns import Columns
 
 from ..compat.dqn import DQNModuleHooks
-from .observations import MASK, NetworkInput, check_mask, has_member
+from .observations import MASK, NetworkInput, check_mask, has_goals, has_member
 
 Batch = dict[str, Any]
 
@@ -29,8 +29,8 @@ class MaskedCatalog(DQNCatalog):
 class DQNModule(DQNModuleHooks):
     """Gives masked actions the value -inf, so that they are neither taken nor bootstrapped from.
 
-    Where every action is masked, all have the value 0. Without a mask in its observations, or
-    with a catalog of the user's, it is RLlib's module.
+    Where every action is masked, all have the value 0. Without a mask or goals in its
+    observations, or with a catalog of the user's, it is RLlib's module.
     """
 
     _takes_any_observation = False
@@ -38,7 +38,8 @@ class DQNModule(DQNModuleHooks):
 
     def __init__(self, *args: Any, catalog_class: Any = None, **kwargs: Any) -> None:
         if catalog_class in (None, DQNCatalog, MaskedCatalog):
-            masked = has_member(kwargs.get("observation_space"), MASK)
+            space = kwargs.get("observation_space")
+            masked = has_member(space, MASK) or has_goals(space)
             catalog_class = MaskedCatalog if masked or self._takes_any_observation else DQNCatalog
         super().__init__(*args, catalog_class=catalog_class, **kwargs)
 

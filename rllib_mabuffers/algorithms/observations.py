@@ -19,6 +19,10 @@ def has_member(space: Any, name: str) -> bool:
     return isinstance(space, gym.spaces.Dict) and name in space.spaces
 
 
+def has_goals(space: Any) -> bool:
+    return has_member(space, "achieved_goal") and has_member(space, "desired_goal")
+
+
 def check_mask(space: gym.spaces.Dict, actions: Any) -> None:
     if not isinstance(actions, gym.spaces.Discrete) or space[MASK].shape != (actions.n,):
         raise ValueError(
@@ -66,7 +70,8 @@ class NetworkInput:
     """
 
     def __init__(self, space: Any, conv_filters: Any) -> None:
-        self._flatten = Flattener(space)
+        # Goal-based envs are not teams, and may well call what the agent sees its state.
+        self._flatten = Flattener(space, (MASK,) if has_goals(space) else (MASK, STATE))
         first, *others = self._flatten.leaves
         is_image = not others and _is_image(first, conv_filters)
         shape = first.shape if is_image else (self._flatten.width,)

@@ -16,6 +16,7 @@ from ..compat.learners import (
     batch_arguments,
     can_skip_connector,
     episode_arguments,
+    module_spaces,
     take_td_errors,
     trained_policies,
 )
@@ -24,6 +25,7 @@ from ..core import backend_of, options, subclasses
 from ..episodes.prioritized import MultiAgentPrioritizedEpisodeReplayBuffer
 from ..episodes.uniform import MultiAgentEpisodeReplayBuffer
 from .checkpoints import ReplayInCheckpoints
+from .demonstrations import fitted
 from .league import League
 from .reporting import report_replay
 from .settings import ReplayChanges
@@ -38,6 +40,20 @@ class OffPolicy(ReplayInCheckpoints, League):
     that is not this package's, the training step is RLlib's.
     """
 
+    def setup(self, config: Any) -> None:
+        super().setup(config)
+        self._fit_replay_to_modules()
+
+    def _fit_replay_to_modules(self) -> None:
+        """RLlib builds the buffer before it knows the spaces, which demonstrations need."""
+        source = self.config.replay_buffer_config.get("demonstrations")
+        if source is not None and isinstance(
+            self.local_replay_buffer, MultiAgentEpisodeReplayBuffer
+        ):
+            spaces = ask_learner(self.learner_group, module_spaces)
+            fit = functools.partial(fitted, spaces, self.config.normalize_actions)
+            backend_of(self.local_replay_buffer).demonstrate(source, fit)
+
     def _build_replay(self, config: Any, **derived: Any) -> Any:
         """`derived` are options that follow from something other than the config."""
         given = dict(config["replay_buffer_config"])
@@ -45,8 +61,10 @@ class OffPolicy(ReplayInCheckpoints, League):
         if options.flag("no_local_replay_buffer", given.get("no_local_replay_buffer") or False):
             return None
         kind = buffer_class(given.pop("type"))
-        if issubclass(kind, MultiAgentEpisodeReplayBuffer) and given.get("num_learners") is None:
-            given["num_learners"] = max(1, config.num_learners or 1)
+        if issubclass(kind, MultiAgentEpisodeReplayBuffer):
+            given.pop("demonstrations", None)
+            if given.get("num_learners") is None:
+                given["num_learners"] = max(1, config.num_learners or 1)
         if not issubclass(kind, MultiAgentReplayBuffer):
             window = "metrics_num_episodes_for_smoothing"
             given.setdefault(window, config[window])

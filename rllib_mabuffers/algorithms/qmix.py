@@ -126,7 +126,7 @@ class QMIXConfig(DQNConfig):
             raise ValueError(f"QMIX needs an episode buffer of this package, got {given['type']}")
         if not is_synchronized(given.setdefault("replay_mode", "synchronized")):
             raise ValueError(f"{_ONE_TEAM}, so replay_mode must be 'synchronized'")
-        for name in ("modules_to_store", "store_others_as"):
+        for name in ("modules_to_store", "store_others_as", "hindsight"):
             if given.get(name) is not None:
                 raise ValueError(f"{_ONE_TEAM}, so leave {name} unset")
         if given.get("state_key") not in (None, STATE):
@@ -146,13 +146,16 @@ class QMIX(DQN):
     def get_default_config(cls) -> QMIXConfig:
         return QMIXConfig()
 
-    def setup(self, config: Any) -> None:
-        super().setup(config)
+    def _fit_replay_to_modules(self) -> None:
         by_module = ask_learner(self.learner_group, module_spaces)
         by_module.pop(MIXER, None)
         self._team = TeamSpaces(self.env_runner_group.get_spaces(), by_module)
-        if self._team.flatten_state:  # RLlib builds the buffer before it knows the spaces.
+        if self._team.flatten_state:
             self.local_replay_buffer = self._build_replay(self.config, state_key=STATE)
+        super()._fit_replay_to_modules()
+
+    def setup(self, config: Any) -> None:
+        super().setup(config)
         states = ask_learner(self.learner_group, initial_states)
         if states and (states.keys() != set(self.config.policies) or self.config.n_step != 1):
             raise ValueError("if one module is recurrent, QMIX needs all to be, and n_step=1")
@@ -210,12 +213,12 @@ class QMIX(DQN):
 
     def _agents_by_module(self) -> AgentsByModule:
         """The agents whose steps are held, by their modules."""
-        trajectories = backend_of(self.local_replay_buffer).trajectories
-        if strangers := set(trajectories.held_agents) - set(self._team.agents):
+        sources = backend_of(self.local_replay_buffer).sources
+        if strangers := set(sources.held_agents) - set(self._team.agents):
             raise ValueError(f"the agents {strangers} are not among the env's possible_agents")
         agents: dict[Hashable, list[Hashable]] = {}
         for agent in self._team.agents:
-            if len(modules := trajectories.groups_of(agent)) > 1:
+            if len(modules := sources.groups_of(agent)) > 1:
                 raise ValueError(
                     f"QMIX needs each agent to keep one module, but {agent!r} has had {modules}"
                 )

@@ -7,6 +7,7 @@ from ray.rllib.algorithms import sac as rllib
 from ..compat.sac import LeagueSACLearner
 from .config import ReplayConfig
 from .off_policy import OffPolicy
+from .sac_module import SACModule
 
 
 class SACConfig(ReplayConfig, rllib.SACConfig):
@@ -21,6 +22,11 @@ class SACConfig(ReplayConfig, rllib.SACConfig):
 
     def __init__(self, algo_class: type | None = None) -> None:
         super().__init__(algo_class or SAC)
+
+    def get_default_rl_module_spec(self) -> Any:
+        spec = super().get_default_rl_module_spec()
+        spec.module_class = SACModule
+        return spec
 
     def get_default_learner_class(self) -> Any:
         super().get_default_learner_class()  # Refuses other frameworks than torch.

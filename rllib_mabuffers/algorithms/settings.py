@@ -76,11 +76,11 @@ class ReplayChanges:
     """Notices when `replay_buffer_config` is changed after the buffer was built from it."""
 
     def __init__(self, given: Mapping[str, Any]) -> None:
-        self._seen = _plain(given)
+        self._seen = _comparable(given)
 
     def warn(self, given: Mapping[str, Any], followed: Collection[str] = ()) -> None:
         """Warn of the keys that have changed since the last call, except those `followed`."""
-        before, self._seen = self._seen, _plain(given)
+        before, self._seen = self._seen, _comparable(given)
         for key in sorted(before.keys() | self._seen.keys()):
             if key not in followed and before.get(key) != self._seen.get(key):
                 hint = " Give beta as a schedule, [[step, value], ...]." * key.endswith("beta")
@@ -89,6 +89,12 @@ class ReplayChanges:
                     f"buffer has been built.{hint}",
                     stacklevel=2,
                 )
+
+
+def _comparable(given: Mapping[str, Any]) -> Any:
+    """Demonstrations may be large arrays, so only their identity is compared."""
+    shown = given.get("demonstrations")
+    return _plain({**given, "demonstrations": id(shown) if isinstance(shown, Mapping) else shown})
 
 
 @functools.cache

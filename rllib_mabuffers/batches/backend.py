@@ -9,14 +9,17 @@ from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 
 from ..compat.columns import SCHEMA
 from ..compat.timing import Durations
-from ..core import Backend, ColumnFactory, Dump, Table
+from ..core import ColumnFactory, Dump, Table
+from ..datasets.contents import Contents
+from ..datasets.exporting import ExportingBackend
+from .contents import contents_of
 from .output import plain_batch, to_sample_batches
 from .policy_rows import label
 from .policy_store import PolicyStore
 from .settings import ALL_POLICIES, Settings
 
 
-class BatchBackend(Backend):
+class BatchBackend(ExportingBackend):
     """The contents of a batch buffer, and how they are sampled, updated and saved.
 
     `stores` has a `PolicyStore` for each policy, or in lockstep a single one under `ALL_POLICIES`.
@@ -122,6 +125,9 @@ class BatchBackend(Backend):
         if updates and not staged:
             staged.append((store.table, store.table.stage_update(updates)))
         return staged
+
+    def contents(self) -> Contents:
+        return contents_of(store.table for store in self.stores.values())
 
     def _single_steps(self, store: PolicyStore, count: int, beta: float) -> SampleBatch | None:
         """The fast path for a table of one policy's single steps. None if it does not apply."""

@@ -12,7 +12,8 @@ from ray.rllib.utils.replay_buffers.replay_buffer import StorageUnit
 from ..compat.buffer_bases import BatchBufferBase
 from ..compat.buffer_states import is_rllibs
 from ..compat.replay_options import arguments, warn_of_idle_weight
-from ..core import Array, Buffer, options, refusals, subclasses
+from ..core import Array, options, refusals, subclasses
+from ..datasets.exporting import Exporting
 from . import adding
 from .backend import BatchBackend
 from .policy_buffer import PolicyBuffers
@@ -20,7 +21,7 @@ from .rllib_state import converted_dump
 from .settings import parse
 
 
-class MultiAgentReplayBuffer(Buffer[BatchBackend], BatchBufferBase):
+class MultiAgentReplayBuffer(Exporting[BatchBackend], BatchBufferBase):
     """Uniform replay of `SampleBatch`es, with one table for each policy.
 
     Args:

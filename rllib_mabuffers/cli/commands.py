@@ -4,10 +4,11 @@ import sys
 from collections.abc import Sequence
 
 from ..games import serve_command
-from . import inspect_command
+from . import export_command, inspect_command
 
 _COMMANDS = {
     "inspect": (inspect_command, "show what a snapshot holds"),
+    "export": (export_command, "write a snapshot's rows as Parquet"),
     "serve": (serve_command, "serve MuZero game replay over gRPC"),
 }
 

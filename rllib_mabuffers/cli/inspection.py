@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from ..core import Array, Dump, dumps, snapshots, summarize
+from .diagnosis import Diagnosis
 
 _QUANTILES = {"min": 0.0, "p05": 0.05, "median": 0.5, "p95": 0.95, "max": 1.0}
 
 
 @dataclass
 class Contents:
-    """A summary that JSON can hold, and each policy's raw priorities, rewards and ages."""
+    """A summary that JSON can hold, and the raw values behind each policy's spreads."""
 
     summary: dict[str, Any]
     values: dict[str, dict[str, Array]]
@@ -26,14 +27,22 @@ def inspect(path: snapshots.Path) -> Contents:
     values = {}
     with snapshots.opened(path, allow_pickle=None) as dump:
         buffers = [shard["buffer"] for shard in dump.get("shards", ())] or [dump]
-        tables = [table for buffer in buffers for table in _tables(buffer)]
-        for key, figures, own_values in (group for table in tables for group in table.groups_held):
-            name, copies = str(key), 1
-            while name in policies:  # Each shard has its own.
-                copies += 1
-                name = f"{key} ({copies})"
-            policies[name] = figures | {n: _spread(own) for n, own in own_values.items()}
-            values[name] = own_values
+        tables = []
+        for buffer in buffers:
+            tables += (own := _tables(buffer))
+            found = [(str(g.key), g, buffer) for table in own for g in table.groups_held]
+            if shown := buffer.get("demonstrations"):
+                (table,) = _tables(shown)
+                found += [(f"{g.key}, demonstrations", g, shown) for g in table.groups_held]
+            for key, group, holder in found:
+                name, copies = key, 1
+                while name in policies:  # Each shard has its own.
+                    copies += 1
+                    name = f"{key} ({copies})"
+                diagnosis = Diagnosis(group, _ends(holder).get(group.key), holder.get("frames", ()))
+                values[name] = group.values | diagnosis.values
+                spreads = {spread: _spread(own) for spread, own in values[name].items()}
+                policies[name] = group.figures | spreads | diagnosis.figures()
         for stream in _streams(dump):
             for _ in stream.chunks():
                 pass
@@ -62,9 +71,14 @@ def _tables(buffer: Dump) -> list[Any]:
         policy["key"]: [own["rows"] for own in policy["unfinished"]["episodes"] if own["rows"]]
         for policy in buffer.get("policies", ())
     }
-    for module in buffer.get("episodes", {}).get("modules", ()):
-        other_rows[module["key"]] = [module["runs"]["ends"]]
+    other_rows |= {key: [ends] for key, ends in _ends(buffer).items()}
     return summarize([holder["table"] for holder in holders], other_rows, "rewards")
+
+
+def _ends(buffer: Dump) -> dict[Any, Dump]:
+    """Each module's observations after its runs, in a buffer that has runs."""
+    modules = buffer.get("episodes", {}).get("modules", ())
+    return {module["key"]: module["runs"]["ends"] for module in modules}
 
 
 def _spread(values: Array) -> dict[str, Any]:

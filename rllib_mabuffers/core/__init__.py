@@ -42,19 +42,23 @@ from .common.guard import signals_waiting
 from .common.kernel import kernel, prefetch
 from .common.nests import Array, Data
 from .common.refusals import Warner
+from .demonstrations import Sources, is_demonstration
+from .hindsight import Hindsight
 from .items.values import STATE, GroupRows, Items, Sample
 from .joint.sampler import JointSample
 from .joint.teams import TeamSample
 from .mixture import Mixture
 from .runs import ragged
-from .runs.chunks import TERMINATED, TRUNCATED, AgentSteps, EpisodeChunk
+from .runs.chunks import TERMINATED, TRUNCATED, AgentSteps, EpisodeChunk, WholeRuns
+from .runs.continuation import same_rows
 from .runs.transition_stream import TransitionStream
 from .runs.unfinished import UnfinishedEpisodes
 from .runs.window import Window
 from .selection.priorities import PriorityRule, check_priorities, flat_update, mean_priorities
 from .selection.quota import Draw, Mass
-from .snapshot import snapshots
-from .snapshot.summary import summarize
+from .snapshot import atomic, manifest, row_facts, snapshots
+from .snapshot.footprint import leaf_columns
+from .snapshot.summary import GroupSummary, summarize
 from .table import Share, Table
 from .trajectories import Trajectories
 from .vector_trajectories import LaneRows, VectorStep, VectorTrajectories
@@ -74,6 +78,8 @@ __all__ = [
     "Dump",
     "EpisodeChunk",
     "GroupRows",
+    "GroupSummary",
+    "Hindsight",
     "Items",
     "JointSample",
     "LaneRows",
@@ -83,6 +89,7 @@ __all__ = [
     "Sample",
     "Schema",
     "Share",
+    "Sources",
     "Table",
     "TeamSample",
     "Trajectories",
@@ -91,21 +98,28 @@ __all__ = [
     "VectorStep",
     "VectorTrajectories",
     "Warner",
+    "WholeRuns",
     "Window",
     "WindowSample",
     "as_stored",
+    "atomic",
     "backend_of",
     "check_priorities",
     "dumps",
     "flat_update",
     "from_dump",
+    "is_demonstration",
     "kernel",
+    "leaf_columns",
+    "manifest",
     "mean_priorities",
     "nests",
     "options",
     "prefetch",
     "ragged",
     "refusals",
+    "row_facts",
+    "same_rows",
     "signals_waiting",
     "snapshots",
     "subclasses",

@@ -32,6 +32,8 @@ class Backend:
         seed = options.optional_integer("seed", seed, low=0)
         self.class_name: str = own_class(kind).__name__
         self.options = {**settings, "seed": seed}
+        self.functions: dict[str, Any] = {}
+        """Constructor arguments that hold functions. A pickle has them, and a dump does not."""
         self.guard: Any = Guard()
         """Entered for every change. Reading needs only `guard.lock`."""
         # The global generator is what RLlib's `debugging(seed=...)` seeds.
@@ -148,7 +150,7 @@ class Buffer(Generic[B]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle has the options, the state, and any attributes that a user has added."""
-        blank_args = type(self), dict(self._backend.options)
+        blank_args = type(self), self._backend.options | self._backend.functions
         own_attributes = vars(_blank(own_class(type(self)), blank_args[1]))
         added = {name: value for name, value in vars(self).items() if name not in own_attributes}
         return _blank, blank_args, (added, self.get_state())
@@ -168,8 +170,8 @@ def backend_of(buffer: Buffer[B]) -> B:
 def from_dump(kind: Any, dump: Dump, overrides: Mapping[str, Any]) -> Any:
     """A buffer of class `kind` with the contents and options of `dump`.
 
-    `overrides` replace saved options. The key `capacity` stands for the constructor's first
-    argument, whatever its name.
+    `overrides` replace saved options, and saved contents of the same name. The key `capacity`
+    stands for the constructor's first argument, whatever its name.
     """
     known = inspect.signature(kind).parameters
     size = next(iter(inspect.signature(own_class(kind)).parameters))
@@ -180,6 +182,7 @@ def from_dump(kind: Any, dump: Dump, overrides: Mapping[str, Any]) -> Any:
         for name in overrides.keys() - known.keys():
             raise ValueError(f"{kind.__name__} has no option {name!r}; it has {list(known)}")
     buffer = kind(**options.for_loading(dump["options"], overrides))
+    dump = {key: entry for key, entry in dump.items() if key not in overrides}
     backend_of(buffer).resume(dump, keep_seed="seed" in overrides)
     return buffer
 

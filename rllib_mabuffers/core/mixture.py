@@ -97,6 +97,11 @@ class Mixture:
         return joined.take(index[:kept])._replace(excess=excess)
 
     @staticmethod
+    def part_of(count: int, share: float, rng: np.random.Generator) -> int:
+        """A fixed `share` of `count` draws, rounded at random so that it is right on average."""
+        return int(count * share + rng.random())
+
+    @staticmethod
     def tagged(share: Share, source: int) -> Share:
         """`share` with the number of its source in its ids."""
 

@@ -15,13 +15,14 @@ from .items.item_ring import StagedItems
 from .items.values import STATE, GroupRows, Items
 from .joint.sampler import JointSampler
 from .runs import old_links, spaces
-from .runs.chunks import EpisodeChunk
+from .runs.chunks import EpisodeChunk, WholeRuns
+from .runs.episode_order import EpisodeOrder
 from .runs.joining import Episodes, JoinPlan, OpenRun
-from .runs.links import ABOUT, ENDING, MOST, Runs, StagedRuns
+from .runs.links import ABOUT, ENDING, LINKS, MOST, Runs, StagedRuns, unlinked_runs
 from .runs.owners import ROWS_SAMPLED, RUNS_HELD, NewOwners, Owners
 from .runs.reader import RunReader
 from .runs.shared_state import StateReader, with_state_apart
-from .runs.starts import draw_starts
+from .runs.starts import Starts, draw_starts, rows_in
 from .runs.window import Window
 from .selection.priorities import PriorityRule, mean_priorities
 from .table import Table
@@ -190,6 +191,42 @@ class Trajectories:
         for run, ending in plan.endings:
             self._runs[run.group].ends.array(ABOUT)[run.slot, ENDING] = ending
         self._tidy(staged)
+
+    def add_whole(self, group: Hashable, new: WholeRuns) -> None:
+        """The direct path of `add`, for many whole episodes of the single agent None."""
+        runs, count, first = self._runs_of(group), len(new.lengths), self.table.ids.stop
+        slots, new_owners = runs.vacancies(count), NewOwners(self._owners)
+        links = unlinked_runs(slots, new.t_started, new.lengths, first)
+        episodes, owner = np.arange(count) + self._episodes.added, new_owners.number(None, group)
+        about = np.stack(np.broadcast_arrays(-1, owner, episodes, new.endings), 1)
+        shared, own = (new.priorities, None) if self._synchronized else (None, new.priorities)
+        rows = GroupRows(new.data | {LINKS: links}, len(links), None, own)
+        try:
+            staged = self._stage(Items(len(links), {group: rows}, None, shared), new_owners)
+            ends = runs.stage(new.end | {ABOUT: about}, slots, count, slots.repeat(new.lengths))
+        except BaseException:
+            self.factory.abandon()
+            raise
+        self._commit(staged, {group: ends}, new_owners)
+        self._episodes.add_finished(first + new.lengths.cumsum() - 1, staged.head)
+        self.steps_added += len(links)
+        self.spaces.setdefault(group, (None, None))
+        self._tidy(staged)
+
+    def episode_order(self) -> EpisodeOrder:
+        return EpisodeOrder(self.table, self._runs)
+
+    def read_steps(self, ids: Array) -> dict[Hashable, WindowSample]:
+        """Each group's single steps in the held env steps `ids`, with priorities as `weights`."""
+        found, unused = {}, np.random.default_rng(0)
+        for key in self.held_groups:
+            group = self.table.groups[key]
+            rows, draws = rows_in(group, ids)
+            own = ids[draws] if self._synchronized else rows.copy()
+            priorities = (self.table if self._synchronized else group).selector.priorities_of(own)
+            starts = Starts(rows, priorities, draws, own)
+            found[key] = read_windows(self._reader(key), starts, Window(), unused)
+        return found
 
     def sample(
         self,

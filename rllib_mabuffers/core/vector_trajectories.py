@@ -14,6 +14,7 @@ from .runs.continuation import KERNEL_TYPES, same_rows
 from .runs.joining import OpenRun
 from .runs.links import ABOUT, ENDING, ITEM, LINKS, MOST, StagedRuns, whole_id
 from .runs.owners import NewOwners
+from .runs.window import Window
 from .selection.priorities import PriorityRule
 from .trajectories import Trajectories
 from .windows import Transitions, read_transitions
@@ -136,14 +137,14 @@ class VectorTrajectories(Trajectories):
             self._is_direct = self._has_plain_rows()
 
     def sample_steps(
-        self, rng: np.random.Generator, count: int, beta: float, n_step: int, gamma: float
+        self, rng: np.random.Generator, count: int, beta: float, window: Window
     ) -> tuple[Transitions, Array, Array]:
         """The direct path of `sample` for one agent and no state. Also returns ids and weights."""
         ((key, group),) = self.table.groups.items()
         ids, weights = self.table.selector.draw(rng, count, beta)
         self.table.count_sample(count)
         self.joint.recent.note_transitions(ids)
-        return read_transitions(group.rows, self._runs[key], ids, n_step, gamma), ids, weights
+        return read_transitions(group.rows, self._runs[key], ids, window, rng), ids, weights
 
     def dump(self) -> Dump:
         envs = {"agents": self._agents, "envs": Stream.of(self._envs)}

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .columns.rows import Rows
-from .common.nests import Array, Data, map_leaves
+from .common.nests import Array, Data, map_leaves, overlaid
 from .runs import kernels
 from .runs.chunks import TERMINATED, TRUNCATED
 from .runs.links import ABOUT, ENDING, EPISODE, ITEM, LINKS, OWNER, RUN, STEP, Runs
@@ -90,17 +90,24 @@ class Transitions(NamedTuple):
 
 
 def read_transitions(
-    rows: Rows, runs: Runs, starts: Array, n_step: int, gamma: float
+    rows: Rows, runs: Runs, starts: Array, window: Window, rng: np.random.Generator
 ) -> Transitions:
-    """The direct path of `read_windows`, for all columns of rows that have no infos."""
+    """The direct path of `read_windows`, for one horizon and all columns of rows without infos."""
     name, reward, ends = rows.schema.observation, rows.schema.reward, runs.ends
+    horizons, gamma, hindsight = np.empty_like(starts), window.gamma, window.hindsight
+    horizons.fill(window.n_step[0])
+    relabelled = hindsight and hindsight.relabel(rows, runs, starts, horizons, gamma, rng)
     returns, flags, found, at_end = kernels.transitions(
-        rows.array(LINKS), rows.array(reward), ends.array(ABOUT), starts, n_step, gamma
+        rows.array(LINKS), rows.array(reward), ends.array(ABOUT), starts, horizons, gamma
     )
     data = rows.take(found[1], [own for own in rows.columns if own not in (LINKS, reward)])
     data[reward], after = returns, rows.columns[name].take(found[2])
     if at_end:
-        after = _overlaid(after, found[3, :at_end], ends.columns[name].take(found[4, :at_end]))
+        after = overlaid(after, found[3, :at_end], ends.columns[name].take(found[4, :at_end]))
+    if relabelled:
+        relabelled.apply(returns, data[name], after)
+        if relabelled.terminated is not None:
+            flags[0, relabelled.entries] = relabelled.terminated
     return Transitions(data, after, flags[0], flags[1], found[0])
 
 
@@ -116,6 +123,9 @@ def read_windows(
     if high > low:
         # Agents of one env step look equally far ahead.
         horizons = rng.integers(low, high + 1, len(positions))[draws.searchsorted(draws)]
+    relabelled = window.hindsight and window.hindsight.relabel(
+        rows, reader.runs, positions, horizons, window.gamma, rng
+    )
     returns, horizons, after = kernels.n_step_returns(
         rows.array(LINKS), rows.array(reward), positions, horizons, window.gamma
     )
@@ -123,6 +133,11 @@ def read_windows(
     links, data[reward] = data.pop(LINKS), returns
     following, about, endings = read_following(reader, window, after, links[:, RUN])
     earlier = _earlier(reader, window, positions) if window.lookback else None
+    if relabelled:
+        name, (chosen, _, _, terminated) = rows.schema.observation, relabelled
+        relabelled.apply(returns, data[name], following[name], grids=earlier and earlier[name])
+        if terminated is not None:
+            endings[chosen] = endings[chosen] & TRUNCATED | terminated * TERMINATED
     ones = np.ones(len(ids), np.int64)
     return WindowSample(
         data, following, earlier, ids, weights, draws, ones, horizons, links, about, endings
@@ -140,7 +155,7 @@ def _sequences(reader: RunReader, starts: Starts, window: Window) -> WindowSampl
     links = data.pop(LINKS)[window.lookback :: grid.shape[1]]
     following, about, endings = read_following(reader, window, after, links[:, RUN])
     for name, values in following.items():
-        data[name] = _overlaid(data[name], ends, values)
+        data[name] = overlaid(data[name], ends, values)
     data, ones = _in_grid(data, len(grid)), np.ones(len(ids), np.int64)
     return WindowSample(data, {}, None, ids, weights, draws, lengths, ones, links, about, endings)
 
@@ -188,15 +203,6 @@ def read_following(
     data = reader.rows_at(np.maximum(after, reader.rows.head), names)
     at_end = np.flatnonzero(after < 0)
     if len(at_end):
-        data = _overlaid(data, at_end, reader.ends_at(slots[at_end], names))
+        data = overlaid(data, at_end, reader.ends_at(slots[at_end], names))
     about = reader.runs.ends.array(ABOUT).take(slots, 0)
     return data, about, about[:, ENDING] * (after < 0)
-
-
-def _overlaid(target: Any, places: Array, values: Any) -> Any:
-    if type(target) is not np.ndarray:
-        return map_leaves(lambda into, leaf: _overlaid(into, places, leaf), target, values)
-    if target.dtype != values.dtype:  # Either may have widened.
-        target = target.astype(np.result_type(target, values))
-    target[places] = values
-    return target

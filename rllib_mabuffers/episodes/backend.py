@@ -23,11 +23,15 @@ from ..core import (
     Trajectories,
     Window,
     WindowSample,
+    is_demonstration,
     nests,
     refusals,
 )
-from ..joint.backend import JointBackend, everyone
-from ..joint.output import Agents
+from ..datasets import importing
+from ..datasets.cutting import FlatRuns
+from ..joint.agents import Agents, everyone
+from ..joint.backend import TrajectoryBackend
+from . import data_columns
 from .latest import LatestSamples
 from .metrics import Metrics
 from .request import Request
@@ -35,22 +39,23 @@ from .request import Request
 _WEIGHTS = OUTPUT + "weights"
 
 
-class EpisodeBackend(JointBackend):
+class EpisodeBackend(TrajectoryBackend):
     """The contents of an episode buffer, and how they are sampled, updated and saved.
 
     Its methods expect the caller to hold `guard` or `guard.lock`.
     """
 
+    _has_rllib_actions = True
+
     def __init__(
-        self, kind: type, settings: Mapping[str, Any], seed: Any, prioritized: bool
+        self, kind: type, settings: Mapping[str, Any], seed: Any, hindsight: Any, prioritized: bool
     ) -> None:
-        super().__init__(kind, settings, seed)
+        self._prioritized = prioritized
+        super().__init__(kind, settings, seed, hindsight)
         self.stored = StoredModules.parse(settings)
-        self.trajectories = self._new_trajectories(prioritized)
         self.metrics = Metrics(self.trajectories)
         self.latest = LatestSamples()
         self.samples = 0
-        self._prioritized = prioritized
         self._checked_spaces: set[Hashable] = set()
         self._wanted: Collection[Hashable] | None = None
 
@@ -79,18 +84,23 @@ class EpisodeBackend(JointBackend):
             self._wanted = None
 
     def sample(self, request: Request, num_learners: int) -> dict[Hashable, WindowSample]:
-        trajectories, window = self.trajectories, request.window
+        sources = self.sources
+        window = self.with_hindsight(request.window, request.window.length > 0)
         for module in request.modules or ():
             self.check_known(module)
         modules = self._wanted if request.modules is None else request.modules
         beta = self.beta(request.beta)
-        samples = trajectories.sample(self.rng, request.count, beta, window, modules)
-        for sample in samples.values() if request.ids else ():
-            _add_identities(sample, trajectories.agents(sample.owners), window)
-        self.metrics.count(samples)
+        samples, own = sources.sample(self.rng, request.count, beta, window, modules)
+        for sample in samples.values():
+            if request.ids:
+                agents = nests.objects(sources.agents(sample.owners))
+                _add_outputs(sample, window, agent_id=agents, t=sample.t, eps_id=sample.episodes)
+            if sources.shown is not None:
+                _add_outputs(sample, window, is_demonstration=is_demonstration(sample.ids))
+        self.metrics.count(own)
         self.samples += 1
         if self._prioritized:
-            self.latest.note(samples, window, num_learners, trajectories.spaces)
+            self.latest.note(samples, window, num_learners, sources.spaces)
         return samples
 
     def update(self, updates: Mapping[Hashable, Any]) -> None:
@@ -100,7 +110,7 @@ class EpisodeBackend(JointBackend):
             if not (isinstance(update, tuple | list) and len(update) == 2):
                 raise ValueError(f"{label(module)}: expected (batch_indexes, td_errors)")
             by_module[self.meant_by(module)] = update
-        self.trajectories.table.update(by_module, lambda ids: ids != -1)
+        self.sources.update(by_module, lambda ids: ids != -1)
 
     def update_latest(self, module: Hashable, errors: Any) -> None:
         """Set priorities from the errors on a module's latest sample."""
@@ -121,7 +131,7 @@ class EpisodeBackend(JointBackend):
 
     def meant_by(self, module: Hashable) -> Hashable:
         """The checked `module`. None means the first, where there is just one set of priorities."""
-        known = self.trajectories.known_groups
+        known = self.sources.known_groups
         if module is None and (self.options["replay_mode"] == "synchronized" or len(known) < 2):
             return next(iter(known), None)
         self.check_known(module)
@@ -129,7 +139,7 @@ class EpisodeBackend(JointBackend):
 
     def check_known(self, module: Hashable) -> None:
         """Refuse a module that has never had rows, unless no module has."""
-        if (known := self.trajectories.known_groups) and module not in known:
+        if (known := self.sources.known_groups) and module not in known:
             raise ValueError(f"unknown {label(module)}; the known modules are {list(known)}")
 
     def check_synchronized(self) -> None:
@@ -141,7 +151,7 @@ class EpisodeBackend(JointBackend):
         super()._prepare_joint(True)  # Transitions need the index too, to tell turn-based data.
 
     def _slots(self, asked: Agents) -> Agents:
-        held = self.trajectories.held_agents
+        held = self.sources.held_agents
         if absent := [agent for agent in everyone(asked) if agent not in held]:
             problem = f"No step of the agents {absent} is held, so their slots are empty."
             self.trajectories.factory.warn("absent agents", problem)
@@ -156,21 +166,32 @@ class EpisodeBackend(JointBackend):
         return column.startswith(OUTPUT) and bool(self.options["include_extra_model_outputs"])
 
     def _named(self, data: Data) -> Data:
-        named = {name.removeprefix(OUTPUT): values for name, values in data.items()}
-        named |= {name: values for name, values in data.items() if not name.startswith(OUTPUT)}
+        named = data_columns.public_names(data)
         if (key := self.options["state_key"]) is not None:
             for name in ("obs", "new_obs"):
                 if isinstance(named.get(name), dict):
                     named[name].pop(key, None)
         return named
 
-    def _new_trajectories(self, prioritized: bool) -> Trajectories:
+    def _imported(self, runs: FlatRuns) -> FlatRuns:
+        return data_columns.imported(runs, self.stored, self.options["state_key"])
+
+    def _exported(self, table: Data) -> Data:
+        return data_columns.public_names(table)
+
+    def _store(self, trajectories: Trajectories, block: list[FlatRuns]) -> None:
+        importing.store(trajectories, block, needs_chunks=self.options["state_key"] is not None)
+
+    def _new_trajectories(self) -> Trajectories:
+        return self._new_demonstrations(self.options["capacity"])
+
+    def _new_demonstrations(self, capacity: int) -> Trajectories:
         given = self.options
-        rule = PriorityRule(given["alpha"], given["eps"]) if prioritized else None
+        rule = PriorityRule(given["alpha"], given["eps"]) if self._prioritized else None
         factory = ColumnFactory(SCHEMA, given["frame_stack"], given["storage_dir"], self.guard)
         synchronized = given["replay_mode"] == "synchronized"
         return Trajectories(
-            given["capacity"], factory, _label, rule, synchronized, state_key=given["state_key"]
+            capacity, factory, _label, rule, synchronized, state_key=given["state_key"]
         )
 
     def _check_spaces(self, chunks: list[EpisodeChunk]) -> None:
@@ -191,16 +212,9 @@ class EpisodeBackend(JointBackend):
             "one for every agent that ends, or set batch_mode='complete_episodes'.",
         )
 
-    def _steps_added(self) -> int:
-        return self.trajectories.steps_added
-
     def _dump_contents(self) -> Dump:
-        trajectories, table = self.trajectories, self.trajectories.table
-        dump = {
-            "episodes": trajectories.dump(),
-            "sampled": [self.samples, table.sampled_steps, dict(table.sampled_rows)],
-            "frames": trajectories.factory.dump(),
-        }
+        table, dump = self.trajectories.table, super()._dump_contents()
+        dump["sampled"] = [self.samples, table.sampled_steps, dict(table.sampled_rows)]
         if self._prioritized:
             dump |= {"latest": self.latest.dump(), "reports": table.dump_pending_errors()}
         return dump
@@ -211,9 +225,7 @@ class EpisodeBackend(JointBackend):
         for name in ("replay_mode", "state_key"):
             if (theirs := dump["options"].get(name)) != self.options[name]:
                 raise ValueError(f"it has {name}={theirs!r}, expected {self.options[name]!r}")
-        trajectories, latest = self._new_trajectories(self._prioritized), LatestSamples()
-        with trajectories.factory.restoring(dump["frames"]):
-            trajectories.restore(dump["episodes"])
+        (trajectories, shown), latest = self._restored(dump), LatestSamples()
         table, (samples, steps, by_module) = trajectories.table, dump["sampled"]
         samples, table.sampled_steps, table.sampled_rows = (
             int(samples),
@@ -226,7 +238,8 @@ class EpisodeBackend(JointBackend):
         metrics = Metrics(trajectories)
 
         def commit() -> None:
-            self.trajectories, self.metrics = trajectories, metrics
+            self._hold(trajectories, shown)
+            self.metrics = metrics
             self.latest, self.samples, self._checked_spaces = latest, samples, set()
 
         return commit
@@ -236,12 +249,12 @@ def _label(group: Hashable) -> str:
     return "the state" if group == STATE else label(group)
 
 
-def _add_identities(sample: WindowSample, agents: list[Hashable], window: Window) -> None:
-    """Add each step's `agent_id`, `t` and `eps_id` to `sample`, as extra model outputs."""
-    ids = {"agent_id": nests.objects(agents), "t": sample.t, "eps_id": sample.episodes}
+def _add_outputs(sample: WindowSample, window: Window, **by_entry: Array) -> None:
+    """Give each step of `sample` its entry's values as extra model outputs. `t` counts on."""
     if not window.length:
-        sample.data.update({OUTPUT + name: values.copy() for name, values in ids.items()})
+        sample.data.update({OUTPUT + name: values.copy() for name, values in by_entry.items()})
     if grids := sample.data if window.length else sample.earlier:
         width = grids["rewards"].shape[1]
-        grids |= {OUTPUT + name: values[:, None].repeat(width, 1) for name, values in ids.items()}
-        grids[OUTPUT + "t"] += np.arange(width) - window.lookback
+        grids |= {OUTPUT + name: own[:, None].repeat(width, 1) for name, own in by_entry.items()}
+        if "t" in by_entry:
+            grids[OUTPUT + "t"] += np.arange(width) - window.lookback

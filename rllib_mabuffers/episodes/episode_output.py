@@ -9,12 +9,12 @@ from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 
 from ..compat.chunks import OUTPUT
 from ..compat.episodes import EpisodeMaker
-from ..core import Data, Trajectories, WindowSample, nests
+from ..core import Data, Sources, WindowSample, nests
 from .request import Request
 
 
 def to_episodes(
-    trajectories: Trajectories,
+    sources: Sources,
     samples: Mapping[Hashable, WindowSample],
     request: Request,
     serial: int,
@@ -26,12 +26,12 @@ def to_episodes(
     """
     made: list[SingleAgentEpisode] = []
     for module, sample in samples.items():
-        make = EpisodeMaker(*trajectories.spaces[module])
+        make = EpisodeMaker(*sources.spaces[module])
         contents = (_sequences if request.window.length else _transitions)(sample, request, make)
         entries = sample.t, sample.lengths, sample.terminated, sample.truncated, sample.draws
         for episode, agent, t, length, terminated, truncated, draw in zip(
             contents,
-            trajectories.agents(sample.owners),
+            sources.agents(sample.owners),
             *(own.tolist() for own in entries),
             strict=True,
         ):

@@ -51,7 +51,7 @@ class MultiAgentPrioritizedEpisodeReplayBuffer(
                 self._backend.update(priorities)
             elif isinstance(module_id, list) or (hasattr(module_id, "ndim") and module_id.ndim):
                 self._backend.check_synchronized()
-                self._backend.update_joint(priorities, module_id)
+                self._backend.sources.update_joint(priorities, module_id)
             else:
                 self._backend.update_latest(module_id, priorities)
 

@@ -1,6 +1,7 @@
 """`MultiAgentEpisodeReplayBuffer`, on which the prioritized one builds."""
 
 import contextlib
+import itertools
 import os
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Mapping
@@ -20,14 +21,16 @@ from ..compat.replay_options import (
     warn_of_unknown,
 )
 from ..core import STATE, Array, Trajectories, options, refusals, subclasses
-from ..joint.sampling import JointSampling
+from ..joint.backend import DEMONSTRATION_SHARE
+from ..joint.buffer import TrajectoryBuffer
 from .backend import EpisodeBackend
 from .batch_output import to_batch
 from .episode_output import to_episodes
+from .held_episodes import episodes_in
 from .request import is_synchronized, parse
 
 
-class MultiAgentEpisodeReplayBuffer(JointSampling[EpisodeBackend], EpisodeBufferBase):
+class MultiAgentEpisodeReplayBuffer(TrajectoryBuffer[EpisodeBackend], EpisodeBufferBase):
     """Uniform replay of single- and multi-agent episodes, which may arrive in chunks.
 
     Args:
@@ -43,6 +46,9 @@ class MultiAgentEpisodeReplayBuffer(JointSampling[EpisodeBackend], EpisodeBuffer
             once an env step, and joint samples have it as `state`.
         modules_to_store: Store only these modules' rows, and drop those of the others.
         store_others_as: Store the other modules' rows as this module's instead.
+        demonstrations: A data set, as `add_dataset` takes it, that is never evicted.
+        demonstration_share: How much of each sample comes from the demonstrations.
+        hindsight: ``{"reward_fn": f}``, and optionally `strategy`, `share` and `terminated_fn`.
         num_learners: How many learners share the episodes of a sample, which decides the order
             of their errors. By default it is that of the algorithm that builds the buffer.
         frame_stack: Observations are this many frames along their last axis; store each once.
@@ -74,6 +80,9 @@ class MultiAgentEpisodeReplayBuffer(JointSampling[EpisodeBackend], EpisodeBuffer
         state_key: str | None = None,
         modules_to_store: Iterable[Hashable] | None = None,
         store_others_as: Hashable | None = None,
+        demonstrations: Any = None,
+        demonstration_share: float = DEMONSTRATION_SHARE,
+        hindsight: Mapping[str, Any] | None = None,
         num_learners: int | None = None,
         frame_stack: int | None = None,
         storage_dir: str | os.PathLike[str] | None = None,
@@ -102,15 +111,27 @@ class MultiAgentEpisodeReplayBuffer(JointSampling[EpisodeBackend], EpisodeBuffer
             ),
             "state_key": options.optional_name("state_key", state_key),
             **stored._asdict(),
+            "demonstration_share": options.number("demonstration_share", demonstration_share, 0, 1),
             **options.storage({"frame_stack": frame_stack, "storage_dir": storage_dir}),
             **priority_options(1.0, kwargs),
         }
         name = subclasses.own_class(type(self)).__name__
-        warn_of_unknown(name, kwargs, [*settings, "seed"])
+        warn_of_unknown(name, kwargs, [*settings, "seed", "demonstrations", "hindsight"])
         warn_of_idle_priorities(name, self._prioritized, kwargs)
-        self._backend = EpisodeBackend(type(self), settings, seed, self._prioritized)
+        self._backend = EpisodeBackend(type(self), settings, seed, hindsight, self._prioritized)
+        self._backend.demonstrate(demonstrations)
         super().__init__(capacity=1, **shape)  # RLlib allocates by capacity, for its own storage.
         self.capacity = settings["capacity"]
+        del self.__dict__["episodes"]
+
+    @property
+    def episodes(self) -> Any:
+        """A list of all that `iter_episodes` yields, unless a subclass has set this attribute."""
+        return self.__dict__["episodes"] if "episodes" in self.__dict__ else list(self.iter_episodes())
+
+    @episodes.setter
+    def episodes(self, value: Any) -> None:
+        self.__dict__["episodes"] = value
 
     @property
     def sampled_timesteps(self) -> int:
@@ -162,7 +183,7 @@ class MultiAgentEpisodeReplayBuffer(JointSampling[EpisodeBackend], EpisodeBuffer
         request = parse(backend.options, num_items, **kwargs)
         with backend.guard.lock:
             samples = backend.sample(request, backend.options["num_learners"])
-            return to_episodes(backend.trajectories, samples, request, backend.samples)
+            return to_episodes(backend.sources, samples, request, backend.samples)
 
     @refusals.within_memory("num_items, batch_length_T or lookback")
     def sample_batch(self, num_items: int | None = None, **kwargs: Any) -> MultiAgentBatch:
@@ -171,6 +192,10 @@ class MultiAgentEpisodeReplayBuffer(JointSampling[EpisodeBackend], EpisodeBuffer
         with self._backend.guard.lock:
             samples = self._backend.sample(request, 1)
         return to_batch(samples, request)
+
+    def iter_episodes(self) -> Iterator[Any]:
+        """Yield copies of the held episodes, oldest first, as single- or multi-agent episodes."""
+        return itertools.chain.from_iterable(self._backend.each_episode(episodes_in))
 
     def priorities(self, policy_id: Hashable | None = None) -> Array:
         """A module's priorities before the exponent, oldest first; env steps' if synchronized.
@@ -190,6 +215,11 @@ class MultiAgentEpisodeReplayBuffer(JointSampling[EpisodeBackend], EpisodeBuffer
             modules = {f"policy_{m}": trajectories.group_stats(m, debug) for m in known}
             if STATE in trajectories.table.held_groups:
                 modules["state"] = trajectories.group_stats(STATE, False)
+            if (shown := self._backend.sources.shown) is not None:
+                modules["demonstrations"] = {
+                    f"policy_{module}": shown.group_stats(module, debug)
+                    for module in shown.held_groups
+                }
             return {"fill": len(trajectories.table) / self.capacity, **modules}
 
     def get_metrics(self) -> dict[str, Any]:
@@ -200,9 +230,9 @@ class MultiAgentEpisodeReplayBuffer(JointSampling[EpisodeBackend], EpisodeBuffer
         return metrics
 
     def get_module_ids(self) -> list[Hashable]:
-        """The modules that have rows."""
-        with self._reading() as trajectories:
-            return trajectories.held_groups
+        """The modules that have rows, or demonstrations."""
+        with self._reading():
+            return [module for module in self._backend.sources.spaces if module != STATE]
 
     def get_num_timesteps(self, module_id: Hashable | None = None) -> int:
         """The env steps held, or one module's rows."""

@@ -1,1 +1,1 @@
-"""Joint samples as dicts of arrays, for `StepReplay` and the episode buffers alike."""
+"""What `StepReplay` and the episode buffers share: joint samples, data sets and hindsight."""

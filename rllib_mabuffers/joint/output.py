@@ -1,14 +1,12 @@
 """Gives the parts of a joint sample their public names."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from ..core import TERMINATED, TRUNCATED, Data, JointSample, TeamSample, nests
-
-Agents = Sequence[Hashable] | Mapping[Hashable, Sequence[Hashable]] | None
-"""One list of agents, lists by the name of their group, or None for a sample with no agent axis."""
+from .agents import Agents
 
 
 def to_columns(sample: JointSample, agents: Agents, named: Callable[[Data], Data]) -> Data:

@@ -1,17 +1,19 @@
 """What a `StepReplay` holds: trajectories that its envs write side by side."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from ..core import (
     STATE,
+    Array,
     ColumnFactory,
     Data,
     Dump,
     LaneRows,
     PriorityRule,
+    Trajectories,
     VectorStep,
     VectorTrajectories,
     Window,
@@ -19,26 +21,29 @@ from ..core import (
     nests,
     options,
 )
-from ..joint.backend import JointBackend, everyone
-from ..joint.output import Agents
+from ..datasets import importing
+from ..datasets.contents import ModuleRows
+from ..datasets.cutting import DEFAULT_MODULE, FlatRuns
+from ..joint.agents import Agents, everyone, parse_agents, teams_of
+from ..joint.backend import TrajectoryBackend
+from ..joint.output import to_columns
 from .teams import TeamStep
 from .values import SCHEMA, ValueReader, endings, following
 
 GROUP = "steps"
 """The one group of a buffer without `agents`."""
-_RESERVED = ("n_step", "weights", "batch_indexes", "loss_mask", "agents")
+_RESERVED = ("n_step", "weights", "batch_indexes", "loss_mask", "agents", "is_demonstration")
 
 
-class StepBackend(JointBackend):
+class StepBackend(TrajectoryBackend):
     """Its methods expect the caller to hold `guard` or `guard.lock`."""
 
     trajectories: VectorTrajectories
 
-    def __init__(self, kind: type, settings: Mapping[str, Any], seed: Any) -> None:
-        super().__init__(kind, settings, seed)
+    def __init__(self, kind: type, settings: Mapping[str, Any], seed: Any, hindsight: Any) -> None:
         self._agents, self._autoreset = settings["agents"], settings["autoreset"]
+        super().__init__(kind, settings, seed, hindsight)
         self._values = ValueReader(settings["num_envs"])
-        self.trajectories = self._new_trajectories()
         self._lanes, self._state_lanes = (self.trajectories.lanes_of([n]) for n in (0, -1))
 
     def add(
@@ -48,9 +53,7 @@ class StepBackend(JointBackend):
         weight, alive = further.pop("weight", None), further.pop("alive", None)
         state, new_state = further.pop("state", None), further.pop("new_state", None)
         for name in further:
-            if name in _RESERVED or name[:1] in ("", nests.PRIVATE):
-                hint = "; for a priority give weight=" * (name == "weights")
-                raise ValueError(f"a column cannot be named {name!r}{hint}")
+            _check_name(name)
         if self._agents is not None:
             step = self._team_step(columns | further, terminateds, truncateds, infos, alive)
         elif alive is None:
@@ -63,15 +66,27 @@ class StepBackend(JointBackend):
         self.trajectories.add_step(step, self._autoreset == "next_step", self._warn_of_cut_off)
 
     def sample(self, count: int, n_step: int, gamma: float, agents: Any, beta: Any) -> Data:
-        trajectories = self.trajectories
-        if self._agents or agents is not None or trajectories.table.held_groups != [GROUP]:
-            return self.joint_columns(count, Window((n_step, n_step), gamma), False, agents, beta)
+        trajectories, window = self.trajectories, Window((n_step, n_step), gamma)
+        is_plain = not (self._agents or self.sources.shown) and agents is None
+        if not is_plain or trajectories.table.held_groups != [GROUP]:
+            return self.joint_columns(count, window, False, agents, beta)
         (data, *further), ids, weights = trajectories.sample_steps(
-            self.rng, count, self.beta(beta), n_step, gamma
+            self.rng, count, self.beta(beta), self.with_hindsight(window, False)
         )
         data["new_obs"], data["terminateds"], data["truncateds"], data["n_step"] = further
         data["weights"], data["batch_indexes"] = weights, ids
         return data
+
+    def iter_episodes(self, agents: Any) -> Iterator[Data]:
+        slots = self._slots(parse_agents(agents))
+
+        def read(trajectories: Trajectories, ids: Array) -> Data:
+            sample = trajectories.joint.read(ids, ids, Window(), teams_of(slots), self.rng)
+            columns = to_columns(sample, slots, self._named)
+            del columns["weights"], columns["n_step"]
+            return columns
+
+        return self.each_episode(read)
 
     def _single_step(
         self, columns: Data, terminateds: Any, truncateds: Any, infos: Any
@@ -104,14 +119,9 @@ class StepBackend(JointBackend):
         return VectorStep(by_group, ends, done.view(np.uint8))
 
     def _add_state(self, step: VectorStep, state: Any, new_state: Any) -> None:
-        held, given = self.trajectories.table.held_groups, state is not None
-        if given != (new_state is not None):
+        if (given := state is not None) != (new_state is not None):
             raise ValueError("give both state and new_state, or neither")
-        if held and given != (STATE in held):
-            earlier = "have none" if given else "have them"
-            raise ValueError(
-                f"state and new_state must come with all steps or none; earlier ones {earlier}"
-            )
+        _check_state(self.trajectories, given)
         if given:
             before, after = (
                 self._values.column("state", state),
@@ -144,21 +154,53 @@ class StepBackend(JointBackend):
             raise ValueError(f"unknown agents {unknown}; this buffer has agents={self._agents}")
         return asked or self._agents
 
+    def _imported(self, runs: FlatRuns) -> FlatRuns:
+        agents = [] if runs.agents is None else runs.agents.tolist()
+        if (runs.agents is None) != (self._agents is None) or set(agents) - set(self._agents or ()):
+            found = (
+                f"the agents {list(dict.fromkeys(agents))}" if agents else "no column 'agent_id'"
+            )
+            raise ValueError(f"it has {found}, but this buffer has agents={self._agents}")
+        data, end = (
+            {n: own for n, own in each.items() if n != "infos"} for each in (runs.data, runs.end)
+        )
+        for name in data:
+            _check_name(name)
+        groups = [next(iter(self.trajectories.groups_of(own)), own) for own in agents]
+        modules = nests.objects(groups or [GROUP] * len(runs.lengths))
+        return runs._replace(data=data, end=end, modules=modules)
+
+    def _store(self, trajectories: Trajectories, block: list[FlatRuns]) -> None:
+        for runs in block:
+            _check_state(trajectories, "state" in runs.end)
+        importing.store(trajectories, block, needs_chunks=False)
+
+    def _flat_rows(self, ids: Array) -> list[ModuleRows]:
+        states = self.trajectories.joint.states(ids, np.ones_like(ids))
+        found = super()._flat_rows(ids)
+        for rows in found if states[0] is not None else ():
+            rows.table["state"], rows.table["new_state"] = nests.select(states, rows.places)
+        return found if self._agents else [rows._replace(module=DEFAULT_MODULE) for rows in found]
+
     def _new_trajectories(self) -> VectorTrajectories:
+        envs = self.options["num_envs"] or 1
+        return VectorTrajectories(self.options["capacity"], *self._parts(), envs, self._agents)
+
+    def _new_demonstrations(self, capacity: int) -> Trajectories:
+        return Trajectories(capacity, *self._parts(), True, row_per_step=self._agents is None)
+
+    def _parts(self) -> tuple[ColumnFactory, Callable[[Hashable], str], PriorityRule | None]:
         given = self.options
         rule = PriorityRule(given["alpha"], given["eps"]) if given["alpha"] else None
-        factory = ColumnFactory(SCHEMA, given["frame_stack"], given["storage_dir"], self.guard)
         label = _label if self._agents else _single_label
-        envs = given["num_envs"] or 1
-        return VectorTrajectories(given["capacity"], factory, label, rule, envs, self._agents)
-
-    def _steps_added(self) -> int:
-        return self.trajectories.steps_added
+        return (
+            ColumnFactory(SCHEMA, given["frame_stack"], given["storage_dir"], self.guard),
+            label,
+            rule,
+        )
 
     def _dump_contents(self) -> Dump:
-        trajectories = self.trajectories
-        sampled, frames = trajectories.table.sampled_steps, trajectories.factory.dump()
-        return {"episodes": trajectories.dump(), "sampled": sampled, "frames": frames}
+        return super()._dump_contents() | {"sampled": self.trajectories.table.sampled_steps}
 
     def _stage_contents(self, dump: Dump) -> Callable[[], None]:
         if dump["class"] != self.class_name:
@@ -166,11 +208,23 @@ class StepBackend(JointBackend):
         theirs, ours = dump["options"]["agents"], self._agents
         if (theirs is None) != (ours is None) or set(theirs or ()) - set(ours or ()):
             raise ValueError(f"it has agents={theirs}, but this buffer has agents={ours}")
-        trajectories = self._new_trajectories()
-        with trajectories.factory.restoring(dump["frames"]):
-            trajectories.restore(dump["episodes"])
+        trajectories, shown = self._restored(dump)
         trajectories.table.sampled_steps = int(dump["sampled"])
-        return lambda: setattr(self, "trajectories", trajectories)
+        return lambda: self._hold(trajectories, shown)
+
+
+def _check_name(name: str) -> None:
+    if name in _RESERVED or name[:1] in ("", nests.PRIVATE):
+        hint = "; for a priority give weight=" * (name == "weights")
+        raise ValueError(f"a column cannot be named {name!r}{hint}")
+
+
+def _check_state(trajectories: Trajectories, given: bool) -> None:
+    if (held := trajectories.table.held_groups) and given != (STATE in held):
+        earlier = "have none" if given else "have them"
+        raise ValueError(
+            f"state and new_state must come with all steps or none; earlier ones {earlier}"
+        )
 
 
 def _label(group: Hashable) -> str:

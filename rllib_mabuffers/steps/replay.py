@@ -3,12 +3,13 @@
 import functools
 import inspect
 import os
-from collections.abc import Generator, Hashable, Iterable
+from collections.abc import Generator, Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 from ..core import STATE, Array, Data, options, refusals
-from ..joint.backend import agent_list
-from ..joint.sampling import JointSampling, checked_return
+from ..joint.agents import agent_list
+from ..joint.backend import DEMONSTRATION_SHARE
+from ..joint.buffer import TrajectoryBuffer, checked_return
 from ..tensors import checked_device, to_device
 from . import envs
 from .backend import StepBackend
@@ -18,7 +19,7 @@ _BETA, _EPS = 0.4, 1e-6
 _MOST_ENVS = 10**6
 
 
-class StepReplay(JointSampling[StepBackend]):
+class StepReplay(TrajectoryBuffer[StepBackend]):
     """Replay for a plain training loop over a Gymnasium or PettingZoo env.
 
     It takes what the env returns, works out where episodes end, and stores each observation once.
@@ -33,6 +34,9 @@ class StepReplay(JointSampling[StepBackend]):
         beta: The exponent of the importance weights, or a schedule ``[[step, value], ...]``.
         eps: An update sets p = |error| + eps.
         seed: Makes samples repeatable. By default it comes from NumPy's global generator.
+        demonstrations: A data set, as `add_dataset` takes it, that is never evicted.
+        demonstration_share: How much of each sample comes from the demonstrations.
+        hindsight: ``{"reward_fn": f}``, and optionally `strategy`, `share` and `terminated_fn`.
         frame_stack: Observations are stacks of this many frames; store each frame once.
         storage_dir: Keep large columns in memory-mapped files in this directory.
 
@@ -56,6 +60,9 @@ class StepReplay(JointSampling[StepBackend]):
         beta: Any = _BETA,
         eps: float = _EPS,
         seed: int | None = None,
+        demonstrations: Any = None,
+        demonstration_share: float = DEMONSTRATION_SHARE,
+        hindsight: Mapping[str, Any] | None = None,
         frame_stack: int | None = None,
         storage_dir: str | os.PathLike[str] | None = None,
     ) -> None:
@@ -67,6 +74,7 @@ class StepReplay(JointSampling[StepBackend]):
             "alpha": options.number("alpha", alpha),
             "beta": options.schedule("beta", beta),
             "eps": options.number("eps", eps),
+            "demonstration_share": options.number("demonstration_share", demonstration_share, 0, 1),
             **options.storage({"frame_stack": frame_stack, "storage_dir": storage_dir}),
         }
         if settings["capacity"] < (settings["num_envs"] or 1):
@@ -75,7 +83,8 @@ class StepReplay(JointSampling[StepBackend]):
             raise ValueError(f"agents cannot include {name!r}")
         if not settings["alpha"] and (settings["beta"], settings["eps"]) != (_BETA, _EPS):
             options.warn_once("step beta", "StepReplay ignores beta and eps, since alpha is 0.")
-        self._backend = StepBackend(type(self), settings, seed)
+        self._backend = StepBackend(type(self), settings, seed, hindsight)
+        self._backend.demonstrate(demonstrations)
 
     @classmethod
     def for_env(cls, env: Any, capacity: int | float | str, **options: Any) -> "StepReplay":
@@ -162,7 +171,14 @@ class StepReplay(JointSampling[StepBackend]):
         changes.
         """
         with self._backend.guard:
-            self._backend.update_joint(batch_indexes, errors)
+            self._backend.sources.update_joint(batch_indexes, errors)
+
+    def iter_episodes(self, *, agents: Any = None) -> Iterator[Data]:
+        """Yield each episode's held steps, oldest first, with the columns of a `sample`.
+
+        They have no `weights` and no `n_step`. `agents` is as in `sample_joint`.
+        """
+        return self._backend.iter_episodes(agents)
 
     def priorities(self) -> Array:
         """The env steps' priorities before the exponent, oldest first."""
@@ -172,4 +188,5 @@ class StepReplay(JointSampling[StepBackend]):
     def stats(self, debug: bool = False) -> dict[str, Any]:
         """Monitoring statistics. `debug` adds the spread of the priorities."""
         with self._backend.guard.lock:
-            return self._backend.trajectories.stats(debug)
+            own, *shown = (each.stats(debug) for each in self._backend.sources.all)
+            return own | ({"demonstrations": shown[0]} if shown else {})

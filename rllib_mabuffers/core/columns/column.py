@@ -235,7 +235,7 @@ class NestedColumn(Column):
     """The values of a Dict or Tuple space: a column for each member."""
 
     def __init__(self, members: dict[Any, Column], is_tuple: bool) -> None:
-        self._members = members
+        self.members = members
         self._is_tuple = is_tuple
 
     def admit(self, values: Any, live: list[slice], make: Maker) -> tuple[Column, Any]:
@@ -244,10 +244,10 @@ class NestedColumn(Column):
         if not isinstance(values, tuple if self._is_tuple else dict):
             raise self._shape_error(values)
         given = dict(enumerate(values)) if isinstance(values, tuple) else values
-        if given.keys() != self._members.keys():
+        if given.keys() != self.members.keys():
             raise self._shape_error(values)
         members, admitted = {}, {}
-        for key, member in self._members.items():
+        for key, member in self.members.items():
             try:
                 members[key], admitted[key] = member.admit(given[key], live, make)
             except ValueError as error:
@@ -255,44 +255,44 @@ class NestedColumn(Column):
         return NestedColumn(members, self._is_tuple), admitted
 
     def reserve(self, slots: int) -> None:
-        for member in self._members.values():
+        for member in self.members.values():
             member.reserve(slots)
 
     def put(self, slots: slice, admitted: Any) -> None:
-        for key, member in self._members.items():
+        for key, member in self.members.items():
             member.put(slots, admitted[key])
 
     def put_at(self, slots: Array, admitted: Any) -> None:
-        for key, member in self._members.items():
+        for key, member in self.members.items():
             member.put_at(slots, admitted[key])
 
     def take_into(self, blocks: Array, target: Any) -> None:
-        for key, member in self._members.items():
+        for key, member in self.members.items():
             member.take_into(blocks, target[key])
 
     def take(self, slots: Array) -> Any:
-        taken = {key: member.take(slots) for key, member in self._members.items()}
+        taken = {key: member.take(slots) for key, member in self.members.items()}
         return tuple(taken.values()) if self._is_tuple else taken
 
     def resized(self, size: int, moves: Moves) -> Column:
-        members = {key: member.resized(size, moves) for key, member in self._members.items()}
+        members = {key: member.resized(size, moves) for key, member in self.members.items()}
         return NestedColumn(members, self._is_tuple)
 
     def settle(self) -> None:
-        for member in self._members.values():
+        for member in self.members.values():
             member.settle()
 
     def release(self, moved: Moves) -> None:
-        for member in self._members.values():
+        for member in self.members.values():
             member.release(moved)
 
     def nbytes(self, rows: int, spare: list[slice]) -> int:
-        return sum(member.nbytes(rows, spare) for member in self._members.values())
+        return sum(member.nbytes(rows, spare) for member in self.members.values())
 
     def dump(self, live: list[slice]) -> Dump:
         return {
             "kind": "tuple" if self._is_tuple else "dict",
-            "members": [[key, member.dump(live)] for key, member in self._members.items()],
+            "members": [[key, member.dump(live)] for key, member in self.members.items()],
         }
 
 

@@ -104,6 +104,16 @@ def assign(target: Any, index: Any, values: Any) -> None:
     map_leaves(lambda into, leaf: into.__setitem__(index, leaf), target, values)
 
 
+def overlaid(target: Any, places: Array, values: Any) -> Any:
+    """`target` with `values` at `places`. It is changed in place, unless it needs a wider dtype."""
+    if type(target) is not np.ndarray:
+        return map_leaves(lambda into, leaf: overlaid(into, places, leaf), target, values)
+    if target.dtype != values.dtype:
+        target = target.astype(np.result_type(target, values))
+    target[places] = values
+    return target
+
+
 def join(arrays: Sequence[Array]) -> Array:
     """Concatenate, refusing a mix of dtypes that a column would refuse in separate adds."""
     dtype = arrays[0].dtype

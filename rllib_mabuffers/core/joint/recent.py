@@ -47,6 +47,11 @@ class RecentSamples:
             ids = ids.copy()
             self._samples.append(Drawn(ids, ids, ids, 0, False))
 
+    def widen(self, width: int) -> None:
+        """Say that the latest sample, if there is one, has been padded to `width` steps."""
+        if self._samples:
+            self._samples[-1] = self._samples[-1]._replace(width=width)
+
     def find(self, ids: Array, width: int | None) -> Drawn | None:
         """The entries with these ids, from the latest sample that is exactly them or has them all.
 

@@ -64,16 +64,26 @@ class JointSampler:
         self, rng: np.random.Generator, count: int, beta: float, window: Window, teams: Teams
     ) -> JointSample:
         """`count` env steps, with each agent's n-step transition from there."""
-        found = {name: self._team(agents) for name, agents in teams.items()}
-        ids, weights = self._table.draw(rng, count, beta)
-        by_team = {name: read_transitions(team, ids, window, rng) for name, team in found.items()}
-        states: tuple[Any, Any] = None, None
-        if STATE in self._owners.numbers:
-            horizons = np.max([own.horizons.max(axis=1) for own in by_team.values()], axis=0)
-            states = read_states(self._team([STATE]), ids, horizons)
+        sample = self.read(*self._table.draw(rng, count, beta), window, teams, rng)
         self._table.count_sample(count)
-        self.recent.note_transitions(ids)
-        return JointSample(ids, weights, by_team, *states)
+        self.recent.note_transitions(sample.ids)
+        return sample
+
+    def read(
+        self, ids: Array, weights: Array, window: Window, teams: Teams, rng: np.random.Generator
+    ) -> JointSample:
+        """The transitions from the env steps `ids`."""
+        by_team = {
+            n: read_transitions(self._team(own), ids, window, rng) for n, own in teams.items()
+        }
+        horizons = np.max([own.horizons.max(axis=1) for own in by_team.values()], axis=0)
+        return JointSample(ids, weights, by_team, *self.states(ids, horizons))
+
+    def states(self, ids: Array, horizons: Array) -> tuple[Any, Any]:
+        """The states before the env steps `ids` and `horizons` steps later, or two Nones."""
+        if STATE not in self._owners.numbers:
+            return None, None
+        return read_states(self._team([STATE]), ids, horizons)
 
     def sequences(
         self, rng: np.random.Generator, count: int, beta: float, window: Window, teams: Teams
@@ -101,8 +111,10 @@ class JointSampler:
             self.recent.note(drawn)
         return JointSample(ids, weights, by_team, state, loss_mask=drawn.loss_mask)
 
-    def update(self, ids: Any, errors: Any, open_episodes: Callable[[], Array]) -> None:
-        """Set priorities from one error for each id, or from a row of them.
+    def stage_update(
+        self, ids: Any, errors: Any, open_episodes: Callable[[], Array]
+    ) -> Callable[[], None]:
+        """Check one error for each id, or a row of them. Returns what sets the priorities.
 
         Errors on a sequence's burn-in and padding are ignored. An episode's set all its steps.
         """
@@ -121,12 +133,12 @@ class JointSampler:
                     f"errors of shape {shape} fit none of the latest {REMEMBERED} samples with "
                     "these batch_indexes; give one error for each index, or one for each step"
                 )
-        if drawn is not None and drawn.whole:
-            self._index.refresh(open_episodes)
-            self._whole.refresh()
-            self._whole.update(flat_ids, flat_errors)
-        else:
-            self._table.update_items(flat_ids, flat_errors)
+        self._table.selector.check_update(flat_ids, flat_errors)
+        if drawn is None or not drawn.whole:
+            return lambda: self._table.selector.update(flat_ids, flat_errors)
+        self._index.refresh(open_episodes)
+        self._whole.refresh()
+        return lambda: self._whole.update(flat_ids, flat_errors)
 
     def _team(self, agents: Sequence[Hashable]) -> Team:
         return Team(agents, self._table.groups, self._runs, self._owners)

@@ -50,9 +50,9 @@ class WholeEpisodes:
         return Draw(ids, weights), grid, lengths
 
     def update(self, ids: Array, errors: Array) -> None:
-        """Give all steps of the episodes `ids` the priority that the flat `errors` make."""
+        """Give all steps of the episodes `ids` the priority that the checked `errors` make."""
         selector = self._table.selector
-        self._table.update_items(ids, errors)
+        selector.update(ids, errors)
         chosen = self._episodes[:, FIRST].searchsorted(np.unique(ids[ids >= selector.head]))
         episodes = self._episodes[chosen]
         priorities = selector.priorities_of(episodes[:, FIRST]).repeat(episodes[:, LENGTH])

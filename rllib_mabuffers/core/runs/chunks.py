@@ -40,3 +40,16 @@ class EpisodeChunk(NamedTuple):
     done: bool
     terminated: bool
     agents: list[AgentSteps]
+
+
+class WholeRuns(NamedTuple):
+    """Whole episodes of a single agent, end to end. It may still refer to the caller's arrays."""
+
+    data: Data
+    end: Data
+    """For each episode, the observation and any infos after its last step."""
+    lengths: Array
+    t_started: Array
+    endings: Array
+    priorities: Array | None
+    """One for each row."""

@@ -60,6 +60,12 @@ class Episodes:
         self.added = plan.next_episode
         self._forget_before(head)
 
+    def add_finished(self, last_steps: Array, head: int) -> None:
+        """Count whole episodes that end in the env steps `last_steps`."""
+        self.finished += last_steps.tolist()
+        self.added += len(last_steps)
+        self._forget_before(head)
+
     def held_runs(self, head: int) -> Iterator[tuple[OpenEpisode, Hashable, OpenRun]]:
         """(episode, agent, run) of the open runs that have a row from env step `head` on."""
         for episode in self.open.values():

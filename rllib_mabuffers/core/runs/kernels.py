@@ -38,7 +38,7 @@ def n_step_returns(
 
 @kernel
 def transitions(
-    links: Array, rewards: Array, about: Array, starts: Array, n_step: int, gamma: float
+    links: Array, rewards: Array, about: Array, starts: Array, horizons: Array, gamma: float
 ) -> tuple[Array, Array, Array, int]:
     """All that a plain transition needs, in one call.
 
@@ -47,9 +47,7 @@ def transitions(
         summed, the starts' slots, the next rows' slots, and then the indexes and runs of the
         transitions that reach their run's end. And how many those are.
     """
-    returns, steps, after = n_step_returns(
-        links, rewards, starts, np.full(len(starts), n_step), gamma
-    )
+    returns, steps, after = n_step_returns(links, rewards, starts, horizons, gamma)
     flags, found = np.zeros((2, len(starts)), np.bool_), np.empty((5, len(starts)), np.int64)
     at_end = 0
     for i in range(len(starts)):

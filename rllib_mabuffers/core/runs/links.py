@@ -67,6 +67,12 @@ class Runs:
             return self._free[-1 - index]
         return self.ends.tail + index - len(self._free)
 
+    def vacancies(self, count: int) -> Array:
+        """The slots for `count` new runs, as `vacant` gives them."""
+        reused = self._free[: -count - 1 : -1]
+        fresh = np.arange(self.ends.tail, self.ends.tail + count - len(reused))
+        return np.concatenate([np.array(reused, np.int64), fresh])
+
     def last(self, slot: int) -> int:
         """The position of a run's newest row."""
         return int(self.ends.array(ABOUT).item(slot, LAST))
@@ -164,6 +170,17 @@ def unlinked(run: int, t: int, items: Array, joined: bool) -> Array:
         links[i, RUN], links[i, STEP], links[i, ITEM] = run, min(t + i, MOST), items[i]
     if joined:
         links[0, PREVIOUS] = JOINED
+    return links
+
+
+@kernel
+def unlinked_runs(runs: Array, t_started: Array, lengths: Array, first: int) -> Array:
+    """As `unlinked`, for whole runs that lie end to end in the env steps from `first` on."""
+    links, row = np.zeros((lengths.sum(), 5), np.int32), 0
+    for i in range(len(runs)):
+        for t in range(t_started[i], t_started[i] + lengths[i]):
+            links[row, RUN], links[row, STEP], links[row, ITEM] = runs[i], min(t, MOST), first + row
+            row += 1
     return links
 
 

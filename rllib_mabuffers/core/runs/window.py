@@ -1,7 +1,10 @@
 """The shape of what is read around a drawn row."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from ..hindsight import Hindsight
 
 
 class Window(NamedTuple):
@@ -22,3 +25,5 @@ class Window(NamedTuple):
     """Says which of the columns other than observation, action and reward are wanted."""
     starts_at_draw: bool = False
     """In a joint sequence, the drawn step is the first with a loss, and not any of them."""
+    hindsight: "Hindsight | None" = None
+    """Relabels transitions."""

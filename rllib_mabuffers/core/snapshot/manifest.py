@@ -1,9 +1,10 @@
 """A dump as JSON. A value that JSON cannot express becomes an object with one ``$`` key."""
 
 import base64
+import json
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -97,3 +98,16 @@ class _Place(NamedTuple):
         if node.get("kind") == "objects" and node.get("pickled") and not allow_pickle:
             raise PickleRefused(f"column {self.column!r} of {self.key!r}")
         return self._replace(key=node.get("key", self.key))
+
+
+def to_text(value: Any, allow_pickle: bool) -> str:
+    """Any value without streams, as JSON."""
+    return json.dumps(to_json(value, _no_array, allow_pickle), ensure_ascii=False)
+
+
+def from_text(text: str | bytes, allow_pickle: bool) -> Any:
+    return from_json(json.loads(text), _no_array, allow_pickle)
+
+
+def _no_array(*_: Any) -> NoReturn:
+    raise ValueError("an array is malformed")

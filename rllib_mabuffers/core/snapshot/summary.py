@@ -12,11 +12,19 @@ from ..items.spans import Spans
 from .footprint import Footprint, leaf_columns
 
 
+class GroupSummary(NamedTuple):
+    key: Hashable
+    figures: dict[str, Any]
+    values: dict[str, Array]
+    """The priorities, rewards and ages."""
+    rows: Dump
+    row_priorities: Array | None
+
+
 class TableSummary(NamedTuple):
     capacity: int
     steps: int
-    groups_held: list[tuple[Hashable, dict[str, Any], dict[str, Array]]]
-    """(key, statistics, arrays of priorities, rewards and ages) for each group with rows."""
+    groups_held: list[GroupSummary]
 
 
 def summarize(
@@ -45,7 +53,11 @@ def summarize(
                     if not path.startswith(PRIVATE)
                 },
             }
-            held.append((group["key"], figures, _values(table, group, spans, clock, reward)))
+            values = _values(table, group, spans, clock, reward)
+            by_row = values.get("priorities")
+            if by_row is not None and "priorities" in table["selector"]:
+                by_row = by_row.repeat(spans.bounds(spans.taking())[1])
+            held.append(GroupSummary(group["key"], figures, values, group["rows"], by_row))
         summaries.append(TableSummary(table["capacity"], steps_taken(clock, clock), held))
     return summaries
 

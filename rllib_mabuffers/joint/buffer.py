@@ -1,12 +1,13 @@
-"""The public methods that give joint samples."""
+"""The public methods that `StepReplay` and the episode buffers share."""
 
 from typing import Any, TypeVar
 
-from ..core import Buffer, Data, Window, options, refusals
+from ..core import Data, Window, options, refusals
+from ..datasets.exporting import Exporting
 from ..tensors import checked_device, to_device
-from .backend import JointBackend
+from .backend import TrajectoryBackend
 
-B = TypeVar("B", bound=JointBackend)
+B = TypeVar("B", bound=TrajectoryBackend)
 
 
 def checked_return(n_step: Any, gamma: Any) -> tuple[int, float]:
@@ -24,8 +25,18 @@ def sequence_window(length: Any, burn_in: Any) -> Window:
     return Window(length=burn_in + (length or 0), burn_in=burn_in)
 
 
-class JointSampling(Buffer[B]):
-    """A buffer that can give all agents' rows side by side. Slot n is always the same agent."""
+class TrajectoryBuffer(Exporting[B]):
+    """A buffer of episodes. In a joint sample, slot n is always the same agent."""
+
+    def add_dataset(self, source: Any, *, allow_pickle: bool = False) -> None:
+        """Store the steps of an offline data set. If it is refused, nothing is stored.
+
+        Args:
+            source: A dict of flat arrays. Or the path of a Minari data set, a D4RL-style HDF5
+                file, a Parquet file as `export` writes it, or RLlib's recorded episodes.
+            allow_pickle: Read pickles too, which can run code.
+        """
+        self._backend.add_dataset(source, options.flag("allow_pickle", allow_pickle))
 
     @refusals.within_memory("batch_size")
     def sample_joint(

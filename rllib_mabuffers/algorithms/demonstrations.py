@@ -1,0 +1,63 @@
+"""Fits demonstrations to the modules that learn from them."""
+
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import numpy as np
+import tree
+from ray.rllib.utils.spaces.space_utils import get_base_struct_from_space, normalize_action
+
+from ..core import nests
+from ..datasets.cutting import FlatRuns
+
+
+def fitted(
+    spaces: Mapping[Hashable, tuple[Any, Any]], normalizes: bool, runs: FlatRuns, is_scaled: bool
+) -> FlatRuns:
+    """`runs` with the dtypes of their modules' `spaces`, and with actions as the modules give them.
+
+    If RLlib `normalizes`, a module's bounded continuous actions lie in [-1, 1]. `is_scaled` says
+    that those of `runs` do so already.
+    """
+    modules = list(dict.fromkeys(runs.modules.tolist()))
+    if strangers := [module for module in modules if module not in spaces]:
+        raise ValueError(
+            f"it has steps of the modules {strangers}, but the algorithm has {list(spaces)}. Give "
+            "it a column 'module_id', or set store_others_as"
+        )
+    if not modules:
+        return runs
+    if any(spaces[module] != spaces[modules[0]] for module in modules):
+        raise ValueError(f"the modules {modules} share its columns, but their spaces differ")
+    seen, actions = map(get_base_struct_from_space, spaces[modules[0]])
+    data, end = dict(runs.data), dict(runs.end)
+    data["obs"], end["obs"] = (_in_space("obs", own["obs"], seen) for own in (data, end))
+    data["actions"] = _in_space("actions", data["actions"], actions)
+    if normalizes and not is_scaled:
+        data["actions"] = tree.map_structure(_normalized, data["actions"], actions)
+    return runs._replace(data=data, end=end)
+
+
+def _in_space(name: str, values: Any, space: Any) -> Any:
+    def fit(leaf: Any, member: Any) -> Any:
+        # Files often have a column of width 1 for a scalar, or the other way round.
+        if leaf.shape[1:] != member.shape and not {leaf.shape[1:], member.shape} <= {(), (1,)}:
+            raise ValueError
+        cast = leaf.astype(member.dtype, copy=False)
+        if member.dtype.kind != "f" and not np.array_equal(cast, leaf):
+            raise ValueError
+        return cast.reshape(len(leaf), *member.shape)
+
+    try:
+        return tree.map_structure(fit, values, space, check_types=False)
+    except (ValueError, TypeError):
+        raise ValueError(
+            f"its {name}, with rows of shape {nests.row_shape(values)}, do not fit the module's "
+            f"space {space}"
+        ) from None
+
+
+def _normalized(actions: Any, space: Any) -> Any:
+    """RLlib scales only a Box that is bounded everywhere."""
+    is_bounded = hasattr(space, "is_bounded") and space.is_bounded()
+    return normalize_action(actions, space) if is_bounded else actions

@@ -1,0 +1,123 @@
+"""What may explain a failed run: non-finite values, episodes, actions and high priorities."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..core import TERMINATED, TRUNCATED, Array, Dump, GroupSummary, dumps, leaf_columns, row_facts
+
+_TOP_ROWS, _MOST_ACTIONS = 5, 32
+
+
+class Diagnosis:
+    """The findings on one policy's rows.
+
+    Args:
+        ends: The observations after its runs, if the buffer links rows into runs.
+        frames: The buffer's shared frames.
+    """
+
+    def __init__(
+        self, group: GroupSummary, ends: Dump | None, frames: Sequence[dumps.Stream]
+    ) -> None:
+        self._group, self._ends, self._frames = group, ends, frames
+        self._count = group.figures["rows"]
+        self._rewards = self._column("rewards")
+        self._facts = (
+            self._stated_facts() if ends is None else row_facts.run_facts(group.rows, ends)
+        )
+        self.values = self._episode_values() | self._action_values()
+        """The arrays whose spread is of interest."""
+
+    def figures(self) -> dict[str, Any]:
+        figures: dict[str, Any] = {
+            "non_finite": self._non_finite(),
+            "highest_priorities": self._highest(),
+        }
+        if (endings := self._facts.endings) is not None:
+            figures["terminated"] = int(np.count_nonzero(endings & TERMINATED))
+            figures["truncated"] = int(np.count_nonzero(endings & TRUNCATED))
+        for name, values in self.values.items():
+            if name.startswith("actions") and values.dtype.kind != "f":
+                taken, counts = np.unique(values, return_counts=True)
+                if len(taken) <= _MOST_ACTIONS:
+                    by_action = dict(zip(map(str, taken.tolist()), counts.tolist(), strict=True))
+                    figures.setdefault("action_counts", {})[name] = by_action
+        return figures
+
+    def _column(self, *names: str) -> Any:
+        """The first of these columns that has one number a row, or None."""
+        for name in names:
+            values = self._group.rows["columns"].get(name, {}).get("values")
+            if values and values.dtype.kind in "biuf" and np.prod(values.shape) == self._count:
+                return values.read().ravel()
+        return None
+
+    def _stated_facts(self) -> Any:
+        """The facts of rows that are not linked, as far as their columns say. Others are None."""
+        episodes, agents, steps = map(self._column, ("eps_id", "agent_index", "t"))
+        terminated, truncated = self._column("terminateds", "terminals"), self._column("truncateds")
+        runs = endings = None
+        if terminated is not None:
+            endings = (terminated != 0) * TERMINATED
+            endings += 0 if truncated is None else (truncated != 0) * TRUNCATED
+        if episodes is not None and steps is not None and endings is not None:
+            keys = np.column_stack([episodes] if agents is None else [episodes, agents])
+            runs = np.unique(keys, axis=0, return_inverse=True)[1].ravel()
+        unknown: Any = runs, episodes, steps, endings, None
+        return row_facts.RunFacts(*unknown)
+
+    def _episode_values(self) -> dict[str, Array]:
+        """The returns and lengths of the agents' episodes that have ended and are wholly held."""
+        runs, _, steps, endings, _ = self._facts
+        if runs is None or self._rewards is None:
+            return {}
+        last, lengths = np.flatnonzero(endings), np.bincount(runs)
+        whole = runs[last][lengths[runs[last]] == steps[last] + 1]
+        return {"returns": np.bincount(runs, self._rewards)[whole], "lengths": lengths[whole]}
+
+    def _action_values(self) -> dict[str, Array]:
+        return {
+            path: column["values"].read().ravel()
+            for path, column in leaf_columns(self._group.rows)
+            if path.split(".")[0] == "actions"
+            and column["kind"] == "array"
+            and column["values"].dtype.kind in "iuf"
+        }
+
+    def _non_finite(self) -> dict[str, Any]:
+        """For each column that has some, their count and the oldest row with one."""
+        counts = {
+            p: row_facts.non_finite_counts(c, self._frames)
+            for p, c in leaf_columns(self._group.rows)
+        }
+        for path, column in leaf_columns(self._ends) if self._ends else ():
+            if (by_end := row_facts.non_finite_counts(column, self._frames)) is not None:
+                counts[f"last {path}"] = np.append(by_end, 0)[self._facts.end_slots]
+        return {
+            path: {"count": int(own.sum()), **self._place(int(own.nonzero()[0][0]))}
+            for path, own in counts.items()
+            if own is not None and own.any()
+        }
+
+    def _highest(self) -> list[dict[str, Any]]:
+        """The rows of highest priority, unless all priorities are equal."""
+        if (priorities := self._group.row_priorities) is None or not np.ptp(priorities):
+            return []
+        found = []
+        for row in (-priorities).argsort(kind="stable")[:_TOP_ROWS].tolist():
+            reward = np.nan if self._rewards is None else float(self._rewards[row])
+            own = {
+                "priority": priorities.item(row),
+                "reward": reward if np.isfinite(reward) else None,
+            }
+            found.append(own | self._place(row))
+        return found
+
+    def _place(self, row: int) -> dict[str, Any]:
+        episodes, steps = self._facts.episodes, self._facts.steps
+        known = {"episode": episodes, "step": steps}
+        return {"row": row} | {
+            name: own.item(row) for name, own in known.items() if own is not None
+        }

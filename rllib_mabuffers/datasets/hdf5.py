@@ -1,0 +1,42 @@
+"""D4RL-style HDF5 files: one flat array for each column."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..core import Data, nests
+from .dataset import BLOCK_BYTES, KNOWN, LAST, Block, Dataset, flags, library, standard
+
+
+def read(path: Path) -> Dataset:
+    h5py = library("h5py", "an HDF5 file")
+
+    def columns(file: Any) -> Data:
+        def nest(node: Any) -> Any:
+            return {key: nest(node[key]) for key in node} if isinstance(node, h5py.Group) else node
+
+        if not file.keys() & KNOWN:
+            raise ValueError(f"its layout is unknown: it has {list(file)[:9]}, and no D4RL column")
+        return standard({name: nest(file[name]) for name in file if name in KNOWN})
+
+    with h5py.File(path, "r") as file:
+        table = columns(file)
+        rows = len(table["rewards"])
+        row_bytes = sum(leaf.nbytes for leaf in nests.leaves(table)) // max(1, rows)
+        marks = {
+            n: flags(n, table[n][()]) for n in table.keys() & {LAST, "terminateds", "truncateds"}
+        }
+    last = marks[LAST] if LAST in marks else np.any([np.zeros(rows, bool), *marks.values()], axis=0)
+    # A block stops at the first episode's end after each multiple of its size.
+    ends, size = np.append(np.flatnonzero(last) + 1, rows), max(1, BLOCK_BYTES // max(1, row_bytes))
+    stops = np.union1d(ends[ends.searchsorted(np.arange(size, rows, size))], rows).tolist()
+
+    def blocks() -> Iterator[Block]:
+        with h5py.File(path, "r") as file:
+            table = columns(file) | marks
+            for start, stop in zip([0, *stops], stops, strict=False):
+                yield [nests.select(table, slice(start, stop))]
+
+    return Dataset(blocks, rows)

@@ -1,0 +1,56 @@
+"""Tells which kind of data set a source is."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from ..core import nests, refusals
+from . import hdf5, minari_data
+from .dataset import Dataset, checked
+
+_KINDS = (
+    "a dict of flat arrays, or the path of a Minari data set, a D4RL-style HDF5 file, a Parquet "
+    "file or RLlib's recorded episodes"
+)
+_HDF5_SIGNATURE, _PARQUET_SIGNATURE = b"\x89HDF", b"PAR1"
+
+
+@contextlib.contextmanager
+def opened(source: Any, allow_pickle: bool) -> Iterator[Dataset]:
+    """The data set. Within the block, an error in reading it becomes one that names it."""
+    if isinstance(source, Mapping):
+        with refusals.reading("the data set"):
+            table = checked(source)
+            yield Dataset(lambda: iter([[table]]), len(next(nests.leaves(table))))
+        return
+    if not isinstance(source, str | os.PathLike):
+        raise ValueError(f"a data set is {_KINDS}; got {type(source).__name__}")
+    path = Path(source).expanduser()
+    path.stat()
+    with refusals.reading(repr(str(path))):
+        try:
+            yield _open_path(path, allow_pickle)
+        except OSError as error:
+            if error.errno:
+                raise
+            raise ValueError(f"it is damaged ({error})") from error  # As h5py and pyarrow say it.
+
+
+def _open_path(path: Path, allow_pickle: bool) -> Dataset:
+    if data := minari_data.data_directory(path):
+        return minari_data.read(data, allow_pickle)
+    files = sorted(path.rglob("*.parquet")) if path.is_dir() else [path]
+    if files:
+        with files[0].open("rb") as file:
+            signature = file.read(4)
+        if signature == _HDF5_SIGNATURE:
+            return hdf5.read(path)
+        if signature == _PARQUET_SIGNATURE:
+            from . import parquet, recordings  # They import pyarrow, which takes a while.
+
+            if recordings.is_recording(files, allow_pickle):
+                return recordings.read(files, allow_pickle)
+            return parquet.read(files, allow_pickle)
+    raise ValueError(f"its layout is unknown. A data set is {_KINDS}")

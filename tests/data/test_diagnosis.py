@@ -1,0 +1,81 @@
+import json
+
+import numpy as np
+import pytest
+from ray.rllib.policy.sample_batch import SampleBatch
+
+from rllib_mabuffers import MultiAgentPrioritizedReplayBuffer, StepReplay
+from rllib_mabuffers.cli import inspect_plot, inspection, main
+
+from .helpers import flat
+
+
+def troubled():
+    """Four episodes, of which the first will have lost a step."""
+    table = flat([3, 2, 4, 3], terminated=[0, 1, 3])
+    table["observations"][7] = table["next_observations"][6] = np.nan
+    table["next_observations"][4, 0] = np.inf
+    return table | {"priority": np.arange(12.0) % 9 + 1}
+
+
+def policy_in(buffer, directory, capsys):
+    buffer.save(directory / "buffer")
+    assert main(["inspect", str(directory / "buffer"), "--json"]) == 0
+    (policy,) = json.loads(capsys.readouterr().out)["policies"].values()
+    return policy
+
+
+def assert_findings(policy):
+    assert (policy["terminated"], policy["truncated"]) == (3, 1)
+    assert [policy["returns"][name] for name in ("count", "min", "max")] == [3, 21, 93]
+    assert [policy["lengths"][name] for name in ("min", "max")] == [2, 4]
+    assert policy["action_counts"] == {"actions": {"0": 6, "1": 5}}
+    assert policy["non_finite"]["obs"] == {"count": 2, "row": 6, "episode": 2, "step": 2}
+    top = {"priority": 9, "reward": 23, "row": 7, "episode": 2, "step": 3}
+    assert policy["highest_priorities"][0] == top
+
+
+def test_the_findings_on_linked_rows(new, tmp_path, capsys):
+    buffer = new(11)
+    with pytest.warns(UserWarning, match="only its last 11"):
+        buffer.add_dataset(troubled())
+    policy = policy_in(buffer, tmp_path, capsys)
+    assert_findings(policy)
+    assert policy["non_finite"]["last obs"] == {"count": 1, "row": 3, "episode": 1, "step": 1}
+    assert main(["inspect", str(tmp_path / "buffer"), "--plot", str(tmp_path / "plot.png")]) == 0
+    assert "NOT FINITE: 2 in obs, first at episode 2, step 2" in capsys.readouterr().out
+
+
+def test_the_findings_on_a_batch_buffer(tmp_path, capsys):
+    names = ["obs", "actions", "rewards", "terminateds", "truncateds", "new_obs", "weights"]
+    columns, buffer = (
+        dict(zip(names, troubled().values(), strict=True)),
+        MultiAgentPrioritizedReplayBuffer(11),
+    )
+    episodes, steps = flat([3, 2, 4, 3])["observations"].T.astype(int)
+    buffer.add(SampleBatch(columns | {"eps_id": episodes, "t": steps}))
+    assert_findings(policy_in(buffer, tmp_path, capsys))
+
+
+def test_values_that_are_not_finite_are_found_in_shared_frames(tmp_path, capsys):
+    frames, replay = (
+        np.arange(6, dtype=np.float32) * np.ones((3, 3, 1), np.float32),
+        StepReplay(9, frame_stack=2),
+    )
+    frames[0, 0, 3] = np.nan
+    for t in range(4):
+        replay.add(frames[..., t : t + 2], 0, 0, frames[..., t + 1 : t + 3], False, False)
+    found = policy_in(replay, tmp_path, capsys)["non_finite"]
+    assert found == {"obs": {"count": 2, "row": 2, "episode": 0, "step": 2}}
+
+
+def test_panels_that_say_nothing_are_left_out(tmp_path):
+    replay = StepReplay(9, alpha=1)
+    for t in range(3):
+        replay.add(t, 0.5 * t, 1.0, t + 1, False, False)
+    replay.save(tmp_path / "buffer")
+    contents = inspection.inspect(tmp_path / "buffer")
+    panels = inspect_plot._panels(
+        contents.summary["policies"]["steps"], contents.values["steps"], str
+    )
+    assert panels.keys() == {"ages", "actions"}
