@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PARALLEL := --numprocesses 2 --dist worksteal
 
-.PHONY: setup demo test test-oldest lint bench
+.PHONY: setup demo test test-slow test-oldest lint bench
 
 # Only the steps that install use the network.
 setup: .venv/.installed
@@ -16,7 +16,10 @@ demo: setup
 	$(BIN)/python -m examples.demo
 
 test: setup
-	$(BIN)/pytest $(PARALLEL)
+	$(BIN)/pytest $(PARALLEL) -m 'not slow'
+
+test-slow: setup
+	$(BIN)/pytest $(PARALLEL) -m slow
 
 .venv-oldest/.installed: setup.cfg constraints-oldest.txt
 	$(PYTHON) -m venv .venv-oldest

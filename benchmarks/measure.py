@@ -43,6 +43,18 @@ def in_new_process(function: Callable[..., Any], *args: Any) -> Any:
         return pool.submit(function, *args).result()
 
 
+def in_two_processes(
+    function: Callable[..., Any], cases: Iterable[tuple[Any, ...]]
+) -> dict[Any, Any]:
+    """The result of each case's call. Two run at a time, each in a new process with one thread."""
+    os.environ["OMP_NUM_THREADS"] = "1"
+    with ProcessPoolExecutor(
+        2, multiprocessing.get_context("spawn"), max_tasks_per_child=1
+    ) as pool:
+        calls = {case: pool.submit(function, *case) for case in cases}
+    return {case: call.result() for case, call in calls.items()}
+
+
 def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     """Print a Markdown table."""
 

@@ -3,12 +3,9 @@
 from examples import local_ray, qmix_spread
 
 import itertools
-import multiprocessing
 import time
-from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
-import torch
 from matplotlib.figure import Figure
 from mpe2 import simple_spread_v4
 from ray import tune
@@ -16,7 +13,7 @@ from ray.rllib.env.wrappers.pettingzoo_env import ParallelPettingZooEnv
 
 from rllib_mabuffers import DQNConfig, QMIXConfig
 
-from .measure import PLOTS, print_machine, print_table
+from .measure import PLOTS, in_two_processes, print_machine, print_table
 
 SEEDS, ITERATIONS = range(3), 50
 METHODS = ["QMIX", "VDN", "independent DQN", "random play"]
@@ -39,7 +36,6 @@ def run(method: str, seed: int) -> tuple[list[float], float]:
     start = time.monotonic()
     if method == "random play":
         return random_play(seed), time.monotonic() - start
-    torch.set_num_threads(1)
     local_ray.start()
     if method == "independent DQN":
         tune.register_env(
@@ -58,13 +54,11 @@ def run(method: str, seed: int) -> tuple[list[float], float]:
 
 def main() -> None:
     print_machine()
-    context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(2, context, max_tasks_per_child=1) as pool:
-        runs = {key: pool.submit(run, *key) for key in itertools.product(METHODS, SEEDS)}
+    runs = in_two_processes(run, itertools.product(METHODS, SEEDS))
     figure, rows = Figure(figsize=(8, 4.2), layout="constrained"), []
     axes, steps = figure.subplots(), 1000 * np.arange(1, ITERATIONS + 1)
     for index, method in enumerate(METHODS):
-        curves, seconds = zip(*(runs[method, seed].result() for seed in SEEDS), strict=True)
+        curves, seconds = zip(*(runs[method, seed] for seed in SEEDS), strict=True)
         axes.plot(steps, np.transpose(curves), color=f"C{index}", linewidth=0.6, alpha=0.5)
         axes.plot(steps, np.mean(curves, 0), color=f"C{index}", linewidth=2, label=method)
         rows.append([method, *(float(curve[-1]) for curve in curves), max(seconds)])

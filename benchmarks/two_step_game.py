@@ -2,6 +2,7 @@
 
 from examples import local_ray
 
+import itertools
 from typing import Any
 
 import gymnasium as gym
@@ -9,9 +10,9 @@ from ray.rllib.env.multi_agent_env import MultiAgentEnv
 
 from rllib_mabuffers import QMIXConfig
 
-from .measure import print_machine, print_table
+from .measure import in_two_processes, print_machine, print_table
 
-SEEDS, STEPS = range(5), 10_000
+MIXERS, SEEDS, STEPS = ("qmix", "vdn"), range(5), 10_000
 PAYOFFS = {1: [[7, 7], [7, 7]], 2: [[0, 1], [1, 8]]}
 
 
@@ -44,6 +45,7 @@ class TwoStepGame(MultiAgentEnv):
 
 def greedy_return(mixer: str, seed: int) -> float:
     """The paper's settings, except for Adam: 500 episodes of replay, 32 of them in a batch."""
+    local_ray.start()
     algo = (
         QMIXConfig()
         .environment(TwoStepGame)
@@ -78,8 +80,8 @@ def greedy_return(mixer: str, seed: int) -> float:
 
 def main() -> None:
     print_machine()
-    local_ray.start()
-    rows = [[mixer, *(greedy_return(mixer, seed) for seed in SEEDS)] for mixer in ("qmix", "vdn")]
+    returns = in_two_processes(greedy_return, itertools.product(MIXERS, SEEDS))
+    rows = [[mixer, *(returns[mixer, seed] for seed in SEEDS)] for mixer in MIXERS]
     print_table(["greedy return", *(f"seed {seed}" for seed in SEEDS)], rows)
 
 

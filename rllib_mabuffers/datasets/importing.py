@@ -91,7 +91,10 @@ def _chunks(block: list[FlatRuns]) -> list[EpisodeChunk]:
                 np.arange(length) if alone else runs.env_steps[rows], (None, None),
             )  # fmt: skip
             by_episode.setdefault(object() if alone else runs.episodes.item(n), []).append(steps)
-    return [_chunk(episode, agents) for episode, agents in by_episode.items()]
+    episodes = list(by_episode)
+    if len(block) > 1 and all(type(own) is int for own in episodes):
+        episodes.sort()  # Splitting the rows by module has lost their order.
+    return [_chunk(episode, by_episode[episode]) for episode in episodes]
 
 
 def _chunk(episode: Any, agents: list[AgentSteps]) -> EpisodeChunk:

@@ -98,12 +98,12 @@ def _stacked(rows: list[Any]) -> Any:
 def _rows(files: list[Path], allow_pickle: bool) -> Iterator[Data]:
     """The rows of each episode in each write that the next one does not repeat."""
     names = ["eps_id", "obs", "new_obs", "actions", "rewards", "terminateds", "truncateds"]
-    writes = (
+    writes: Iterator[Any] = (
         pa.concat_tables(parquet.open_file(path, allow_pickle).read(names) for path in own)
         for _, own in itertools.groupby(files, lambda path: path.parent)
     )
-    for write, following in itertools.pairwise(itertools.chain(writes, [None])):
-        if following is None or not following.slice(0, len(write)).equals(write):
+    for write, following in itertools.pairwise(itertools.chain(writes, [pa.table({})])):
+        if not following.slice(0, len(write)).equals(write):
             table: Data = {name: _unpacked(name, write[name], allow_pickle) for name in names}
             episodes: Any = table["eps_id"]
             starts = np.flatnonzero(np.append(True, episodes[1:] != episodes[:-1])).tolist()

@@ -127,7 +127,9 @@ class MultiAgentEpisodeReplayBuffer(TrajectoryBuffer[EpisodeBackend], EpisodeBuf
     @property
     def episodes(self) -> Any:
         """A list of all that `iter_episodes` yields, unless a subclass has set this attribute."""
-        return self.__dict__["episodes"] if "episodes" in self.__dict__ else list(self.iter_episodes())
+        return (
+            self.__dict__["episodes"] if "episodes" in self.__dict__ else list(self.iter_episodes())
+        )
 
     @episodes.setter
     def episodes(self, value: Any) -> None:

@@ -202,6 +202,7 @@ def test_training_goes_on_after_a_module_is_removed():
         assert algo.local_replay_buffer.get_sampled_timesteps("p1") == before > 0
 
 
+@pytest.mark.slow
 def test_tune_restores_a_failed_trial_with_its_buffer(tmp_path):
     flag = tmp_path / "failed"
 

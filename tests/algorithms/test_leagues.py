@@ -176,6 +176,7 @@ def test_training_goes_on_after_any_series_of_changes(config, keeps_buffer, seed
 
 
 @pytest.mark.parametrize("config", [dqn, sac, apex])
+@pytest.mark.slow
 def test_changes_with_two_learners(config, tmp_path):
     changes = ["add", "freeze_or_unfreeze", "remove"]
     changes += ["restore_into_the_first_config"] if config is dqn else []
@@ -210,6 +211,7 @@ class Seldom(Counting):
 
 
 @pytest.mark.parametrize("learners", [0, 2])
+@pytest.mark.slow
 def test_an_agent_that_seldom_acts_is_missing_from_synchronized_batches(learners):
     config = dqn(Seldom, replay_mode="synchronized", alpha=0).learners(num_learners=learners)
     with trained(config.training(train_batch_size_per_learner=16)) as (algo, _):
@@ -282,6 +284,7 @@ def test_apex_forgets_a_removed_module_and_draws_nothing_for_a_frozen_one():
         assert [drawn(algo)[m] > before[m] for m in ("p0", "p1")] == [True, False]
 
 
+@pytest.mark.slow
 def test_an_added_module_explores_at_its_apex_runners_rate_and_outlasts_a_restart():
     def rates(runner):
         return {m: own.epsilon_schedule.get_current_value() for m, own in runner.module.items()}

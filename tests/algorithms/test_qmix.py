@@ -66,6 +66,7 @@ def test_the_teams_error_lands_on_its_own_step(learners):
         assert priorities == pytest.approx(batch["rewards"][old].sum(1), abs=1e-3)
 
 
+@pytest.mark.slow
 def test_two_learners_keep_one_mixer():
     config = squad(separate=True, model=LSTM).learners(num_learners=2)
     with trained(config) as (algo, _):

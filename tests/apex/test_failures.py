@@ -31,6 +31,7 @@ def place(_):
     return ray.get_runtime_context().get_node_id(), os.getpid()
 
 
+@pytest.mark.slow
 def test_training_outlives_a_runner_a_shard_and_a_node(cluster):
     config = small(runners=2, shards=2, replay_buffer_shards_colocated_with_driver=False)
     algorithm = config.build_algo()

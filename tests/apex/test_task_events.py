@@ -28,6 +28,7 @@ def recorded_calls(actors):
         time.sleep(0.2)
 
 
+@pytest.mark.slow
 def test_feeding_and_updating_are_not_recorded():
     with trained(small(runners=1).learners(num_learners=1), 3) as (algo, result):
         assert result["learners"]["__all_modules__"]["num_env_steps_trained_lifetime"] > 0

@@ -67,6 +67,7 @@ def test_the_defaults_fit_a_laptop():
     assert request.required_resources == {"CPU": 3}
 
 
+@pytest.mark.slow
 def test_the_tune_example_runs(tmp_path):
     config = small(runners=1, type="MultiAgentReplayBuffer")
     (result,) = apex_cartpole.search(config, [1e-3], 300, tmp_path)

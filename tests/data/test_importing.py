@@ -199,6 +199,7 @@ def test_a_fault_in_a_later_minari_episode_adds_nothing(tmp_path, monkeypatch):
     assert len(replay) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("ray_running")
 @pytest.mark.parametrize("episodes", [True, False], ids=["episodes", "rows"])
 def test_rllibs_recorder_repeats_steps_and_each_is_added_once(episodes, tmp_path):

@@ -172,6 +172,7 @@ def test_actor_options_that_cannot_apply_are_named(option):
 
 
 @pytest.mark.usefixtures("warm")
+@pytest.mark.slow
 def test_calls_leave_no_task_events():
     def task_ids():
         return {event.task_id.hex() for event in task_events()}
