@@ -11,7 +11,9 @@ from rllib_mabuffers import StepReplay
 from .measure import in_new_process, in_turn, print_machine, print_table, resident
 from .peers import ALPHA, BETA, Cpprb, Rows, Tianshou, make_rows
 
-CAPACITY, EPISODE = 2**20, 200
+EPISODE = 200
+CAPACITIES = {64: 2**20, 1: 2**17}
+"""By the number of envs. A single env would take minutes to fill the larger one."""
 
 
 class Ours:
@@ -76,15 +78,15 @@ def filled(name: str, capacity: int, steps: list[Rows]) -> dict[str, Callable[[]
 def bytes_per_step(name: str, envs: int) -> float:
     steps = script(envs)
     filled(name, 1024, steps)  # Imports and compiled code are not the steps' memory.
-    before, _held = resident(), filled(name, CAPACITY, steps)
-    return (resident() - before) / CAPACITY
+    before, _held = resident(), filled(name, CAPACITIES[envs], steps)
+    return (resident() - before) / CAPACITIES[envs]
 
 
 def main() -> None:
     print_machine()
-    for envs in (64, 1):
+    for envs, capacity in CAPACITIES.items():
         memory = {name: in_new_process(bytes_per_step, name, envs) for name in PEERS}
-        calls = {name: filled(name, CAPACITY, script(envs)) for name in PEERS}
+        calls = {name: filled(name, capacity, script(envs)) for name in PEERS}
         times = {op: in_turn({name: calls[name][op] for name in PEERS}) for op in calls["ours"]}
         rows = [
             [

@@ -10,7 +10,7 @@ import numpy as np
 
 from rllib_mabuffers import StepReplay
 
-from .measure import in_new_process, in_turn, print_machine, print_table, resident
+from .measure import in_turn, print_machine, print_table, resident
 
 AGENTS, OBS, STATE, ACTIONS = 5, 80, 120, 11
 EPISODES, LONGEST, BATCH = 5000, 120, 32
@@ -103,17 +103,14 @@ def torchrl(count: int) -> Callable[[], Any]:
 PEERS = {"ours": ours, "NumPy gather": numpy_gather, "TorchRL": torchrl}
 
 
-def megabytes(name: str) -> float:
-    PEERS[name](40)()  # Imports and compiled code are not the episodes' memory.
-    before, sample = resident(), PEERS[name](EPISODES)
-    sample()
-    return (resident() - before) / 1e6
-
-
 def main() -> None:
     print_machine()
-    memory = {name: in_new_process(megabytes, name) for name in PEERS}
-    calls = {name: make(EPISODES) for name, make in PEERS.items()}
+    calls, memory = {}, {}
+    for name, make in PEERS.items():
+        make(40)()  # Imports and compiled code are not the episodes' memory.
+        before, calls[name] = resident(), make(EPISODES)
+        calls[name]()
+        memory[name] = (resident() - before) / 1e6
     times = in_turn(calls | {"TorchRL, not padded": calls["TorchRL"].unpadded}, rounds=15)
     rows = [[name, t / 1e3, t / times["ours"], memory.get(name)] for name, t in times.items()]
     print_table([f"{BATCH} whole episodes", "ms", "this / ours", "resident MB"], rows)

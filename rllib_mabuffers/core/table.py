@@ -259,6 +259,11 @@ class Table(ItemRing):
         for group, (ids, errors) in staged.items():
             (self._selector(group) if self._by_row else self.selector).update(ids, errors)
 
+    def update_items(self, ids: Array, errors: Array) -> None:
+        """Set priorities from flat arrays of errors that are on whole items, not on one group."""
+        self.selector.check_update(ids, errors)
+        self.selector.update(ids, errors)
+
     def set_priorities(self, staged: Updates) -> None:
         """Commit an update whose values are the priorities themselves, with no eps added."""
         for group, (ids, values) in staged.items():

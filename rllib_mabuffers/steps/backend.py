@@ -18,6 +18,7 @@ from ..core import (
     VectorTrajectories,
     Window,
     check_priorities,
+    flat_update,
     nests,
     options,
 )
@@ -76,6 +77,16 @@ class StepBackend(TrajectoryBackend):
         data["new_obs"], data["terminateds"], data["truncateds"], data["n_step"] = further
         data["weights"], data["batch_indexes"] = weights, ids
         return data
+
+    def update(self, ids: Any, errors: Any) -> None:
+        """It takes the lock itself. A single kernel call needs no guard against signals."""
+        with self.guard.lock:
+            sources = self.sources
+            if sources.shown is None and not sources.own.joint.recent:
+                sources.own.table.update_items(*flat_update((ids, errors)))
+                return
+        with self.guard:
+            self.sources.update_joint(ids, errors)
 
     def iter_episodes(self, agents: Any) -> Iterator[Data]:
         slots = self._slots(parse_agents(agents))

@@ -170,8 +170,7 @@ class StepReplay(TrajectoryBuffer[StepBackend]):
         Errors on a sequence's burn-in and padding are ignored. If anything is wrong, nothing
         changes.
         """
-        with self._backend.guard:
-            self._backend.sources.update_joint(batch_indexes, errors)
+        self._backend.update(batch_indexes, errors)
 
     def iter_episodes(self, *, agents: Any = None) -> Iterator[Data]:
         """Yield each episode's held steps, oldest first, with the columns of a `sample`.
