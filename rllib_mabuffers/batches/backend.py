@@ -41,8 +41,7 @@ class BatchBackend(ExportingBackend):
         self._wanted: Collection[Hashable] | None = None
 
     def new_factory(self) -> ColumnFactory:
-        settings = self.settings
-        return ColumnFactory(SCHEMA, settings.frame_stack, settings.storage_dir, self.guard)
+        return ColumnFactory.of(SCHEMA, self.options, self.guard)
 
     def store_or_new(self, key: Hashable) -> PolicyStore:
         """The store for `key`, or an empty one, which joins `stores` once an add succeeds."""

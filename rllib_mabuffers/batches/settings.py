@@ -26,6 +26,7 @@ class Settings:
     replay_zero_init_states: bool
     min_sample_size: int | None
     frame_stack: int | None
+    compress: bool
     storage_dir: str | None
     underlying_buffer_config: dict[str, Any]
     alpha: float

@@ -37,7 +37,8 @@ class MultiAgentReplayBuffer(Exporting[BatchBackend], BatchBufferBase):
         underlying_buffer_config: May name RLlib's `ReplayBuffer` or `PrioritizedReplayBuffer`.
         min_sample_size: A sample that would have fewer rows for a policy (env steps in
             lockstep) has exactly this many. Set it to the train batch size.
-        frame_stack: Observations are this many frames along their last axis; store each once.
+        frame_stack: Observations are stacks of this many frames; store each frame once.
+        compress: Store images as their differences from earlier ones, without loss.
         storage_dir: Keep large columns in memory-mapped files in this directory.
         seed: Makes samples repeatable. By default it comes from NumPy's global generator.
 
@@ -64,6 +65,7 @@ class MultiAgentReplayBuffer(Exporting[BatchBackend], BatchBufferBase):
         *,
         min_sample_size: int | None = None,
         frame_stack: int | None = None,
+        compress: bool = False,
         storage_dir: str | os.PathLike[str] | None = None,
         seed: int | None = None,
         **kwargs: Any,

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core import TERMINATED, TRUNCATED, Array, Dump, GroupSummary, dumps, leaf_columns, row_facts
+from ..core import TERMINATED, TRUNCATED, Array, Dump, GroupSummary, leaf_columns, row_facts
 
 _TOP_ROWS, _MOST_ACTIONS = 5, 32
 
@@ -18,9 +18,7 @@ class Diagnosis:
         frames: The buffer's shared frames.
     """
 
-    def __init__(
-        self, group: GroupSummary, ends: Dump | None, frames: Sequence[dumps.Stream]
-    ) -> None:
+    def __init__(self, group: GroupSummary, ends: Dump | None, frames: Sequence[Any]) -> None:
         self._group, self._ends, self._frames = group, ends, frames
         self._count = group.figures["rows"]
         self._rewards = self._column("rewards")

@@ -51,7 +51,9 @@ def inspect(path: snapshots.Path) -> Contents:
         "capacity": capacity,
         "fill": sum(table.steps for table in tables) / max(1, capacity),
         "policies": policies,
-        "frame_bytes": sum(pool.nbytes for buffer in buffers for pool in buffer.get("frames", ())),
+        "frame_bytes": sum(
+            own.nbytes for buffer in buffers for own in _streams(buffer.get("frames"))
+        ),
     }
     return Contents(summary, values)
 
@@ -72,7 +74,9 @@ def _tables(buffer: Dump) -> list[Any]:
         for policy in buffer.get("policies", ())
     }
     other_rows |= {key: [ends] for key, ends in _ends(buffer).items()}
-    return summarize([holder["table"] for holder in holders], other_rows, "rewards")
+    return summarize(
+        [holder["table"] for holder in holders], other_rows, buffer.get("frames", ()), "rewards"
+    )
 
 
 def _ends(buffer: Dump) -> dict[Any, Dump]:

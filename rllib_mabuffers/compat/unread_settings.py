@@ -53,7 +53,7 @@ ON_THE_DEFAULT_STACK = {
     "before_learn_on_batch": "Use a learner connector.",
     "categorical_distribution_temperature": "",
     "clip_rewards": "Clip rewards in the env.",
-    "compress_observations": "For stacked frames, use replay_buffer_config['frame_stack'].",
+    "compress_observations": "Use 'frame_stack' and 'compress' in replay_buffer_config.",
     "hiddens": "Use rl_module(model_config={'head_fcnet_hiddens': ...}).",
     "minibatch_size": _BATCH,
     "model": _MODEL,

@@ -188,7 +188,7 @@ class EpisodeBackend(TrajectoryBackend):
     def _new_demonstrations(self, capacity: int) -> Trajectories:
         given = self.options
         rule = PriorityRule(given["alpha"], given["eps"]) if self._prioritized else None
-        factory = ColumnFactory(SCHEMA, given["frame_stack"], given["storage_dir"], self.guard)
+        factory = ColumnFactory.of(SCHEMA, given, self.guard)
         synchronized = given["replay_mode"] == "synchronized"
         return Trajectories(
             capacity, factory, _label, rule, synchronized, state_key=given["state_key"]

@@ -51,7 +51,8 @@ class MultiAgentEpisodeReplayBuffer(TrajectoryBuffer[EpisodeBackend], EpisodeBuf
         hindsight: ``{"reward_fn": f}``, and optionally `strategy`, `share` and `terminated_fn`.
         num_learners: How many learners share the episodes of a sample, which decides the order
             of their errors. By default it is that of the algorithm that builds the buffer.
-        frame_stack: Observations are this many frames along their last axis; store each once.
+        frame_stack: Observations are stacks of this many frames; store each frame once.
+        compress: Store images as their differences from earlier ones, without loss.
         storage_dir: Keep large columns in memory-mapped files in this directory.
         seed: Makes samples repeatable. By default it comes from NumPy's global generator.
 
@@ -85,6 +86,7 @@ class MultiAgentEpisodeReplayBuffer(TrajectoryBuffer[EpisodeBackend], EpisodeBuf
         hindsight: Mapping[str, Any] | None = None,
         num_learners: int | None = None,
         frame_stack: int | None = None,
+        compress: bool = False,
         storage_dir: str | os.PathLike[str] | None = None,
         seed: int | None = None,
         **kwargs: Any,
@@ -112,7 +114,9 @@ class MultiAgentEpisodeReplayBuffer(TrajectoryBuffer[EpisodeBackend], EpisodeBuf
             "state_key": options.optional_name("state_key", state_key),
             **stored._asdict(),
             "demonstration_share": options.number("demonstration_share", demonstration_share, 0, 1),
-            **options.storage({"frame_stack": frame_stack, "storage_dir": storage_dir}),
+            **options.storage(
+                {"frame_stack": frame_stack, "compress": compress, "storage_dir": storage_dir}
+            ),
             **priority_options(1.0, kwargs),
         }
         name = subclasses.own_class(type(self)).__name__

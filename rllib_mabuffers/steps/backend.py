@@ -205,7 +205,7 @@ class StepBackend(TrajectoryBackend):
         rule = PriorityRule(given["alpha"], given["eps"]) if given["alpha"] else None
         label = _label if self._agents else _single_label
         return (
-            ColumnFactory(SCHEMA, given["frame_stack"], given["storage_dir"], self.guard),
+            ColumnFactory.of(SCHEMA, given, self.guard),
             label,
             rule,
         )

@@ -38,6 +38,7 @@ class StepReplay(TrajectoryBuffer[StepBackend]):
         demonstration_share: How much of each sample comes from the demonstrations.
         hindsight: ``{"reward_fn": f}``, and optionally `strategy`, `share` and `terminated_fn`.
         frame_stack: Observations are stacks of this many frames; store each frame once.
+        compress: Store images as their differences from earlier ones, without loss.
         storage_dir: Keep large columns in memory-mapped files in this directory.
 
     Example:
@@ -64,6 +65,7 @@ class StepReplay(TrajectoryBuffer[StepBackend]):
         demonstration_share: float = DEMONSTRATION_SHARE,
         hindsight: Mapping[str, Any] | None = None,
         frame_stack: int | None = None,
+        compress: bool = False,
         storage_dir: str | os.PathLike[str] | None = None,
     ) -> None:
         settings: dict[str, Any] = {
@@ -75,7 +77,9 @@ class StepReplay(TrajectoryBuffer[StepBackend]):
             "beta": options.schedule("beta", beta),
             "eps": options.number("eps", eps),
             "demonstration_share": options.number("demonstration_share", demonstration_share, 0, 1),
-            **options.storage({"frame_stack": frame_stack, "storage_dir": storage_dir}),
+            **options.storage(
+                {"frame_stack": frame_stack, "compress": compress, "storage_dir": storage_dir}
+            ),
         }
         if settings["capacity"] < (settings["num_envs"] or 1):
             raise ValueError(f"capacity must be at least num_envs, {num_envs}; got {capacity!r}")

@@ -1,44 +1,50 @@
-"""Deduplicated frames: a hash table keyed by content, with reference counts."""
+"""Frames that are stored once each, and may be compressed."""
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
 from ..common import memory, ring
 from ..common.dumps import Stream
-from ..common.kernel import array_at, kernel
 from ..common.nests import Array
-
-ADDRESS, USES, HASH, CHAIN = range(4)
-"""The fields of a frame's row in `FramePool.index`. `USES` is its reference count.
-
-`CHAIN` is the next frame in its hash bucket, or in the free list.
-"""
-_TOP, _FREE, _LIVE, _ALL_USES = range(4)
-"""Counters: the highest number used, the free list's head, the frames held, all references."""
-_MIN_BLOCK_BYTES = 4 << 20
+from . import frame_index as kernels
+from .arena import Arena
+from .frame_index import ADDRESS, CHANGES, CREATED, KEY, LIVE, STACK_USES, TOP, USES, WORDS
+from .saved_frames import INDEX_BYTES, SavedFrames
 
 
 class FramePool:
-    """Frames of `words` 64-bit words each. They are numbered from 1; 0 means none.
+    """Frames of `words` 64-bit words each, found by content. They are numbered from 1; 0 is none.
 
-    They lie in blocks that never move, and freed places are used again before new ones, so the
-    pool takes the memory of the most frames that it has held at a time.
+    With `compress`, a new frame is stored as a delta where that is smaller. A pool without it may
+    still hold deltas from a snapshot.
     """
 
-    def __init__(self, words: int, allocate: Callable[..., Array]) -> None:
+    def __init__(self, words: int, allocate: Callable[..., Array], compress: bool) -> None:
         self.words = words
-        self.index = np.zeros((1, 4), np.int64)
-        self._allocate = allocate
-        self._blocks: list[Array] = []
-        self._capacity = self._promised = self._kept_blocks = 0
+        self.observations = 0
+        """How many steps' observations have been stored, as the columns count them."""
+        self.index = np.zeros((1, CHANGES + 1), np.int64)
+        self._arena, self._compress = Arena(words, allocate), compress
+        self._promised = 0
         self._buckets = np.zeros(1, np.int32)
-        self._counts = np.zeros(4, np.int64)
+        self._counts = np.zeros(CREATED + 1, np.int64)
+
+    @property
+    def created(self) -> int:
+        """How many frames have been new to the pool, since it was made or restored."""
+        return int(self._counts.item(CREATED))
+
+    @property
+    def share_of_raw_size(self) -> float:
+        """What the frames take, as a share of what they would take whole."""
+        return float(self._counts[WORDS] / max(1, self._counts[LIVE] * self.words))
 
     def bytes_per_use(self) -> float:
         """What a reference to a frame costs, if all share the pool's size evenly."""
-        live, uses = self._counts[_LIVE:].tolist()
-        return frame_cost(self.words, live, uses)
+        live, uses, words = self._counts[[LIVE, STACK_USES, WORDS]].tolist()
+        return float(8 * words + INDEX_BYTES * live) / max(1, int(uses))
 
     def promise(self, frames: int) -> None:
         """Reserve room for `frames` more frames, so that a later `store` cannot fail."""
@@ -48,173 +54,80 @@ class FramePool:
     def retract(self) -> None:
         """Cancel all promises, and free the blocks that were allocated for them."""
         self._promised = 0
-        while len(self._blocks) > self._kept_blocks:
-            self._capacity -= len(self._blocks.pop())
+        self._arena.free_unused_blocks()
 
     def store(self, frames: Array, numbers: Array) -> None:
         """Store `frames`, and write their numbers into `numbers`.
 
         The frames that `numbers` referred to before each lose a reference.
         """
-        self._promised = 0
+        self._promised, arena = 0, self._arena
         self._reserve(len(frames))
-        self._kept_blocks = len(self._blocks)
-        _store(self.index, self._buckets, self._counts, frames, numbers)
+        table = self.index, self._buckets, self._counts
+        kernels.store(*table, arena.state, arena.blocks, frames, numbers, self._compress)
 
     def release(self, numbers: Array) -> None:
         """Drop one reference to each frame in `numbers`. Zeros are skipped."""
-        _release_all(self.index, self._buckets, self._counts, numbers)
+        table = self.index, self._buckets, self._counts
+        kernels.release(*table, self._arena.state, numbers, self.words)
 
-    def _reserve(self, frames: int) -> None:
-        lacking = self._counts.item(_LIVE) + frames - self._capacity
-        if lacking <= 0:
-            return
-        count = max(lacking, self._capacity // 8, _MIN_BLOCK_BYTES // (8 * self.words + 32))
-        block = self._allocate((count, self.words), np.uint64)
-        if self._capacity + count >= len(self.index):
-            index = memory.allocate((2 * (self._capacity + count), 4), np.int64)
-            index[: self._capacity + 1] = self.index[: self._capacity + 1]
-            self._buckets = np.zeros(1 << (self._capacity + count).bit_length(), np.int32)
-            self.index = index
-            _rechain(index, self._buckets, self._counts)
-        new = slice(self._capacity + 1, self._capacity + count + 1)
-        self.index[new, ADDRESS] = block.ctypes.data + np.arange(count) * 8 * self.words
-        self._blocks.append(block)
-        self._capacity += count
+    def dump(self) -> Any:
+        """What `SavedFrames` reads: all frames up to the highest number used. None if there is none.
 
-    def dump(self) -> Stream:
-        """All frames up to the highest number used, in order, including freed ones."""
-        top = self._counts.item(_TOP)
+        Without deltas it is a plain matrix.
+        """
+        if not (top := self._counts.item(TOP)):
+            return None
+        held = self.index[1 : top + 1]
+        is_delta = (held[:, KEY] > 0) & (held[:, USES] > 0)
+        described = held[:, [KEY, CHANGES]] * is_delta[:, None]
+        if has_deltas := is_delta.any():  # Then a freed frame is written as the smallest delta.
+            described[held[:, USES] == 0] = described[is_delta.argmax(), 0], 1
+        sizes = kernels.record_sizes(described[:, 1].copy(), self.words)
 
         def chunks() -> Iterator[Array]:
-            left = top
-            for block in self._blocks:
-                for segment in ring.chunks([slice(0, min(left, len(block)))], 8 * self.words):
-                    yield block[segment]
-                left = max(0, left - len(block))
+            for segment in ring.chunks([slice(0, top)], int(8 * sizes.mean())):
+                records = kernels.gather(self.index, segment.start + 1, sizes[segment])
+                yield records if has_deltas else records.reshape(-1, self.words)
 
-        return Stream(np.dtype(np.uint64), (top, self.words), chunks)
+        if not has_deltas:
+            return Stream(np.dtype(np.uint64), (top, self.words), chunks)
+        records = Stream(np.dtype(np.uint64), (int(sizes.sum()),), chunks)
+        return {"words": self.words, "deltas": Stream.of(described), "records": records}
 
-    def restore(self, frames: Stream, references: list[Array]) -> None:
-        """Fill this new pool from a dump, given the numbers in all the stacks that use it.
+    def restore(self, saved: SavedFrames, references: list[Array]) -> None:
+        """Fill this new pool, given the numbers in all the stacks that use it.
 
         If most frames are not used any more, they are left out and the stacks are renumbered.
         """
-        uses = np.zeros(len(frames) + 1, np.int64)
-        for numbers in references:
-            partial = (numbers.min(axis=1) == 0) & (numbers[:, 0] != 0)
-            if not 0 <= numbers.min() <= numbers.max() <= len(frames) or partial.any():
-                raise ValueError("a stack refers to a frame that is missing")
-            uses += np.bincount(numbers.ravel(), minlength=len(uses))
-        uses[0] = 0
-        if ring.smaller(int(np.count_nonzero(uses)), len(frames)):
-            new_numbers = np.cumsum(uses > 0)
+        uses = saved.uses(references)
+        if ring.smaller(int(np.count_nonzero(uses)), len(uses) - 1):
+            new_numbers = saved.keep(uses > 0)
             for numbers in references:
                 numbers[:] = new_numbers[numbers]
-            frames, uses = frames.only(uses[1:] > 0), np.append(0, uses[uses > 0])
-        if len(frames):
-            self._reserve(len(frames))
-            frames.into(self._blocks[0])
-        self._kept_blocks, self._counts[_TOP] = len(self._blocks), len(frames)
-        self.index[: len(uses), USES] = uses
-        _rehash(self.index, len(frames), self.words)
-        _rechain(self.index, self._buckets, self._counts)
+            uses = np.append(0, uses[uses > 0])
+        self._reserve_numbers(len(uses))
+        block = self._arena.take_block(int(saved.sizes.sum()))
+        if len(block):
+            saved.records.into(block.reshape(saved.records.shape))
+        index = self.index[: len(uses)]
+        index[:, ADDRESS] = block.ctypes.data + 8 * (saved.sizes.cumsum() - saved.sizes)
+        index[:, USES], index[:, KEY], index[:, CHANGES] = uses, saved.keys, saved.changes
+        self._counts[TOP] = len(uses) - 1
+        self._counts[STACK_USES] = sum(np.count_nonzero(numbers) for numbers in references)
+        if not kernels.adopt(self.index, self._counts, self._arena.state, self.words):
+            raise ValueError("a frame's delta is malformed")
+        kernels.rechain(self.index, self._buckets, self._counts)
 
+    def _reserve(self, frames: int) -> None:
+        self._arena.reserve(frames, not self._compress)
+        self._reserve_numbers(self._counts.item(LIVE) + frames)
 
-def frame_cost(words: int, frames: int, uses: int) -> float:
-    """The bytes of `frames` frames and their index entries, shared evenly among their `uses`."""
-    return frames * 8 * (words + 4) / max(1, uses)
-
-
-@kernel
-def _hash(frame: Array) -> int:
-    total = key = np.uint64(0)
-    for word in frame:
-        key += np.uint64(0x9E3779B97F4A7C15)
-        mixed = (word ^ key) * np.uint64(0xD6E8FEB86659FD93)
-        total += mixed ^ (mixed >> np.uint64(31))
-    total *= np.uint64(0xD6E8FEB86659FD93)
-    return int(np.int64(total >> np.uint64(24)))
-
-
-@kernel
-def _same(left: Array, right: Array) -> bool:
-    difference = np.uint64(0)
-    for i in range(len(left)):
-        difference |= left[i] ^ right[i]
-    return bool(difference == 0)
-
-
-@kernel
-def _store(index: Array, buckets: Array, counts: Array, frames: Array, numbers: Array) -> None:
-    mask, words = len(buckets) - 1, frames.shape[1]
-    for i in range(len(frames)):
-        frame = frames[i]
-        hashed = _hash(frame)
-        found = buckets[hashed & mask]
-        while found and not (
-            index[found, HASH] == hashed
-            and _same(array_at(index[found, ADDRESS], words, frame), frame)
-        ):
-            found = index[found, CHAIN]
-        if not found:
-            if counts[_FREE]:
-                found, counts[_FREE] = counts[_FREE], index[counts[_FREE], CHAIN]
-            else:
-                found = counts[_TOP] = counts[_TOP] + 1
-            stored = array_at(index[found, ADDRESS], words, frame)
-            for word in range(words):
-                stored[word] = frame[word]
-            index[found, HASH], index[found, CHAIN] = hashed, buckets[hashed & mask]
-            buckets[hashed & mask] = found
-            counts[_LIVE] += 1
-        index[found, USES] += 1
-        counts[_ALL_USES] += 1
-        if numbers[i]:
-            _release(index, buckets, counts, numbers[i])
-        numbers[i] = found
-
-
-@kernel
-def _release(index: Array, buckets: Array, counts: Array, number: int) -> None:
-    index[number, USES] -= 1
-    counts[_ALL_USES] -= 1
-    if index[number, USES] == 0:
-        bucket = index[number, HASH] & (len(buckets) - 1)
-        before = buckets[bucket]
-        if before == number:
-            buckets[bucket] = index[number, CHAIN]
-        else:
-            while index[before, CHAIN] != number:
-                before = index[before, CHAIN]
-            index[before, CHAIN] = index[number, CHAIN]
-        index[number, CHAIN], counts[_FREE] = counts[_FREE], number
-        counts[_LIVE] -= 1
-
-
-@kernel
-def _release_all(index: Array, buckets: Array, counts: Array, numbers: Array) -> None:
-    for number in numbers:
-        if number:
-            _release(index, buckets, counts, number)
-
-
-@kernel
-def _rehash(index: Array, top: int, words: int) -> None:
-    like = np.empty(0, np.uint64)
-    for number in range(1, top + 1):
-        index[number, HASH] = _hash(array_at(index[number, ADDRESS], words, like))
-
-
-@kernel
-def _rechain(index: Array, buckets: Array, counts: Array) -> None:
-    """Rebuild the buckets, the free list and the counts from each frame's uses and hash."""
-    buckets[:], counts[_FREE:] = 0, 0
-    for number in range(counts[_TOP], 0, -1):
-        if index[number, USES]:
-            bucket = index[number, HASH] & (len(buckets) - 1)
-            index[number, CHAIN], buckets[bucket] = buckets[bucket], number
-            counts[_LIVE] += 1
-            counts[_ALL_USES] += index[number, USES]
-        else:
-            index[number, CHAIN], counts[_FREE] = counts[_FREE], number
+    def _reserve_numbers(self, count: int) -> None:
+        if count >= len(self.index):
+            top = self._counts.item(TOP)
+            index = memory.allocate((2 * count + 64, CHANGES + 1), np.int64)
+            buckets = np.zeros(1 << (count + 32).bit_length(), np.int32)
+            index[: top + 1] = self.index[: top + 1]
+            kernels.rechain(index, buckets, self._counts)
+            self.index, self._buckets = index, buckets

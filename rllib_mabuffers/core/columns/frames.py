@@ -14,13 +14,23 @@ from ..common.dumps import Dump, Stream
 from ..common.kernel import array_at, kernel
 from ..common.nests import Array
 from .column import Column, Maker, Moves, TypedColumn
-from .frame_pool import ADDRESS, FramePool
+from .frame_index import address_of
+from .frame_pool import FramePool
+
+FIRST, LAST = 0, -1
 
 
-def is_stack(like: Array, depth: int) -> bool:
-    """Whether rows like these can be `depth` frames along their last axis."""
-    numeric = like.dtype.kind in "biuf" and like.itemsize <= 8
-    return numeric and like.ndim >= 3 and all(like.shape[1:]) and like.shape[-1] % depth == 0
+def stacking_axis(like: Array, depth: int) -> int | None:
+    """The axis along which rows like these are `depth` frames, or None if they cannot be.
+
+    If both the first and the last axis are multiples of `depth`, it is the shorter one.
+    """
+    shape = like.shape[1:]
+    if not (like.dtype.kind in "biuf" and like.itemsize <= 8 and len(shape) >= 2 and all(shape)):
+        return None
+    return min(
+        (a for a in (LAST, FIRST) if shape[a] % depth == 0), key=shape.__getitem__, default=None
+    )
 
 
 def frame_words(like: Array, depth: int) -> int:
@@ -31,37 +41,52 @@ def frame_words(like: Array, depth: int) -> int:
 class FrameColumn(TypedColumn):
     """Stacks of `depth` frames, with equal frames stored once in a `FramePool`. It is lossless."""
 
-    def __init__(self, pool: FramePool, depth: int, size: int, like: Array) -> None:
+    def __init__(self, pool: FramePool, depth: int, axis: int, size: int, like: Array) -> None:
         super().__init__(like.shape[1:], like.dtype)
         self.pool = pool
         self.numbers = memory.allocate((size, depth), np.int32)
-        self._depth = depth
+        self.depth, self.axis = depth, axis
+        self.before_add: Callable[[FrameColumn], None] | None = None
+        """If it is set, the column counts its rows among the pool's `observations`."""
         self._bits = np.dtype(f"u{like.itemsize}")
-        self._split, self._join = _kernels(depth, like.shape[-1] // depth)
+        # Frames along the first axis are like frames of one pixel with very many channels.
+        channels = like.shape[-1] if axis == LAST and depth > 1 else math.prod(self.shape)
+        self._split, self._join = _kernels(depth, channels // depth)
 
     def admit(self, values: Any, live: list[slice], make: Maker) -> tuple[Column, Any]:
         column, admitted = super().admit(values, live, make)
         if column is self:
-            self.pool.promise(min(len(admitted), len(self.numbers)) * self._depth)
+            if self.before_add is not None:
+                self.before_add(self)
+            self.pool.promise(min(len(admitted), len(self.numbers)) * self.depth)
         return column, admitted
 
     def put(self, slots: slice, admitted: Any) -> None:
+        self.pool.observations += len(admitted) * (self.before_add is not None)
+        self._store(self.numbers[slots], admitted)
+
+    def put_at(self, slots: Array, admitted: Any) -> None:
         numbers = self.numbers[slots]
+        self._store(numbers, admitted)
+        self.numbers[slots] = numbers
+
+    def _store(self, numbers: Array, admitted: Any) -> None:
         for segment in ring.chunks([slice(0, len(numbers))], 4 * admitted[:1].nbytes):
             stacks = np.ascontiguousarray(admitted[segment]).reshape(
                 segment.stop - segment.start, -1
             )
-            frames = np.zeros((len(stacks) * self._depth, self.pool.words), np.uint64)
+            frames = np.zeros((len(stacks) * self.depth, self.pool.words), np.uint64)
             self._split(stacks.view(self._bits), frames.view(self._bits))
             self.pool.store(frames, numbers[segment].reshape(-1))
 
     def take(self, slots: Array) -> Any:
         stacks = np.empty((len(slots), math.prod(self.shape)), self._bits)
-        self._join(self.pool.index, self.numbers.take(slots, 0), stacks)
+        self._join(self.pool.index, self.numbers.take(slots, 0), self.pool.words, stacks)
         return stacks.view(self.dtype).reshape(len(slots), *self.shape)
 
     def resized(self, size: int, moves: Moves) -> Column:
-        column = FrameColumn(self.pool, self._depth, size, np.empty((0, *self.shape), self.dtype))
+        column = copy.copy(self)
+        column.numbers = memory.allocate((size, self.depth), np.int32)
         for old, new in moves:
             column.numbers[new] = self.numbers[old]
         return column
@@ -79,10 +104,10 @@ class FrameColumn(TypedColumn):
         self.pool.release(self.numbers.reshape(-1))
 
     def nbytes(self, rows: int, spare: list[slice]) -> int:
-        return int(rows * self._depth * (self.numbers.itemsize + self.pool.bytes_per_use()))
+        return int(rows * self.depth * (self.numbers.itemsize + self.pool.bytes_per_use()))
 
     def dump(self, live: list[slice]) -> Dump:
-        layout = {"dtype": self.dtype.str, "shape": list(self.shape)}
+        layout = {"dtype": self.dtype.str, "shape": list(self.shape), "axis": self.axis}
         return {"kind": "frames", **layout, "numbers": Stream.of(self.numbers, live)}
 
 
@@ -105,14 +130,15 @@ def _kernels(depth: int, channels: int) -> tuple[Callable[..., None], Callable[.
                         own[frame, pixel * channels + channel] = value
 
     @kernel
-    def join(index: Array, numbers: Array, stacks: Array) -> None:
+    def join(index: Array, numbers: Array, words: int, stacks: Array) -> None:
         length, addresses = stacks.shape[1] // depth, np.empty(depth, np.int64)
+        decoded = np.empty((depth, words), np.uint64)
         for row in range(len(stacks)):
             stack = stacks[row]
             if not numbers[row, 0]:  # The slot was never written: leave the output unset.
                 continue
             for frame in range(depth):
-                addresses[frame] = index[numbers[row, frame], ADDRESS]
+                addresses[frame] = address_of(index, numbers[row, frame], decoded[frame])
             frames = to_fixed_tuple(addresses, depth)  # A tuple can stay in registers.
             for pixel in range(length // channels):
                 for frame in range(depth):
@@ -120,5 +146,6 @@ def _kernels(depth: int, channels: int) -> tuple[Callable[..., None], Callable[.
                     for channel in range(channels):
                         value = stored[pixel * channels + channel]
                         stack[pixel * stride + frame * channels + channel] = value
+        decoded[0, 0] = 0  # Numba frees an array after its last use, which an address is not.
 
     return split, join

@@ -66,6 +66,18 @@ copy_rows: Callable[[Any, int, Any, int, int], None] = intrinsic(_copy_rows)
 """In a kernel, copy `count` rows from `row` on to `into`, between contiguous matrices of bytes."""
 
 
+def _copy_words(_typing_context: Any, source: Any, target: Any, count: Any) -> Any:
+    def generate(_context: Any, builder: Any, _signature: Any, args: Any) -> None:
+        into, start = (builder.inttoptr(args[place], cgutils.voidptr_t) for place in (1, 0))
+        cgutils.raw_memcpy(builder, into, start, args[2], 8)
+
+    return numba.void(numba.int64, numba.int64, numba.int64), generate
+
+
+copy_words: Callable[[int, int, int], None] = intrinsic(_copy_words)
+"""In a kernel, copy `count` 64-bit words from the address `source` to the address `target`."""
+
+
 def _typed_pointer(_typing_context: Any, address: Any, like: Any) -> Any:
     kind = numba.types.CPointer(like.dtype)
 

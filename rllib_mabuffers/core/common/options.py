@@ -110,6 +110,7 @@ def storage(given: Mapping[str, Any]) -> dict[str, Any]:
     """The options of a `ColumnFactory` among `given`."""
     return {
         "frame_stack": optional_integer("frame_stack", given.get("frame_stack"), 1, _MOST_FRAMES),
+        "compress": flag("compress", given.get("compress") or False),
         "storage_dir": optional_path("storage_dir", given.get("storage_dir")),
     }
 

@@ -2,12 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 
-from ..columns.frame_pool import frame_cost
 from ..columns.frames import frame_words
+from ..columns.saved_frames import SavedFrames
 from ..common.dumps import Dump, Stream
+from ..common.nests import Array
 from ..selection.selector import priority_bytes
 
 
@@ -30,21 +32,19 @@ class Footprint:
     It needs the dumps of all of a buffer's rows, because the cost of a frame is shared among them.
     """
 
-    def __init__(self, all_rows: Iterable[Dump]) -> None:
-        numbers: dict[int, list[Stream]] = defaultdict(list)
+    def __init__(self, all_rows: Iterable[Dump], frames: Iterable[Any]) -> None:
+        numbers: dict[int, list[Array]] = defaultdict(list)
         for rows in all_rows:
             for _, column in leaf_columns(rows):
                 if column["kind"] == "frames":
-                    numbers[_words(column)].append(column["numbers"])
-        self._frame_costs = {}
-        for words, streams in numbers.items():
-            uses = np.concatenate([stream.read().ravel() for stream in streams])
-            self._frame_costs[words] = frame_cost(words, len(np.unique(uses)), len(uses))
+                    numbers[_words(column)].append(column["numbers"].read())
+        pools = map(SavedFrames, frames)
+        self._frame_costs = {pool.words: pool.bytes_per_use(numbers[pool.words]) for pool in pools}
 
     def of_column(self, column: Dump) -> int:
         if column["kind"] == "frames":
             uses = column["numbers"].shape[0] * column["numbers"].shape[1]
-            return int(column["numbers"].nbytes + uses * self._frame_costs[_words(column)])
+            return int(column["numbers"].nbytes + uses * self._frame_costs.get(_words(column), 0))
         return sum(entry.nbytes for entry in column.values() if isinstance(entry, Stream))
 
     def of_rows(self, rows: Dump) -> int:

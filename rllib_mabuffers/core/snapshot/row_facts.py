@@ -1,11 +1,13 @@
 """Reads single columns of a dump, and its runs, without restoring it."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..columns.frames import frame_words
+from ..columns.factory import ColumnFactory
+from ..columns.schema import Schema
+from ..common import ring
 from ..common.dumps import Dump, Stream
 from ..common.nests import Array
 from ..runs.links import ABOUT, ENDING, EPISODE, LAST, LINKS, RUN, STEP
@@ -31,17 +33,21 @@ def run_facts(rows: Dump, ends: Dump) -> RunFacts:
     return RunFacts(runs, about[runs, EPISODE], links[:, STEP], endings, end_slots)
 
 
-def non_finite_counts(column: Dump, frames: Sequence[Stream]) -> Array | None:
+def non_finite_counts(column: Dump, frames: Sequence[Any]) -> Array | None:
     """How many NaNs and infinities each row has. None for a column that cannot have any."""
     if column["kind"] == "array" and column["values"].dtype.kind in "fc":
         return _counts(column["values"], column["values"].dtype)
     if column["kind"] != "frames" or (dtype := np.dtype(column["dtype"])).kind != "f":
         return None
-    numbers = column["numbers"].read()
-    words = frame_words(np.empty((0, *column["shape"]), dtype), numbers.shape[1])
-    pools = (_counts(pool, dtype) for pool in frames if pool.shape[1] == words)
-    by_frame = np.concatenate([[0], *pools])
-    return np.asarray(by_frame[numbers].sum(axis=1))
+    # A delta cannot be read without its key frame, so this column's frames are restored.
+    factory, rows = ColumnFactory(Schema()), len(column["numbers"])
+    if not rows:
+        return None
+    with factory.restoring(list(frames)):
+        restored = factory.restored_frames(column, rows, 0)
+    like = restored.take(np.arange(1))
+    chunks = [np.r_[own] for own in ring.chunks([slice(0, rows)], like.nbytes)]
+    return _counts(Stream(dtype, like.shape, lambda: map(restored.take, chunks)), dtype)
 
 
 def _counts(values: Stream, dtype: np.dtype) -> Array:

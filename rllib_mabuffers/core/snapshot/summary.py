@@ -28,11 +28,14 @@ class TableSummary(NamedTuple):
 
 
 def summarize(
-    tables: Sequence[Dump], other_rows: Mapping[Hashable, Sequence[Dump]], reward: str
+    tables: Sequence[Dump],
+    other_rows: Mapping[Hashable, Sequence[Dump]],
+    frames: Sequence[Any],
+    reward: str,
 ) -> list[TableSummary]:
     """Summarize one buffer's tables. `other_rows` has each group's rows outside its table."""
     inside = (group["rows"] for table in tables for group in table["groups"])
-    sizes = Footprint([*inside, *(rows for own in other_rows.values() for rows in own)])
+    sizes = Footprint([*inside, *(rows for own in other_rows.values() for rows in own)], frames)
     summaries = []
     for table in tables:
         clock, held = _spans(table, table["clock"]), []
