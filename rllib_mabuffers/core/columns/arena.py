@@ -30,7 +30,7 @@ class Arena:
         self._arrays: list[Array] = []
 
     def reserve(self, records: int, are_full: bool) -> None:
-        """Make sure that so many records can be taken. `are_full` says that none will be smaller."""
+        """Make sure that so many records can be taken. With `are_full`, none will be smaller."""
         block, used, free = self.state[:_HEADS].tolist()
         sizes = [len(own) for own in self._arrays[block:]]
         room = sum((size - used * (n == 0)) // self._words for n, size in enumerate(sizes))

@@ -20,7 +20,7 @@ def words_for(changes: int) -> int:
 
 @kernel
 def find_changes(key: Array, frame: Array, most: int, places: Array) -> int:
-    """Put the changes' places into `places`. Returns their number, or more than `most` to give up."""
+    """Put the changes' places into `places` and count them. Past `most` it gives up."""
     count = last = 0
     for word in range(len(frame)):
         differs = key[word] ^ frame[word]

@@ -72,7 +72,7 @@ class FramePool:
         kernels.release(*table, self._arena.state, numbers, self.words)
 
     def dump(self) -> Any:
-        """What `SavedFrames` reads: all frames up to the highest number used. None if there is none.
+        """What `SavedFrames` reads: all frames up to the highest number used, or else None.
 
         Without deltas it is a plain matrix.
         """
