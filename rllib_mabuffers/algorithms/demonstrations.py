@@ -1,5 +1,6 @@
 """Fits demonstrations to the modules that learn from them."""
 
+import functools
 from collections.abc import Hashable, Mapping
 from typing import Any
 
@@ -33,8 +34,9 @@ def fitted(
     data, end = dict(runs.data), dict(runs.end)
     data["obs"], end["obs"] = (_in_space("obs", own["obs"], seen) for own in (data, end))
     data["actions"] = _in_space("actions", data["actions"], actions)
-    if normalizes and not is_scaled:
-        data["actions"] = tree.map_structure(_normalized, data["actions"], actions)
+    if normalizes:
+        scale = functools.partial(_normalized, is_scaled)
+        data["actions"] = tree.map_structure(scale, data["actions"], actions)
     return runs._replace(data=data, end=end)
 
 
@@ -57,7 +59,8 @@ def _in_space(name: str, values: Any, space: Any) -> Any:
         ) from None
 
 
-def _normalized(actions: Any, space: Any) -> Any:
-    """RLlib scales only a Box that is bounded everywhere."""
-    is_bounded = hasattr(space, "is_bounded") and space.is_bounded()
-    return normalize_action(actions, space) if is_bounded else actions
+def _normalized(is_scaled: bool, actions: Any, space: Any) -> Any:
+    """RLlib scales only a Box of floats that is bounded everywhere, and clips to its bounds."""
+    if not (actions.dtype.kind == "f" and space.is_bounded()):
+        return actions
+    return actions.clip(-1, 1) if is_scaled else normalize_action(actions, space)

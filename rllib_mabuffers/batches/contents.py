@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from ..core import Array, Data, Table, nests
-from ..datasets.contents import UNKNOWN, Contents, ModuleRows, rows_per_block
+from ..datasets.contents import UNKNOWN, Contents, ModuleRows, has_unit_actions, rows_per_block
 
 
 def contents_of(tables: Iterable[Table]) -> Contents:
@@ -29,7 +29,7 @@ def contents_of(tables: Iterable[Table]) -> Contents:
                     )
                 yield block
 
-    return Contents(layouts, None, sum(rows.values()), blocks(), has_rllib_actions=True)
+    return Contents(layouts, None, sum(rows.values()), blocks(), all(map(has_unit_actions, held)))
 
 
 def _flat(data: Data, ids: Array, priorities: Array) -> Data:

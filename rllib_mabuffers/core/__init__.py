@@ -36,7 +36,7 @@ from .buffer import Backend, Buffer, backend_of, from_dump
 from .columns.factory import ColumnFactory
 from .columns.loose_rows import as_stored
 from .columns.schema import Schema
-from .common import dumps, nests, options, refusals, subclasses
+from .common import casting, dumps, nests, options, refusals, subclasses
 from .common.dumps import Dump
 from .common.guard import signals_waiting
 from .common.kernel import kernel, prefetch
@@ -49,7 +49,7 @@ from .joint.sampler import JointSample
 from .joint.teams import TeamSample
 from .mixture import Mixture
 from .runs import ragged
-from .runs.chunks import TERMINATED, TRUNCATED, AgentSteps, EpisodeChunk, WholeRuns
+from .runs.chunks import TERMINATED, TRUNCATED, AgentSteps, EpisodeChunk, WholeRuns, imported_id
 from .runs.continuation import same_rows
 from .runs.transition_stream import TransitionStream
 from .runs.unfinished import UnfinishedEpisodes
@@ -104,10 +104,12 @@ __all__ = [
     "as_stored",
     "atomic",
     "backend_of",
+    "casting",
     "check_priorities",
     "dumps",
     "flat_update",
     "from_dump",
+    "imported_id",
     "is_demonstration",
     "kernel",
     "leaf_columns",

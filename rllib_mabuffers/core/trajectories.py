@@ -208,7 +208,7 @@ class Trajectories:
             self.factory.abandon()
             raise
         self._commit(staged, {group: ends}, new_owners)
-        self._episodes.add_finished(first + new.lengths.cumsum() - 1, staged.head)
+        self._episodes.add_whole(first + new.lengths.cumsum() - 1, new.unfinished, staged.head)
         self.steps_added += len(links)
         self.spaces.setdefault(group, (None, None))
         self._tidy(staged)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core import Array, Data, Trajectories, WindowSample, nests
+from ..core import Array, Data, Table, Trajectories, WindowSample, nests
 from .dataset import BLOCK_BYTES, library
 from .flat_names import flattened
 from .progress import progress
@@ -41,6 +41,17 @@ def rows_per_block(layouts: dict[Hashable, Data]) -> int:
         BLOCK_BYTES
         // max(1, sum(leaf.itemsize * np.prod(leaf.shape[1:], dtype=int) for leaf in leaves)),
     )
+
+
+def has_unit_actions(table: Table) -> bool:
+    """Whether all continuous actions lie in [-1, 1], as those that RLlib's modules give do."""
+    for key, layout in table.layout().items():
+        held, size = table.positions(key), rows_per_block({key: layout})
+        for start in held[::size] if "actions" in layout else ():
+            rows = table.read_rows(key, np.arange(start, min(start + size, held.stop)), ["actions"])
+            if any(leaf.dtype.kind == "f" and (abs(leaf) > 1).any() for leaf in nests.leaves(rows)):
+                return False
+    return True
 
 
 def step_rows(trajectories: Trajectories, sample: WindowSample, ids: Array) -> Data:

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..core import TERMINATED, TRUNCATED, Array, Data, check_priorities, nests, same_rows
-from .dataset import LAST, checked, scalars
+from .dataset import FLAGS, LAST, checked
+from .episode_ids import KEYS, NUMBER, codes_of, episode_numbers, times_in
 
 DEFAULT_MODULE = "default_policy"
 _CARRIED = ("obs", "state", "infos")
-_KEYS = ("eps_id", "module_id", "agent_id", "agent_index")
-_NOT_STORED = {
-    *_KEYS, *(f"new_{name}" for name in _CARRIED), LAST, "t", "env_step", "terminateds",
+NOT_STORED = {
+    *KEYS, NUMBER, *(f"new_{name}" for name in _CARRIED), LAST, "t", "env_step", "terminateds",
     "truncateds", "priority", "batch_indexes", "weights", "is_demonstration",
 }  # fmt: skip
 
@@ -28,6 +28,8 @@ class FlatRuns(NamedTuple):
     lengths: Array
     t_started: Array
     endings: Array
+    unfinished: Array
+    """Whether the data says that the run's episode had not ended there."""
     episodes: Array
     modules: Array
     agents: Array | None
@@ -45,7 +47,7 @@ class FlatRuns(NamedTuple):
 
 def cut(given: Data) -> FlatRuns:
     """The runs in a table that has rows. A step is never paired with another run's observation."""
-    table = {n: own for n, own in checked(given).items() if n not in _KEYS or not _is_null(own)}
+    table = {n: own for n, own in checked(given).items() if n not in KEYS or not _is_null(own)}
     if "agent_id" in table and not ("eps_id" in table and table.keys() & {"env_step", "t"}):
         raise ValueError("rows with 'agent_id' also need 'eps_id', and 'env_step' or 't'")
     table, last = _sorted_by_key(table)
@@ -54,7 +56,7 @@ def cut(given: Data) -> FlatRuns:
     if LAST in table:
         last |= table[LAST]
         truncated = truncated | (table[LAST] & ~terminated)
-    elif "eps_id" not in table or "agent_id" in table:
+    else:
         last |= terminated | truncated
     if "t" in table:
         last[:-1] |= np.diff(table["t"]) != 1
@@ -69,7 +71,7 @@ def cut(given: Data) -> FlatRuns:
     lengths = np.diff(ends, prepend=-1)
     firsts, prefix = ends - lengths + 1, "new_" * ("new_obs" in table)
     runs = FlatRuns(
-        {name: own for name, own in table.items() if name not in _NOT_STORED},
+        {name: own for name, own in table.items() if name not in NOT_STORED},
         table.get("env_step", table.get("t", blank)),
         check_priorities(table["priority"], "column 'priority'") if "priority" in table else None,
         {
@@ -80,6 +82,7 @@ def cut(given: Data) -> FlatRuns:
         lengths,
         table["t"][firsts] if "t" in table else np.zeros_like(lengths),
         terminated[ends] * TERMINATED + truncated[ends] * TRUNCATED,
+        ~(terminated | truncated)[ends] & (table.keys() >= {"eps_id", "truncateds"}),
         table["eps_id"][firsts] if "eps_id" in table else np.arange(len(ends)),
         _ids(table, "module_id", firsts, DEFAULT_MODULE),
         _ids(table, "agent_id", firsts, None) if "agent_id" in table else None,
@@ -98,30 +101,23 @@ def _ids(table: Data, name: str, rows: Array, default: Hashable) -> Array:
 
 def _sorted_by_key(table: Data) -> tuple[Data, Array]:
     """The table with each agent's rows of each episode together, and which rows are their last."""
-    times = [name for name in ("t", "env_step") if name in table]
-    for name in times:
-        values = scalars(name, table[name])
-        if not (np.all(values % 1 == 0) and values.min() >= 0):
-            raise ValueError(f"column {name!r} must have whole numbers from 0 on")
-        table[name] = values.astype(np.int64)
-    keys = [codes_of(table[name]) for name in _KEYS if name in table]
-    last = np.zeros(len(table["rewards"]), bool)
-    if keys:
-        by_time = [table[name] for name in times[-1:] if "eps_id" in table]
+    times, last = times_in(table), np.zeros(len(table["rewards"]), bool)
+    table = table | times | ({"eps_id": episode_numbers(table)} if "eps_id" in table else {})
+    if keys := [codes_of(table[name]) for name in KEYS if name in table]:
+        by_time = list(times.values())[-1:] if "eps_id" in table else []
         order = np.lexsort([*by_time, *reversed(keys)])
-        if (np.diff(order) != 1).any():
-            table = nests.select(table, order)
         last[:-1] = np.any([np.diff(key[order]) for key in keys], axis=0)
+        if (is_moved := np.diff(order) != 1).any():
+            table = nests.select(table, order)
+        if not (times or "new_obs" in table):
+            ended = [table[name][:-1] for name in table.keys() & FLAGS]
+            if (is_moved & ~np.any([last[:-1], *ended], axis=0)).any():
+                raise ValueError(
+                    "an episode's rows lie apart, and nothing shows that they follow each other; "
+                    "give 't' or 'new_obs'"
+                )
     last[-1] = True
     return table, last
-
-
-def codes_of(ids: Array) -> Array:
-    """A number for each distinct id, in order of first appearance."""
-    changes = np.flatnonzero(np.append(True, ids[1:] != ids[:-1]))
-    seen: dict[Hashable, int] = {}
-    codes = [seen.setdefault(own, len(seen)) for own in ids[changes].tolist()]
-    return np.repeat(codes, np.diff(changes, append=len(ids)))
 
 
 def _check_following(table: Data) -> None:

@@ -17,10 +17,11 @@ LAST = "episode_terminals"
 _SPELLINGS = {
     "obs": ("observations",),
     "new_obs": ("next_observations", "next_obs"),
-    "terminateds": ("terminals", "terminations", "dones"),
-    "truncateds": ("timeouts", "truncations"),
+    "terminateds": ("terminals", "terminations", "terminated"),
+    "truncateds": ("timeouts", "truncations", "truncated"),
+    "dones": ("done",),
 }
-_FLAGS = ("terminateds", "truncateds", LAST)
+FLAGS = ("terminateds", "truncateds", "dones", LAST)
 KNOWN = {"actions", "rewards", LAST, *_SPELLINGS, *(n for own in _SPELLINGS.values() for n in own)}
 """The columns of a plain transition, in all their spellings."""
 
@@ -51,8 +52,6 @@ def standard(given: Mapping[str, Any]) -> Data:
     table = dict(given)
     for name, others in _SPELLINGS.items():
         found = [own for own in (name, *others) if own in table]
-        if "dones" in found and len(found) > 1:  # Beside the proper flag, it is the two joined.
-            del table[found.pop()]
         if len(found) > 1:
             raise ValueError(f"the columns {found} mean the same; give one of them")
         if found:
@@ -61,7 +60,7 @@ def standard(given: Mapping[str, Any]) -> Data:
         if name not in table:
             wanted = " or ".join(map(repr, (name, *_SPELLINGS.get(name, ()))))
             raise ValueError(f"the column {wanted} is missing; there are {sorted(given, key=str)}")
-    if not table.keys() & {*_FLAGS, "eps_id", "new_obs"}:
+    if not table.keys() & {*FLAGS, "eps_id", "new_obs"}:
         raise ValueError(
             "no column says where episodes end; give 'terminateds', 'eps_id' or 'new_obs'"
         )
@@ -78,15 +77,33 @@ def standard(given: Mapping[str, Any]) -> Data:
 
 def checked(given: Mapping[str, Any]) -> Data:
     """As `standard`, with arrays for columns, and one number a row for rewards and flags."""
-    table = standard({name: nests.as_values(values) for name, values in given.items()})
+    table = standard({name: _as_column(name, values) for name, values in given.items()})
     rewards = table["rewards"] = scalars("rewards", table["rewards"])
     if rewards.dtype.kind != "f":
         table["rewards"] = rewards.astype(np.float64)
-    for name in table.keys() & _FLAGS:
+    for name in table.keys() & FLAGS:
         table[name] = flags(name, table[name])
+    if (dones := table.pop("dones", None)) is not None:  # It is the two proper flags joined.
+        table.setdefault("terminateds", dones & ~table.get("truncateds", np.False_))
+        table.setdefault("truncateds", dones & ~table["terminateds"])
     if "n_step" in table and np.any(table.pop("n_step") != 1):
         raise ValueError("column 'n_step' shows returns over several steps, which are no steps")
     return table
+
+
+def _as_column(name: str, raw: Any) -> Any:
+    """Rows that are arrays of their own, as in a data frame, are stacked if they can be."""
+
+    def stacked(leaf: Array) -> Any:
+        has_arrays = leaf.dtype == object and leaf.size and isinstance(leaf.flat[0], np.ndarray)
+        return nests.as_values(list(leaf)) if has_arrays else leaf
+
+    values = nests.map_leaves(stacked, nests.as_values(raw))
+    if name in ("infos", "new_infos") and not (
+        type(values) is np.ndarray and all(isinstance(info, Mapping) for info in values.flat)
+    ):
+        raise ValueError(f"column {name!r} must have a dict for each row")
+    return values
 
 
 def scalars(name: str, values: Any) -> Array:

@@ -33,7 +33,7 @@ class Exporting(Buffer[B]):
         A crash leaves the previous file at `path` whole. Objects with no plain encoding need
         `allow_pickle`.
         """
-        from . import parquet  # It imports pyarrow, which takes a while.
+        from . import parquet_writer  # It imports pyarrow, which takes a while.
 
         with self._backend.guard.lock:
-            parquet.write(path, self._backend.contents(), allow_pickle)
+            parquet_writer.write(path, self._backend.contents(), allow_pickle)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..core import Data, nests
-from .dataset import BLOCK_BYTES, KNOWN, LAST, Block, Dataset, flags, library, standard
+from .dataset import BLOCK_BYTES, FLAGS, KNOWN, LAST, Block, Dataset, flags, library, standard
 
 
 def read(path: Path) -> Dataset:
@@ -19,18 +19,23 @@ def read(path: Path) -> Dataset:
 
         if not file.keys() & KNOWN:
             raise ValueError(f"its layout is unknown: it has {list(file)[:9]}, and no D4RL column")
-        return standard({name: nest(file[name]) for name in file if name in KNOWN})
+        table = standard({name: nest(file[name]) for name in file if name in KNOWN})
+        rows = table["rewards"].shape[:1]
+        others = {name: file[name] for name in file if name not in KNOWN}
+        return table | {
+            n: own for n, own in others.items() if getattr(own, "shape", ())[:1] == rows
+        }
 
     with h5py.File(path, "r") as file:
         table = columns(file)
         rows = len(table["rewards"])
         row_bytes = sum(leaf.nbytes for leaf in nests.leaves(table)) // max(1, rows)
-        marks = {
-            n: flags(n, table[n][()]) for n in table.keys() & {LAST, "terminateds", "truncateds"}
-        }
+        marks = {name: flags(name, table[name][()]) for name in table.keys() & FLAGS}
     last = marks[LAST] if LAST in marks else np.any([np.zeros(rows, bool), *marks.values()], axis=0)
-    # A block stops at the first episode's end after each multiple of its size.
+    # A block stops at the first episode's end after each multiple of its size. With ids, an
+    # episode's rows may lie anywhere.
     ends, size = np.append(np.flatnonzero(last) + 1, rows), max(1, BLOCK_BYTES // max(1, row_bytes))
+    size = rows + 1 if table.keys() & {"eps_id", "agent_id", "t"} else size
     stops = np.union1d(ends[ends.searchsorted(np.arange(size, rows, size))], rows).tolist()
 
     def blocks() -> Iterator[Block]:

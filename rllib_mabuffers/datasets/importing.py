@@ -17,6 +17,7 @@ from ..core import (
     Schema,
     Trajectories,
     WholeRuns,
+    imported_id,
     nests,
 )
 from .cutting import FlatRuns, cut
@@ -62,13 +63,18 @@ def checked(
 def store(trajectories: Trajectories, block: list[FlatRuns], needs_chunks: bool) -> None:
     """Add a block. With `needs_chunks`, single agents' runs take the general path too."""
     if needs_chunks or any(runs.agents is not None or "state" in runs.end for runs in block):
-        trajectories.add(_chunks(block), _take_priorities, lambda _: None)
+        first = trajectories.counts().episodes_added
+        chunks = [
+            own._replace(episode=imported_id(first + n)) for n, own in enumerate(_chunks(block))
+        ]
+        trajectories.add(chunks, _take_priorities, lambda _: None)
         return
     for runs in block:
         for group in dict.fromkeys(runs.modules.tolist()):
             own = runs.only(np.array([module == group for module in runs.modules]))
-            whole = own.data, own.end, own.lengths, own.t_started, own.endings, own.priorities
-            trajectories.add_whole(group, WholeRuns(*whole))
+            trajectories.add_whole(
+                group, WholeRuns._make(getattr(own, n) for n in WholeRuns._fields)
+            )
 
 
 def _take_priorities(_: Hashable, rows: GroupRows) -> Array | None:
@@ -77,7 +83,8 @@ def _take_priorities(_: Hashable, rows: GroupRows) -> Array | None:
 
 
 def _chunks(block: list[FlatRuns]) -> list[EpisodeChunk]:
-    by_episode: dict[Any, list[AgentSteps]] = {}
+    """A chunk for each stretch of an episode that has no gap. Its `episode` remains to be set."""
+    by_episode: dict[Any, list[tuple[AgentSteps, bool]]] = {}
     for runs in block:
         data = runs.data if runs.priorities is None else runs.data | {_PRIORITY: runs.priorities}
         for n, stop in enumerate(runs.lengths.cumsum().tolist()):
@@ -90,20 +97,37 @@ def _chunks(block: list[FlatRuns]) -> list[EpisodeChunk]:
                 bool(ending & TERMINATED), bool(ending & TRUNCATED),
                 np.arange(length) if alone else runs.env_steps[rows], (None, None),
             )  # fmt: skip
-            by_episode.setdefault(object() if alone else runs.episodes.item(n), []).append(steps)
-    episodes = list(by_episode)
-    if len(block) > 1 and all(type(own) is int for own in episodes):
-        episodes.sort()  # Splitting the rows by module has lost their order.
-    return [_chunk(episode, by_episode[episode]) for episode in episodes]
+            key = runs.episodes.item(n), len(by_episode) * alone
+            by_episode.setdefault(key, []).append((steps, runs.unfinished.item(n)))
+    return [_chunk(*own) for key in sorted(by_episode) for own in _stretches(by_episode[key])]
 
 
-def _chunk(episode: Any, agents: list[AgentSteps]) -> EpisodeChunk:
+def _stretches(runs: list[tuple[AgentSteps, bool]]) -> Iterator[tuple[list[AgentSteps], bool]]:
+    """Split an episode where all its runs stop, and one of them without an ending.
+
+    Each stretch comes with whether its episode is unfinished there.
+    """
+    runs = sorted(runs, key=lambda run: run[0].env_steps.item(0))
+    start, reach, is_cut, unfinished = 0, -1, False, False
+    for n, (steps, is_open) in enumerate(runs):
+        first, last = steps.env_steps.item(0), steps.env_steps.item(-1)
+        if first > reach and is_cut:
+            yield [own for own, _ in runs[start:n]], unfinished
+            start = n
+        if last > reach:
+            reach, is_cut, unfinished = last, False, False
+        if last == reach:
+            is_cut, unfinished = is_cut or not steps.ending, unfinished or is_open
+    yield [own for own, _ in runs[start:]], unfinished
+
+
+def _chunk(agents: list[AgentSteps], unfinished: bool) -> EpisodeChunk:
     every = np.concatenate([steps.env_steps for steps in agents])
     times, firsts = np.unique(every, return_index=True)
     agents = [steps._replace(env_steps=times.searchsorted(steps.env_steps)) for steps in agents]
     taken = [(steps.agent, time) for steps in agents for time in steps.env_steps.tolist()]
     if len(set(taken)) < len(taken):
-        raise ValueError(f"an agent has two rows in one env step of episode {episode!r}")
+        raise ValueError("an agent has two rows in one env step of an episode")
     if "state" in agents[0].end:
         copies = [steps.data.pop("state") for steps in agents]
         states = nests.select(nests.map_leaves(lambda *own: nests.join(own), *copies), firsts)
@@ -113,4 +137,4 @@ def _chunk(episode: Any, agents: list[AgentSteps]) -> EpisodeChunk:
             False, True, np.arange(len(times)), (None, None),
         )  # fmt: skip
         agents.append(shared)
-    return EpisodeChunk(object(), len(times), True, False, agents)
+    return EpisodeChunk(None, len(times), not unfinished, False, agents)

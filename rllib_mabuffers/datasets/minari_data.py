@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..core import Data, nests
-from .dataset import Block, Dataset, library
+from .dataset import LAST, Block, Dataset, library
 
 _METADATA = "metadata.json"
 
@@ -42,7 +42,7 @@ def read(directory: Path, allow_pickle: bool) -> Dataset:
 def _rows(episode: Any) -> Data:
     steps, seen = len(episode.rewards), nests.as_values(episode.observations)
     table = {
-        "eps_id": np.full(steps, episode.id),
+        LAST: np.arange(steps) == steps - 1,
         "obs": seen,
         "actions": episode.actions,
         "rewards": episode.rewards,

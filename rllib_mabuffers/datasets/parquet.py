@@ -1,12 +1,11 @@
-"""Parquet files with one row for each agent's step.
+"""Reads Parquet files with one row for each agent's step.
 
-The columns are plain Arrow, for any reader. The schema's metadata adds what Arrow cannot say: each
-module's nests, dtypes and shapes, the columns that hold JSON, and the ids that are written as text.
-A file without that metadata is read by its column names and types alone.
+Without the metadata that `parquet_writer` adds, a file is read by its column names and types alone.
 """
 
 import base64
-from collections.abc import Hashable, Iterable, Iterator
+import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,93 +13,14 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import parquet as pq
 
-from ..core import Data, atomic, manifest, nests, refusals, snapshots
+from ..core import Array, Data, casting, manifest, nests, refusals
 from . import arrow
-from .contents import UNKNOWN, Contents, ModuleRows, merged_order
 from .dataset import BLOCK_BYTES, Block, Dataset
-from .flat_names import flattened, names_in, nested
-from .progress import progress
+from .episode_ids import KEYS, NUMBER, TIMES, codes_of, episode_numbers
+from .flat_names import nested
 
-_METADATA = b"rllib_mabuffers"
-_IDS = ("agent_id", "module_id")
-
-
-def write(path: snapshots.Path, contents: Contents, allow_pickle: bool) -> None:
-    """Atomically replace the file at `path`."""
-    writer = _Writer(contents, allow_pickle)
-    with (
-        progress("Exporting", contents.rows) as bar,
-        atomic.replacing(path) as file,
-        pq.ParquetWriter(file, writer.schema, use_dictionary=list(_IDS)) as output,
-    ):
-        for block in filter(None, contents.blocks):
-            table = pa.concat_tables(map(writer.table, block))
-            output.write_table(table.take(merged_order(block)) if len(block) > 1 else table)
-            bar.update(len(table))
-
-
-class _Writer:
-    """Gives all modules' rows one schema."""
-
-    def __init__(self, contents: Contents, allow_pickle: bool) -> None:
-        self._allow_pickle = allow_pickle
-        flat = [flattened(table) for table in contents.layouts.values()]
-        names = list(dict.fromkeys(name for own in flat for name in own)) or ["agent_id"]
-        names.insert(names.index("agent_id") + 1, "module_id")
-        ids = {"agent_id": contents.agents, "module_id": list(contents.layouts)}
-        self._ids = {name: _written_ids(own) for name, own in ids.items() if own is not None}
-        self._types = {
-            name: pa.array(self._ids[name].values()).type
-            if name in self._ids
-            else arrow.common_type(
-                [a for own in flat if (a := own.get(name)) is not None and a.dtype != UNKNOWN]
-            )
-            for name in names
-        }
-        about = {
-            "modules": [
-                {
-                    "names": names_in(table),
-                    "arrays": {n: [a.dtype.str, list(a.shape[1:])] for n, a in own.items()},
-                }
-                for table, own in zip(contents.layouts.values(), flat, strict=True)
-            ],
-            "ids": {
-                name: [[text, own] for own, text in found.items()]
-                for name, found in self._ids.items()
-            },
-            "json": [name for name, kind in self._types.items() if kind is None],
-            "rllib_actions": contents.has_rllib_actions,
-        }
-        fields = [
-            (name, pa.string() if kind is None else kind) for name, kind in self._types.items()
-        ]
-        self.schema = pa.schema(fields, {_METADATA: manifest.to_text(about, allow_pickle)})
-
-    def table(self, rows: ModuleRows) -> Any:
-        flat, count = flattened(rows.table), len(rows.places)
-        flat["module_id"], columns = nests.objects([rows.module] * count), []
-        for field in self.schema:
-            if (values := flat.get(field.name)) is None or values.dtype == UNKNOWN:
-                columns.append(pa.nulls(count, field.type))
-            elif ids := self._ids.get(field.name):
-                columns.append(pa.array([ids[own] for own in values], field.type))
-            else:
-                try:
-                    columns.append(
-                        arrow.to_arrow(values, self._types[field.name], self._allow_pickle)
-                    )
-                except refusals.PickleRefused:
-                    raise refusals.PickleRefused(f"column {field.name!r}") from None
-        return pa.Table.from_arrays(columns, schema=self.schema)
-
-
-def _written_ids(ids: Iterable[Hashable]) -> dict[Hashable, Any]:
-    """Ids that are all text or all integers stay as they are. Others become text."""
-    kinds = {type(own) for own in ids if own is not None}
-    return {
-        own: own if kinds <= {str} or kinds == {int} or own is None else repr(own) for own in ids
-    }
+ATTRIBUTES, ABOUT = b"PANDAS_ATTRS", "rllib_mabuffers"
+"""Our metadata is among a frame's `attrs`, which pandas keeps through its edits."""
 
 
 def open_file(path: Path, allow_pickle: bool) -> Any:
@@ -118,19 +38,42 @@ def open_file(path: Path, allow_pickle: bool) -> Any:
 
 
 def read(files: list[Path], allow_pickle: bool) -> Dataset:
-    def about_of(file: Any) -> dict[str, Any]:
-        text = (file.schema_arrow.metadata or {}).get(_METADATA)
-        return dict(manifest.from_text(text, allow_pickle)) if text else {}
+    abouts = [_about(open_file(path, allow_pickle), allow_pickle) for path in files]
+
+    def tables() -> Iterator[tuple[Any, dict[str, Any]]]:
+        if all(about == abouts[0] for about in abouts) and not _keep_episodes_together(files):
+            whole = (open_file(path, allow_pickle).read() for path in files)
+            yield pa.concat_tables(whole, promote_options="permissive"), abouts[0]
+            return
+        for path, about in zip(files, abouts, strict=True):
+            file = open_file(path, allow_pickle)
+            is_tidy = len(files) == 1 or _keep_episodes_together([path])
+            yield from (
+                (own, about) for own in (_whole_episodes(file) if is_tidy else [file.read()])
+            )
 
     def blocks() -> Iterator[Block]:
-        for path in files:
-            file = open_file(path, allow_pickle)
-            about = about_of(file)
-            for table in _whole_episodes(file):
-                yield _tables(table, about, allow_pickle)
+        return (_by_module(table, about, allow_pickle) for table, about in tables() if len(table))
 
-    first = about_of(open_file(files[0], allow_pickle))
-    return Dataset(blocks, has_rllib_actions=first.get("rllib_actions", False))
+    return Dataset(blocks, has_rllib_actions=all(own.get("rllib_actions") for own in abouts))
+
+
+def _about(file: Any, allow_pickle: bool) -> dict[str, Any]:
+    text = json.loads((file.schema_arrow.metadata or {}).get(ATTRIBUTES, "{}")).get(ABOUT)
+    return dict(manifest.from_text(text, allow_pickle)) if text else {}
+
+
+def _keep_episodes_together(files: list[Path]) -> bool:
+    """Whether each `eps_id` has adjacent rows in one file. The files have passed `open_file`."""
+    seen: set[Any] = set()
+    for file in map(pq.ParquetFile, files):
+        if "eps_id" not in file.schema_arrow.names or not file.metadata.num_rows:
+            continue
+        ids = file.read(["eps_id"])["eps_id"].to_numpy()
+        starts = ids[np.append(True, ids[1:] != ids[:-1])].tolist()
+        if len(seen) + len(starts) > len(seen := seen | set(starts)):
+            return False
+    return True
 
 
 def _whole_episodes(file: Any) -> Iterator[Any]:
@@ -150,31 +93,60 @@ def _whole_episodes(file: Any) -> Iterator[Any]:
         yield pa.Table.from_batches(waiting)
 
 
-def _tables(table: Any, about: dict[str, Any], allow_pickle: bool) -> Block:
+def _by_module(table: Any, about: dict[str, Any], allow_pickle: bool) -> Block:
     """A table of arrays for each module."""
-    modules = table["module_id"].to_pylist() if "module_id" in table.schema.names else [None]
-    distinct, tables = list(dict.fromkeys(modules)), []
-    for module in distinct:
-        own = table.filter([each == module for each in modules]) if len(distinct) > 1 else table
-        present = (name for name in own.schema.names if own[name].null_count < len(own))
-        flat = {name: arrow.to_values(name, own[name]) for name in present}
-        tables.append(_as_exported(flat, module, about, allow_pickle) if about else nested(flat))
+
+    def columns(own: Any, names: Any) -> Data:
+        present = (n for n in own.schema.names if n in names and own[n].null_count < len(own))
+        return {name: arrow.to_values(name, own[name]) for name in present}
+
+    ids = columns(table, KEYS + TIMES)
+    modules = codes_of(ids["module_id"]) if "module_id" in ids else np.zeros(1, int)
+    numbers = {NUMBER: episode_numbers(ids)} if "eps_id" in ids else {}
+    names, tables = [n for n in table.schema.names if not n.startswith("__index_level_")], []
+    for module in range(modules.max() + 1):
+        rows: Any = modules == module if modules.any() else slice(None)
+        flat = columns(table.filter(rows) if modules.any() else table, names)
+        flat = _decoded(flat | nests.select(numbers, rows), about, allow_pickle)
+        tables.append(_as_exported(flat, about))
     return tables
 
 
-def _as_exported(flat: Data, module: Any, about: dict[str, Any], allow_pickle: bool) -> Data:
+def _decoded(flat: Data, about: dict[str, Any], allow_pickle: bool) -> Data:
+    """`flat` with Python objects where the file has JSON text for them."""
+    for name in flat.keys() & {"infos", "new_infos", *about.get("json", ())}:
+        if isinstance(values := flat[name], dict):
+            flat[name] = nests.objects(nests.unbatched(values))
+        elif values.dtype.kind == "U":
+            flat[name] = nests.objects([manifest.from_text(own, allow_pickle) for own in values])
+    return flat
+
+
+def _as_exported(flat: Data, about: dict[str, Any]) -> Data:
     """Give a module's columns the ids, shapes, dtypes and nests that they had in the buffer."""
-    layout = about["modules"][[text for text, _ in about["ids"]["module_id"]].index(module)]
-    for name, values in flat.items():
-        if name in about["ids"]:
-            ids = dict(about["ids"][name])
-            flat[name] = nests.objects([ids.get(own, own) for own in values.tolist()])
-        elif name in layout["arrays"]:
-            dtype, shape = layout["arrays"][name]
-            if name in about["json"]:
-                rows = [manifest.from_text(text, allow_pickle) for text in values.tolist()]
-                values = np.array(rows, dtype) if shape else nests.objects(rows)
-            flat[name] = values.astype(dtype, copy=False).reshape(len(values), *shape)
+    written = [text for text, _ in about["ids"]["module_id"]] if about else []
+    module = flat["module_id"].item(0) if "module_id" in flat else next(iter(written), None)
+    for name in flat.keys() & about.get("ids", {}).keys():
+        ids = dict(about["ids"][name])
+        flat[name] = nests.objects([ids.get(own, own) for own in flat[name].tolist()])
+    if module not in written and len(written) != 1:
+        return nested(flat)
+    layout = about["modules"][written.index(module) if module in written else 0]
+    for name in flat.keys() & layout["arrays"].keys() - {*KEYS, *TIMES}:
+        flat[name] = _in_form(flat[name], *layout["arrays"][name])
     kept = {n: own for n, own in layout["names"].items() if set(nests.leaves(own)) <= flat.keys()}
     table: Data = nests.map_leaves(flat.pop, kept)
     return table | nested(flat)
+
+
+def _in_form(values: Array, dtype: str, shape: list[int]) -> Array:
+    """`values` in their exported dtype and shape, unless an edit has made that impossible."""
+    if values.dtype == object and (shape or np.dtype(dtype) != object):
+        values = np.array(values.tolist(), dtype)
+    if values.size == len(values) * np.prod(shape):
+        values = values.reshape(len(values), *shape)
+    if {values.dtype.kind, np.dtype(dtype).kind} <= set("biuf") and casting.fits(
+        values, np.dtype(dtype)
+    ):
+        return values.astype(dtype, copy=False)
+    return values

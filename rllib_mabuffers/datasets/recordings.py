@@ -25,7 +25,10 @@ def is_recording(files: list[Path], allow_pickle: bool) -> bool:
     schema = parquet.open_file(files[0], allow_pickle).schema_arrow
     if schema.names == [_EPISODES]:
         return True
-    return {"eps_id", "agent_id", "module_id"} <= set(schema.names) and "t" not in schema.names
+    return {"eps_id", "weights_seq_no", "priority"} & set(schema.names) == {
+        "eps_id",
+        "weights_seq_no",
+    }
 
 
 def read(files: list[Path], allow_pickle: bool) -> Dataset:

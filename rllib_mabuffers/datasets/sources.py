@@ -9,10 +9,11 @@ from typing import Any
 from ..core import nests, refusals
 from . import hdf5, minari_data
 from .dataset import Dataset, checked
+from .flat_names import nested
 
 _KINDS = (
-    "a dict of flat arrays, or the path of a Minari data set, a D4RL-style HDF5 file, a Parquet "
-    "file or RLlib's recorded episodes"
+    "a dict of flat arrays, a data frame, or the path of a Minari data set, a D4RL-style HDF5 "
+    "file, a Parquet file or RLlib's recorded episodes"
 )
 _HDF5_SIGNATURE, _PARQUET_SIGNATURE = b"\x89HDF", b"PAR1"
 
@@ -20,6 +21,10 @@ _HDF5_SIGNATURE, _PARQUET_SIGNATURE = b"\x89HDF", b"PAR1"
 @contextlib.contextmanager
 def opened(source: Any, allow_pickle: bool) -> Iterator[Dataset]:
     """The data set. Within the block, an error in reading it becomes one that names it."""
+    if hasattr(source, "to_parquet"):
+        source = nested(
+            {name: source[name].to_numpy() for name in source if source[name].notna().any()}
+        )
     if isinstance(source, Mapping):
         with refusals.reading("the data set"):
             table = checked(source)

@@ -45,7 +45,7 @@ class EpisodeBackend(TrajectoryBackend):
     Its methods expect the caller to hold `guard` or `guard.lock`.
     """
 
-    _has_rllib_actions = True
+    _is_for_rllib = True
 
     def __init__(
         self, kind: type, settings: Mapping[str, Any], seed: Any, hindsight: Any, prioritized: bool

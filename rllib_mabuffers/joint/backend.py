@@ -17,7 +17,7 @@ from ..core import (
     is_demonstration,
 )
 from ..datasets import importing, sources
-from ..datasets.contents import Contents, ModuleRows, rows_per_block, step_rows
+from ..datasets.contents import Contents, ModuleRows, has_unit_actions, rows_per_block, step_rows
 from ..datasets.cutting import FlatRuns
 from ..datasets.exporting import ExportingBackend
 from .agents import Agents, parse_agents, teams_of
@@ -35,7 +35,7 @@ class TrajectoryBackend(ExportingBackend):
     trajectories: Trajectories
     sources: Sources
     """`trajectories`, and any demonstrations."""
-    _has_rllib_actions = False
+    _is_for_rllib = False
 
     def __init__(self, kind: type, settings: Mapping[str, Any], seed: Any, hindsight: Any) -> None:
         super().__init__(kind, settings, seed)
@@ -139,7 +139,8 @@ class TrajectoryBackend(ExportingBackend):
             [own for own in self._flat_rows(order.ids(start, start + steps)) if len(own.places)]
             for start in range(0, len(order), steps)
         )
-        return Contents(layouts, trajectories.held_agents, rows, blocks, self._has_rllib_actions)
+        is_scaled = self._is_for_rllib and has_unit_actions(trajectories.table)
+        return Contents(layouts, trajectories.held_agents, rows, blocks, is_scaled)
 
     def each_episode(self, read: Callable[[Trajectories, Array], Any]) -> Iterator[Any]:
         """Yield `read` of each episode's env steps. It takes the lock for one episode at a time.

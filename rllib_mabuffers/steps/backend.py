@@ -24,7 +24,8 @@ from ..core import (
 )
 from ..datasets import importing
 from ..datasets.contents import ModuleRows
-from ..datasets.cutting import DEFAULT_MODULE, FlatRuns
+from ..datasets.cutting import DEFAULT_MODULE, NOT_STORED, FlatRuns
+from ..datasets.dataset import KNOWN
 from ..joint.agents import Agents, everyone, parse_agents, teams_of
 from ..joint.backend import TrajectoryBackend
 from ..joint.output import to_columns
@@ -33,7 +34,8 @@ from .values import SCHEMA, ValueReader, endings, following
 
 GROUP = "steps"
 """The one group of a buffer without `agents`."""
-_RESERVED = ("n_step", "weights", "batch_indexes", "loss_mask", "agents", "is_demonstration")
+_RESERVED = {"n_step", "loss_mask", "agents", *NOT_STORED, *KNOWN}
+"""The names that samples, exports and data sets use."""
 
 
 class StepBackend(TrajectoryBackend):
@@ -118,8 +120,9 @@ class StepBackend(TrajectoryBackend):
         team = TeamStep(self._values, self._agents, self.trajectories)
         acts = team.acting(columns["actions"], alive)
         ends = team.endings(terminateds, truncateds, acts)
-        resets = self._autoreset == "same_step"  # Then new_obs may be the next episode's.
-        done = team.done(None if resets else columns["new_obs"], acts, ends)
+        # new_obs tells of no joiner if it may be the next episode's, or has padded slots.
+        resets = self._autoreset == "same_step"
+        done = team.done(None if resets or alive is not None else columns["new_obs"], acts, ends)
         if resets and done.any():
             columns["new_obs"] = self._values.with_final(columns["new_obs"], infos, done)
         by_group = team.rows(columns, acts)
@@ -175,7 +178,7 @@ class StepBackend(TrajectoryBackend):
         data, end = (
             {n: own for n, own in each.items() if n != "infos"} for each in (runs.data, runs.end)
         )
-        for name in data:
+        for name in data.keys() - {"obs", "actions", "rewards"}:
             _check_name(name)
         groups = [next(iter(self.trajectories.groups_of(own)), own) for own in agents]
         modules = nests.objects(groups or [GROUP] * len(runs.lengths))
@@ -226,8 +229,8 @@ class StepBackend(TrajectoryBackend):
 
 def _check_name(name: str) -> None:
     if name in _RESERVED or name[:1] in ("", nests.PRIVATE):
-        hint = "; for a priority give weight=" * (name == "weights")
-        raise ValueError(f"a column cannot be named {name!r}{hint}")
+        hint = "; for a priority give weight=" * (name in ("weights", "priority"))
+        raise ValueError(f"a column cannot be named {name!r}, which is reserved{hint}")
 
 
 def _check_state(trajectories: Trajectories, given: bool) -> None:

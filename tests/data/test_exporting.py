@@ -197,3 +197,75 @@ def test_the_command_exports_a_snapshot_and_never_overwrites_it(new, tmp_path, c
     GameReplay(9, 1, 1, 0.9).save(snapshot)
     assert main(["export", snapshot, target]) == 1
     assert "a GameReplay cannot be exported" in capsys.readouterr().err
+
+
+def through_pandas(buffer, directory, edit=lambda frame: frame):
+    buffer.export(directory / "exported")
+    edit(pd.read_parquet(directory / "exported")).to_parquet(directory / "edited")
+    return directory / "edited"
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda frame: frame[frame["rewards"] >= 0].iloc[::-1],
+        lambda frame: frame.sort_values("t").drop(columns="batch_indexes"),
+        lambda frame: frame.astype({"agent_id": "category", "actions": "Int64"}),
+    ],
+)
+def test_edits_in_pandas_that_change_no_step_change_nothing(edit, tmp_path):
+    buffer, again = team_buffer(0, "infos", 50)[0], PrioritizedEpisodeReplayBuffer(50)
+    again.add_dataset(through_pandas(buffer, tmp_path, edit))
+    assert comparable(again, "eps_id") == comparable(buffer, "eps_id")
+
+
+def test_joined_exports_files_by_agent_and_frames_keep_their_episodes(tmp_path):
+    replay = StepReplay(99, agents=["a", "b"])
+    for step in world.episode_of({"a": (0, 3), "b": (1, 2)}) + world.episode_of(
+        {"a": (0, 2), "b": (0, 2)}
+    ):
+        world.add_dicts(replay, step)
+    frame = replay.to_pandas()
+    (tmp_path / "agents").mkdir()
+    for agent, rows in frame.drop(columns="t").groupby("agent_id"):
+        rows.to_parquet(tmp_path / "agents" / f"{agent}.parquet")
+    twice = through_pandas(replay, tmp_path, lambda frame: pd.concat([frame, frame]))
+    for source, copies in [(twice, 2), (tmp_path / "agents", 1), (frame, 1)]:
+        again = StepReplay(99, agents=["a", "b"])
+        again.add_dataset(source)
+        found, expected = (
+            [own | {"batch_indexes": 0} for own in each.iter_episodes()] for each in (again, replay)
+        )
+        assert_same(found, expected * copies)
+
+
+@pytest.mark.parametrize("agents", [None, ["a"]])
+def test_an_episode_that_was_running_or_has_lost_a_step_is_never_whole(agents, tmp_path):
+    replay, again = (StepReplay(99, agents=agents) for _ in range(2))
+    for t in [0, 1, 2, 10, 11, 12, 20, 21]:
+        values = [t, 0, 0.0, t + 1, t % 10 == 2, False]
+        states = {"state": -t, "new_state": -t - 1} if agents else {}
+        replay.add(*([own] if agents else own for own in values), **states)
+    again.add_dataset(through_pandas(replay, tmp_path, lambda frame: frame[frame["obs"] != 11]))
+    again.set_state(again.get_state())
+    assert set(again.sample_sequences(50)["batch_indexes"]) == {0}
+    batch = again.sample(99)
+    assert agents is None or (batch["new_state"] == batch["state"] - 1).all()
+
+
+def test_an_edit_that_needs_another_dtype_is_kept(tmp_path):
+    replay, again = StepReplay(9), StepReplay(9)
+    replay.add_dataset(flat([2]))
+    again.add_dataset(through_pandas(replay, tmp_path, lambda frame: frame.assign(actions=0.5)))
+    assert set(again.sample(9)["actions"]) == {0.5}
+    with pytest.raises(ValueError, match="named 't', which is reserved"):
+        replay.add(0, 0, 0, 1, False, False, t=7)
+
+
+@pytest.mark.parametrize(("action", "is_scaled"), [(-1.0, True), (1.5, False)])
+def test_an_export_says_that_its_actions_are_rllibs_only_if_they_can_be(
+    action, is_scaled, tmp_path
+):
+    buffer = EpisodeReplayBuffer(9)
+    buffer.add_dataset(flat([2]) | {"actions": [0, action]})
+    assert parquet.read([through_pandas(buffer, tmp_path)], False).has_rllib_actions == is_scaled

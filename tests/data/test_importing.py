@@ -236,3 +236,36 @@ def test_nothing_is_unpickled_without_permission(tmp_path):
         with pytest.raises(ValueError, match="allow_pickle=True"):
             StepReplay(9).add_dataset(tmp_path / name)
     assert not marker.exists()
+
+
+@pytest.mark.parametrize("following", [True, False])
+@pytest.mark.parametrize("steps", [True, False])
+def test_an_id_that_is_used_again_is_another_episode(following, steps):
+    table, buffer = flat([2, 3, 2], terminated=[0, 1, 2], following=following), StepReplay(99)
+    episodes, t = table["observations"].T
+    buffer.add_dataset(table | {"eps_id": episodes % 2} | ({"t": t} if steps else {}))
+    assert sorted(len(own["obs"]) for own in buffer.iter_episodes()) == [2, 2, 3]
+    assert all(obs[0] == new_obs[0] for obs, _, _, new_obs, *_ in transitions(buffer))
+
+
+def test_rows_that_lie_apart_need_something_that_shows_their_order(tmp_path):
+    table, order = flat([3, 3], following=False), [0, 3, 1, 4, 2, 5]
+    table = {name: own[order] for name, own in table.items()} | {"eps_id": np.arange(6) % 2}
+    replay = StepReplay(9)
+    with pytest.raises(ValueError, match="give 't' or 'new_obs'"):
+        replay.add_dataset(table)
+    replay.add_dataset(as_hdf5(table | {"t": np.arange(6) // 2}, tmp_path))
+    assert [own["rewards"].tolist() for own in replay.iter_episodes()] == [[0, 1], [10, 11]]
+
+
+@pytest.mark.parametrize("kept", ["terminated", "truncated"])
+def test_dones_are_the_two_flags_joined(kept):
+    table, replay = flat([2, 2], terminated=[0]), StepReplay(9)
+    expected, flags = (
+        rows_of(table),
+        {"terminated": table.pop("terminals"), "truncated": table.pop("timeouts")},
+    )
+    replay.add_dataset(
+        table | {"dones": flags["terminated"] | flags["truncated"], kept: flags[kept]}
+    )
+    assert transitions(replay) == expected

@@ -112,3 +112,14 @@ def test_wrong_windows_are_refused_by_name():
             filled([2]).sample_sequences(1, *arguments)
     with pytest.raises(ValueError, match="unknown agents"):
         filled([2]).sample_joint(1, agents=["a"])
+
+
+def test_errors_on_an_agent_that_is_not_alive_are_ignored():
+    replay = StepReplay(9, agents=["a", "b"], alpha=1, eps=0)
+    replay.add({"a": 0}, {"a": 0}, {"a": 0}, {"a": 1}, True, False)
+    replay.add({"b": 0}, {"b": 0}, {"b": 0}, {"b": 1}, True, False)
+    for scale, sample in enumerate((replay.sample_joint, replay.sample_sequences), 2):
+        batch = sample(30)
+        replay.set_state(replay.get_state())
+        replay.update_priorities(batch["batch_indexes"], np.where(batch["alive"], scale, np.nan))
+        assert replay.priorities().tolist() == [scale, scale]

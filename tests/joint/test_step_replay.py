@@ -41,3 +41,15 @@ def test_runs_keep_their_ends_when_their_slots_are_compacted():
     batch = replay.sample(2000, n_step=1000, gamma=1)
     assert (batch["new_obs"] - batch["obs"] % 1 == 700).all()
     assert (batch["rewards"] == 700 - batch["obs"] // 1).all()
+
+
+@pytest.mark.parametrize("padded", [True, False])
+def test_an_agent_that_is_observed_but_never_acts_joins_no_two_episodes(padded):
+    replay = StepReplay(9, agents=["a", "b"])
+    for t in (0, 1, 10, 11):
+        team = "ab" if padded else "a"
+        obs, actions, rewards = (dict.fromkeys(team, value) for value in (t, 0, 0.0))
+        ends, alive = dict.fromkeys(team, False) | {"a": t % 10 == 1}, {"a": True, "b": False}
+        new_obs = dict.fromkeys("ab", t + 1)
+        replay.add(obs, actions, rewards, new_obs, ends, False, alive=alive if padded else None)
+    assert [own["obs"][:, 0].tolist() for own in replay.iter_episodes()] == [[0, 1], [10, 11]]

@@ -66,7 +66,7 @@ class JointSampler:
         """`count` env steps, with each agent's n-step transition from there."""
         sample = self.read(*self._table.draw(rng, count, beta), window, teams, rng)
         self._table.count_sample(count)
-        self.recent.note_transitions(sample.ids)
+        self.recent.note_transitions(sample.ids, self._alive(sample.by_team, teams))
         return sample
 
     def read(
@@ -105,7 +105,8 @@ class JointSampler:
         if STATE in self._owners.numbers:
             (states,) = read_sequences(self._team([STATE]), grid, stops, window.reads).data.values()
             state = select(states, np.s_[:, :, 0])
-        drawn = Drawn(ids.copy(), starts, stops, grid.shape[1] - 1, not window.length)
+        alive = self._alive(by_team, teams)
+        drawn = Drawn(ids.copy(), starts, stops, grid.shape[1] - 1, not window.length, alive)
         self._table.count_sample(int(stops.sum()))
         if self._table.rule:
             self.recent.note(drawn)
@@ -116,7 +117,8 @@ class JointSampler:
     ) -> Callable[[], None]:
         """Check one error for each id, or a row of them. Returns what sets the priorities.
 
-        Errors on a sequence's burn-in and padding are ignored. An episode's set all its steps.
+        Errors on a sequence's burn-in and padding, or on an absent agent, are ignored. An episode's
+        errors set all its steps.
         """
         flat_ids, flat_errors = flat_update((ids, errors))
         drawn = None
@@ -125,9 +127,8 @@ class JointSampler:
             if len(shape) < 2 or shape[0] == len(flat_ids):
                 drawn = self.recent.find(flat_ids, None)
             elif drawn := self.recent.find(flat_ids[:: len(flat_ids) // shape[0]], shape[1]):
-                if drawn.width:
-                    counted = drawn.loss_mask.repeat(len(flat_ids) // (shape[0] * shape[1]))
-                    flat_ids, flat_errors = flat_ids[counted], flat_errors[counted]
+                counted = drawn.counted(shape)
+                flat_ids, flat_errors = flat_ids[counted], flat_errors[counted]
             else:
                 raise ValueError(
                     f"errors of shape {shape} fit none of the latest {REMEMBERED} samples with "
@@ -139,6 +140,12 @@ class JointSampler:
         self._index.refresh(open_episodes)
         self._whole.refresh()
         return lambda: self._whole.update(flat_ids, flat_errors)
+
+    def _alive(self, by_team: dict[Hashable, TeamSample], teams: Teams) -> Array | None:
+        """What an update needs to ignore absent agents, where errors have an agent axis."""
+        if not self._table.rule or None not in teams or list(teams[None]) == [None]:
+            return None
+        return by_team[None].alive.copy()
 
     def _team(self, agents: Sequence[Hashable]) -> Team:
         return Team(agents, self._table.groups, self._runs, self._owners)

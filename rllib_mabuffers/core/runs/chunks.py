@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
-from ..common.nests import Array, Data
+from ..common.nests import PRIVATE, Array, Data
 
 TERMINATED, TRUNCATED = 1, 2
 """The bits of an ending, as a run stores it. A run that has not ended has neither."""
@@ -51,5 +51,12 @@ class WholeRuns(NamedTuple):
     lengths: Array
     t_started: Array
     endings: Array
+    unfinished: Array
+    """Which episodes had not ended when they were recorded. They never count as whole."""
     priorities: Array | None
     """One for each row."""
+
+
+def imported_id(number: int) -> Hashable:
+    """An id for the episode with this number, which no later chunk will continue."""
+    return PRIVATE + "imported", number

@@ -11,7 +11,7 @@ from ..columns.schema import Schema
 from ..common.dumps import Dump, Stream
 from ..common.nests import Array
 from ..items.values import STATE
-from .chunks import AgentSteps, EpisodeChunk
+from .chunks import AgentSteps, EpisodeChunk, imported_id
 from .continuation import continues
 from .links import Runs
 from .owners import NewOwners, Owners
@@ -60,9 +60,12 @@ class Episodes:
         self.added = plan.next_episode
         self._forget_before(head)
 
-    def add_finished(self, last_steps: Array, head: int) -> None:
-        """Count whole episodes that end in the env steps `last_steps`."""
-        self.finished += last_steps.tolist()
+    def add_whole(self, last_steps: Array, unfinished: Array, head: int) -> None:
+        """Count episodes that no chunk will continue, and whose newest env steps are these."""
+        self.finished += last_steps[~unfinished].tolist()
+        for index in np.flatnonzero(unfinished).tolist():
+            number = self.added + index
+            self.open[imported_id(number)] = OpenEpisode(number, last_steps.item(index), {})
         self.added += len(last_steps)
         self._forget_before(head)
 

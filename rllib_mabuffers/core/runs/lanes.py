@@ -65,13 +65,15 @@ def plan(
     steps = unusual = cut_off = 0
     for env in range(len(envs)):
         low, last, phase = env * width, envs[env, LAST_STEP], envs[env, PHASE]
-        acts = differs = flagged = False
+        acts = differs = flagged = returns = lives = False
         for agent in range(agents):
             lane, ending = low + agent, endings[env, agent]
+            lives |= lanes[lane, LAST_ROW_STEP] >= 0 and not lanes[lane, HAS_ENDED]
             if given[lane] != NO_ROW and not (
                 ending and phase == RUNNING and lanes[lane, HAS_ENDED]
             ):
                 fates[lane], acts, flagged = OPENS, True, flagged or ending > 0
+                returns |= lanes[lane, HAS_ENDED] > 0
             elif ending and phase == RUNNING and not lanes[lane, HAS_ENDED]:
                 lanes[lane, HAS_ENDED] = 1
                 if lanes[lane, LAST_ROW_STEP] >= head:
@@ -92,9 +94,11 @@ def plan(
         if skips_resets and phase == JUST_ENDED and not (differs or flagged):
             fates[low : low + width], envs[env, PHASE] = DROPPED, IDLE
             continue
-        starts = phase != RUNNING or differs
+        # If all have ended and one of them acts again, an expected joiner never came.
+        was_over = phase != RUNNING or (returns and not lives)
+        starts = was_over or differs
         if starts:
-            cut_off += phase == RUNNING
+            cut_off += not was_over
             envs[env, EPISODE], episode = episode, episode + 1
         for lane in range(low, low + width):
             if starts:

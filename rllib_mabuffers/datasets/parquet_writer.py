@@ -1,0 +1,101 @@
+"""Writes Parquet files with one row for each agent's step.
+
+The columns are plain Arrow, for any reader. The schema's metadata adds what Arrow cannot say: each
+module's nests, dtypes and shapes, the columns that hold JSON, and the ids that are written as text.
+"""
+
+import json
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+import pyarrow as pa
+from pyarrow import parquet as pq
+
+from ..core import atomic, manifest, nests, refusals, snapshots
+from . import arrow
+from .contents import UNKNOWN, Contents, ModuleRows, merged_order
+from .flat_names import flattened, names_in
+from .parquet import ABOUT, ATTRIBUTES
+from .progress import progress
+
+_IDS = ("agent_id", "module_id")
+
+
+def write(path: snapshots.Path, contents: Contents, allow_pickle: bool) -> None:
+    """Atomically replace the file at `path`."""
+    writer = _Writer(contents, allow_pickle)
+    with (
+        progress("Exporting", contents.rows) as bar,
+        atomic.replacing(path) as file,
+        pq.ParquetWriter(file, writer.schema, use_dictionary=list(_IDS)) as output,
+    ):
+        for block in filter(None, contents.blocks):
+            table = pa.concat_tables(map(writer.table, block))
+            output.write_table(table.take(merged_order(block)) if len(block) > 1 else table)
+            bar.update(len(table))
+
+
+class _Writer:
+    """Gives all modules' rows one schema."""
+
+    def __init__(self, contents: Contents, allow_pickle: bool) -> None:
+        self._allow_pickle = allow_pickle
+        flat = [flattened(table) for table in contents.layouts.values()]
+        names = list(dict.fromkeys(name for own in flat for name in own)) or ["agent_id"]
+        names.insert(names.index("agent_id") + 1, "module_id")
+        ids = {"agent_id": contents.agents, "module_id": list(contents.layouts)}
+        self._ids = {name: _written_ids(own) for name, own in ids.items() if own is not None}
+        self._types = {
+            name: pa.array(self._ids[name].values()).type
+            if name in self._ids
+            else arrow.common_type(
+                [a for own in flat if (a := own.get(name)) is not None and a.dtype != UNKNOWN]
+            )
+            for name in names
+        }
+        about = {
+            "modules": [
+                {
+                    "names": names_in(table),
+                    "arrays": {n: [a.dtype.str, list(a.shape[1:])] for n, a in own.items()},
+                }
+                for table, own in zip(contents.layouts.values(), flat, strict=True)
+            ],
+            "ids": {
+                name: [[text, own] for own, text in found.items()]
+                for name, found in self._ids.items()
+            },
+            "json": [name for name, kind in self._types.items() if kind is None],
+            "rllib_actions": contents.has_rllib_actions,
+        }
+        fields = [
+            (name, pa.string() if kind is None else kind) for name, kind in self._types.items()
+        ]
+        self.schema = pa.schema(
+            fields, {ATTRIBUTES: json.dumps({ABOUT: manifest.to_text(about, allow_pickle)})}
+        )
+
+    def table(self, rows: ModuleRows) -> Any:
+        flat, count = flattened(rows.table), len(rows.places)
+        flat["module_id"], columns = nests.objects([rows.module] * count), []
+        for field in self.schema:
+            if (values := flat.get(field.name)) is None or values.dtype == UNKNOWN:
+                columns.append(pa.nulls(count, field.type))
+            elif ids := self._ids.get(field.name):
+                columns.append(pa.array([ids[own] for own in values], field.type))
+            else:
+                try:
+                    columns.append(
+                        arrow.to_arrow(values, self._types[field.name], self._allow_pickle)
+                    )
+                except refusals.PickleRefused:
+                    raise refusals.PickleRefused(f"column {field.name!r}") from None
+        return pa.Table.from_arrays(columns, schema=self.schema)
+
+
+def _written_ids(ids: Iterable[Hashable]) -> dict[Hashable, Any]:
+    """Ids that are all text or all integers stay as they are. Others become text."""
+    kinds = {type(own) for own in ids if own is not None}
+    return {
+        own: own if kinds <= {str} or kinds == {int} or own is None else repr(own) for own in ids
+    }
