@@ -15,7 +15,7 @@ from rllib_mabuffers import DQNConfig, QMIXConfig
 
 from .measure import PLOTS, in_two_processes, print_machine, print_table
 
-SEEDS, ITERATIONS = range(3), 50
+SEEDS, ITERATIONS = range(3), 20
 METHODS = ["QMIX", "VDN", "independent DQN", "random play"]
 
 
