@@ -94,6 +94,10 @@ class Table(ItemRing):
         """The priorities before the exponent, oldest first."""
         return self._selector(group).priorities()
 
+    def largest_held(self, group: Hashable = None) -> float:
+        """The largest of `priorities`, or 1 if there are none. It falls as they do."""
+        return self._selector(group).largest_held()
+
     @property
     def largest_priority(self) -> float:
         """The default priority of new items. Setting it never lowers it."""
@@ -123,6 +127,10 @@ class Table(ItemRing):
     ) -> Draw:
         """`count` independent draws, with replacement."""
         return Draw(*self._selector(group).draw(rng, count, beta))
+
+    def draw_distinct(self, rng: np.random.Generator, count: int, group: Hashable = None) -> Array:
+        """`count` different ids, drawn evenly. So many must be held."""
+        return self._selector(group).draw_distinct(rng, count)
 
     def read(self, draw: Draw, groups: Container[Hashable] | None = None) -> Sample:
         """The rows that each group, or each of `groups`, has in the drawn items.
@@ -223,6 +231,10 @@ class Table(ItemRing):
         self._pending.samples += 1
 
     # Updating.
+
+    def overwrite(self, group: Hashable, positions: Array, data: Data) -> None:
+        """Replace held rows' values in some array columns, in all of them or none."""
+        self.groups[group].rows.overwrite(positions, data)
 
     def update(
         self, updates: Mapping[Hashable, Any], counted: Callable[[Array], Any] | None = None

@@ -106,6 +106,17 @@ class Rows:
         for name, column in self.columns.items():
             column.put_at(slots, values[name])
 
+    def overwrite(self, positions: Array, data: Data) -> None:
+        """Replace values at held `positions`. They must have their array columns' own types."""
+        slots, arrays = positions % self.size, {name: self.array(name) for name in data}
+        for name, array in arrays.items():
+            given, shape = data[name], (len(slots), *array.shape[1:])
+            if (given.dtype, given.shape) != (array.dtype, shape):
+                problem = f"got {given.shape} of {given.dtype}, expected {shape} of {array.dtype}"
+                raise self._refusal(name, ValueError(problem))
+        for name, array in arrays.items():
+            array[slots] = data[name]
+
     def shrink(self, size: int) -> None:
         """Move the rows into a smaller ring."""
         self._move(size, ring.moves(self.head, self.tail, self.size, size))

@@ -10,7 +10,7 @@ from ..common.dumps import Dump, Stream
 from ..common.kernel import kernel
 from ..common.memory import allocate
 from ..common.nests import Array
-from . import masses, tree
+from . import masses, max_tree, tree
 from .priorities import PriorityRule, check_priorities
 
 _NO_PRIORITIES = np.empty(0)
@@ -67,6 +67,12 @@ class Selector:
         self.sample_age = masses.mean_age(ids[chosen], self.tail)
         return ids[chosen], (self.mass()[1] / item_masses[chosen]) ** beta
 
+    def draw_distinct(self, rng: np.random.Generator, count: int) -> Array:
+        """`count` different ids, drawn evenly whatever their priorities. So many must be held."""
+        ids: Array = self.head + rng.choice(len(self), count, replace=False)
+        self.sample_age = masses.mean_age(ids, self.tail)
+        return ids
+
     def update(self, ids: Array, errors: Array, eps: float | None = None) -> None:
         """Set priorities from errors that `check_update` has passed. `eps` overrides the rule's."""
 
@@ -77,6 +83,10 @@ class Selector:
     def priorities_of(self, ids: Array) -> Array:
         """The priorities of the held items `ids`, before the exponent."""
         return np.ones(len(ids))
+
+    def largest_held(self) -> float:
+        """The largest priority of the items held, or 1 if there are none."""
+        return 1.0
 
     def mass(self) -> tuple[float, float]:
         """The sum and the minimum of p ** alpha, which a `Mixture` needs from each store."""
@@ -133,6 +143,7 @@ class PrioritySelector(Selector):
         """Forget the items held, and make room for `size` of them."""
         self._priorities, self.tail = allocate((size,), np.float64), self.head
         self._nodes, self._levels = tree.new_tree(size)
+        self._maxima: Array | None = None
 
     def resized(self, size: int) -> Selector:
         if size == len(self._priorities):
@@ -151,6 +162,9 @@ class PrioritySelector(Selector):
             _NO_PRIORITIES if priorities is None else priorities, self.head, self.tail, head, tail,
             self._alpha, self._eps if floor is None else floor, self.largest,
         )  # fmt: skip
+        if self._maxima is not None:
+            for changed in (np.arange(self.head, head), np.arange(self.tail, tail)):
+                max_tree.refresh(self._maxima, self._priorities, changed, head, tail)
         self.head, self.tail = head, tail
 
     def draw(self, rng: np.random.Generator, count: int, beta: float) -> tuple[Array, Array]:
@@ -173,6 +187,8 @@ class PrioritySelector(Selector):
             self._nodes, self._levels, self._priorities, ids, errors,
             self.head, self._alpha, self._eps if eps is None else eps,
         )  # fmt: skip
+        if self._maxima is not None:
+            max_tree.refresh(self._maxima, self._priorities, ids, self.head, self.tail)
         self.dropped_updates += dropped
         self.updates += 1
         if largest > self.largest:
@@ -193,6 +209,16 @@ class PrioritySelector(Selector):
 
     def priorities_of(self, ids: Array) -> Array:
         return self._priorities.take(ids % len(self._priorities))
+
+    def largest_held(self) -> float:
+        """The first call builds a tree, which adds and updates then keep in O(log size) an item."""
+        if not len(self):
+            return 1.0
+        if self._maxima is None:
+            maxima, held = np.zeros(2 * len(self._priorities)), np.arange(self.head, self.tail)
+            max_tree.refresh(maxima, self._priorities, held, self.head, self.tail)
+            self._maxima = maxima
+        return float(self._maxima[1])
 
     def mass(self) -> tuple[float, float]:
         return tree.total(self._nodes, self._levels), tree.smallest(self._nodes, self._levels)
