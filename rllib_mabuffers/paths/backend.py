@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ..core import Backend, ColumnFactory, Data, Dump, Schema, Table, nests
+from ..core import Backend, ColumnFactory, Data, Dump, Schema, Table, Warner, nests
 
 _GROUP = "transitions"
 
@@ -21,6 +21,8 @@ class PathBackend(Backend):
         super().__init__(kind, settings, seed)
         self.widths = widths
         self._table = self._new_table()
+        self._distinct = not settings["replace"]
+        self._warn = Warner()
 
     def __len__(self) -> int:
         with self.guard.lock:
@@ -32,9 +34,21 @@ class PathBackend(Backend):
 
     def sample(self, count: int) -> Data:
         with self.guard.lock:
+            if self._distinct and (held := len(self._table)):
+                if count <= held:
+                    return self._table.read_rows(_GROUP, self._table.draw_distinct(self.rng, count))
+                self._warn(
+                    "replace",
+                    f"replace=False cannot give {count:,} distinct rows out of {held:,}. Batches "
+                    "are drawn with replacement while they are larger than the steps held.",
+                )
             if (sample := self._table.sample_steps(_GROUP, self.rng, count, 0.0)) is None:
                 raise ValueError("the buffer is empty: add steps before calling random_batch")
             return sample[0]
+
+    def clear(self) -> None:
+        with self.guard:
+            self._table = self._new_table()
 
     def _new_table(self) -> Table:
         capacity = self.options["max_replay_buffer_size"]

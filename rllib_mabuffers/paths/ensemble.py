@@ -1,13 +1,15 @@
 """`EnsembleReplayBuffer`."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from ..core import Array, Data, kernel, options
 from .fields import Field
 from .plain import PathReplayBuffer
+
+_SUNRISE_ARGUMENTS = ("num_ensemble", "log_dir", "env_info_sizes")
 
 
 class EnsembleReplayBuffer(PathReplayBuffer):
@@ -55,6 +57,25 @@ class EnsembleReplayBuffer(PathReplayBuffer):
             "mask_probability": self._probability,
         }
         self._backend.widths["masks"] = self._members
+
+    @classmethod
+    def for_env(
+        cls, size: int | float | str | None = None, env: Any = None, *args: Any, **kwargs: Any
+    ) -> Self:
+        """As `PathReplayBuffer.for_env`, or with SUNRISE's order of arguments.
+
+        That order is ``(size, env, num_ensemble, log_dir, env_info_sizes)``. A third argument that
+        is a dict or None is `env_info_sizes`, and any other is `num_ensemble`.
+        """
+        if args and not (args[0] is None or isinstance(args[0], Mapping)):
+            for name, value in zip(_SUNRISE_ARGUMENTS, args, strict=False):
+                if name in kwargs:
+                    raise ValueError(f"{name} is given twice, by position and by keyword")
+                kwargs[name] = value
+            if len(args) > len(_SUNRISE_ARGUMENTS):
+                raise ValueError(f"for_env takes only {_SUNRISE_ARGUMENTS} by position after env")
+            args = ()
+        return super().for_env(size, env, *args, **kwargs)
 
     def add_sample(
         self,

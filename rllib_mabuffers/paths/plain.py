@@ -1,11 +1,12 @@
 """`PathReplayBuffer`, on which the ensemble buffer builds."""
 
 import math
+import os
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
-from ..core import Array, Buffer, Data, Schema, options, refusals
+from ..core import Buffer, Data, Schema, nests, options, refusals
 from .backend import PathBackend
 from .fields import Field
 
@@ -20,12 +21,14 @@ class PathReplayBuffer(Buffer[PathBackend]):
     Args:
         max_replay_buffer_size: The steps that are held. The oldest leave first.
         observation_dim: The numbers in an observation, which is stored flat. By default
-            observations keep the shape of the first.
+            observations keep the shape of the first, and may be dicts.
         action_dim: The same for actions.
         env_info_sizes: The keys of `env_info` that batches carry, and the size of each.
         seed: Makes batches repeatable. By default it comes from NumPy's global generator.
         one_hot: Which of "observations" and "actions" arrive as whole numbers and are stored
             one-hot, each with its lowest value. `for_env` sets it.
+        replace: False makes the rows of a batch distinct, once enough are held.
+        log_dir: The folder under which `save_buffer` writes.
 
     Example:
         >>> buffer = PathReplayBuffer(1000)
@@ -48,6 +51,8 @@ class PathReplayBuffer(Buffer[PathBackend]):
         seed: int | None = None,
         *,
         one_hot: Mapping[str, int] | None = None,
+        replace: bool = True,
+        log_dir: str | os.PathLike[str] | None = None,
         **unknown: Any,
     ) -> None:
         capacity = options.integer("max_replay_buffer_size", max_replay_buffer_size)
@@ -69,6 +74,8 @@ class PathReplayBuffer(Buffer[PathBackend]):
             Field(key, dim, "one-hot", firsts[key]) if key in firsts else Field(key, dim)
             for key, dim in dims.items()
         )
+        if observation_dim is None:
+            observations = observations._replace(kind="array or dict")
         self._fields = (
             observations,
             actions,
@@ -83,6 +90,8 @@ class PathReplayBuffer(Buffer[PathBackend]):
             "action_dim": action_dim,
             "env_info_sizes": sizes,
             "one_hot": firsts,
+            "replace": options.flag("replace", replace),
+            "log_dir": options.optional_path("log_dir", log_dir),
         }
         widths = {field.name: field.width for field in (*self._fields, *self._info_fields)}
         backend = self._backend = PathBackend(type(self), settings, seed, widths)
@@ -91,16 +100,29 @@ class PathReplayBuffer(Buffer[PathBackend]):
     @classmethod
     def for_env(
         cls: type[_Self],
-        size: int | float | str,
-        env: Any,
+        size: int | float | str | None = None,
+        env: Any = None,
         env_info_sizes: Mapping[str, int] | None = None,
+        *,
+        max_replay_buffer_size: int | float | str | None = None,
         **kwargs: Any,
     ) -> _Self:
         """A buffer of `size` steps for the spaces of a Gym or Gymnasium environment.
 
-        Discrete actions and observations are stored one-hot. `env_info_sizes` defaults to
+        `max_replay_buffer_size` is rlkit's name for `size`. Discrete actions and observations are
+        stored one-hot, and Dict observations as they come. `env_info_sizes` defaults to
         `env.info_sizes`, if there is one. Other keywords go to the constructor.
         """
+        if size is None:
+            size = max_replay_buffer_size
+        elif max_replay_buffer_size is not None:
+            raise ValueError(
+                "size and max_replay_buffer_size are the same option; give one of them"
+            )
+        if size is None:
+            raise ValueError("for_env needs max_replay_buffer_size, the steps that are held")
+        if not (hasattr(env, "observation_space") and hasattr(env, "action_space")):
+            raise ValueError(f"env must have an observation_space and an action_space, got {env!r}")
         dims, one_hot = [], {}
         for key, space in (("observations", env.observation_space), ("actions", env.action_space)):
             shape = getattr(space, "shape", None)
@@ -108,7 +130,11 @@ class PathReplayBuffer(Buffer[PathBackend]):
                 dims.append(int(space.n))
                 one_hot[key] = int(getattr(space, "start", 0))
             elif isinstance(getattr(space, "spaces", None), Mapping):
-                raise ValueError(f"{key!r} has a Dict space, expected arrays; flatten it first")
+                if key == "actions":
+                    raise ValueError(
+                        "'actions' has a Dict space, expected arrays; flatten it first"
+                    )
+                dims.append(0)
             else:
                 dims.append(getattr(space, "flat_dim", 0) if shape is None else math.prod(shape))
         if env_info_sizes is None:
@@ -158,8 +184,8 @@ class PathReplayBuffer(Buffer[PathBackend]):
         """Each transition stands alone, so the end of an episode changes nothing."""
 
     @refusals.within_memory("batch_size")
-    def random_batch(self, batch_size: int) -> dict[str, Array]:
-        """`batch_size` transitions, drawn uniformly with replacement."""
+    def random_batch(self, batch_size: int) -> Data:
+        """`batch_size` transitions, drawn uniformly, with replacement unless `replace=False`."""
         return self._backend.sample(options.count("batch_size", batch_size, 0))
 
     def num_steps_can_sample(self, **kwargs: Any) -> int:
@@ -177,6 +203,24 @@ class PathReplayBuffer(Buffer[PathBackend]):
 
     def end_epoch(self, epoch: int) -> None:
         """Nothing is counted by epoch, so the end of one changes nothing."""
+
+    def clear(self) -> None:
+        """Drop every step. The options stay, and the random generator goes on."""
+        self._backend.clear()
+
+    def save_buffer(self, epoch: int) -> None:
+        """Write a snapshot to ``log_dir/buffer/EPOCH.zip``, creating the folder if need be."""
+        self.save(self._epoch_path(epoch))
+
+    def load_buffer(self, epoch: int) -> None:
+        """Replace the contents and the random state with those that `save_buffer` wrote."""
+        self._backend.load(self._epoch_path(epoch), allow_pickle=False)
+
+    def _epoch_path(self, epoch: int) -> str:
+        if (log_dir := self._backend.options["log_dir"]) is None:
+            raise ValueError("save_buffer and load_buffer need a buffer that was given log_dir")
+        # rlkit counts the epochs of offline training up from below 0.
+        return os.path.join(log_dir, "buffer", f"{options.integer('epoch', epoch, -(2**63))}.zip")
 
     def _read_step(self, given: tuple[Any, ...], keywords: dict[str, Any]) -> Data:
         options.warn_of_unknown("add_sample", keywords, ("env_info", "agent_info"))
@@ -226,6 +270,11 @@ def _length(path: Mapping[str, Any], key: str) -> int:
     try:
         if not isinstance(values, dict):
             return len(values)
+        if key.endswith("observations"):
+            lengths = sorted({len(member) for member in nests.leaves(values)})
+            if len(lengths) != 1:
+                raise ValueError(f"{key!r} must have members of one length, got {lengths}")
+            return lengths[0]
     except TypeError:
         pass
     raise ValueError(f"{key!r} is a {type(values).__name__}, expected a list with an entry a step")
@@ -240,9 +289,11 @@ def _entries(name: str, infos: Any, key: str) -> list[Any]:
 
 
 def _check_observations(data: Data) -> None:
-    before, after = data["observations"].shape, data["next_observations"].shape
-    if before != after:
-        raise ValueError(
-            f"'next_observations' has rows of shape {list(after[1:])}, "
-            f"expected {list(before[1:])} as 'observations'"
-        )
+    before, after = data["observations"], data["next_observations"]
+    if type(before) is dict or type(after) is dict or before.shape != after.shape:
+        expected, found = nests.row_shape(before), nests.row_shape(after)
+        if found != expected:
+            raise ValueError(
+                f"'next_observations' has rows of shape {found}, "
+                f"expected {expected} as 'observations'"
+            )

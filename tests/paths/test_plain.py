@@ -95,7 +95,9 @@ BAD_PATHS = [
     ({"terminals": [0, 0, 0.5, 1]}, "'terminals' has the value 0.5"),
     ({"actions": [[1], [1, 2], [1], [1]]}, "'actions' must be numbers, of one shape"),
     ({"actions": np.zeros((4, 3))}, r"'actions' has rows of shape \[.\], expected \[.\]"),
-    ({"observations": [{"x": 1}] * 4}, "'observations' has dtype object"),
+    ({"observations": [None] * 4}, "'observations' has dtype object"),
+    ({"observations": [{"x": 1}] * 4}, "'next_observations' has rows of shape"),
+    ({"actions": [{"x": 1}] * 4}, "'actions' holds dicts, expected numbers"),
     ({"next_observations": np.zeros((4, 3))}, "'next_observations' has rows of shape"),
     ({"env_infos": [{"speed": 1}] * 4}, "env_infos must have 'place'"),
     ({"env_infos": None}, "env_infos must have 'speed'"),
@@ -185,8 +187,8 @@ def test_other_spaces():
         buffer.add_sample((1, 4), 0.5, 0, (2, 0), False)
     buffer.add_sample((1, 4), [0.5, 1], 0, (2, 0), False)
     assert buffer.random_batch(1)["observations"].tolist() == [[1, 4]]
-    with pytest.raises(ValueError, match="'observations' has a Dict space"):
-        PathReplayBuffer.for_env(5, env(spaces.Dict(x=pair), pair))
+    with pytest.raises(ValueError, match="'actions' has a Dict space"):
+        PathReplayBuffer.for_env(5, env(pair, spaces.Dict(x=pair)))
 
 
 @both
