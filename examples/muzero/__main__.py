@@ -13,7 +13,7 @@ import numpy as np
 import ray
 import torch
 
-from .actors import EPS, Player, Storage
+from .actors import EPS, Player, Reanalyser, Storage
 from .learner import Learner
 from .network import DISCOUNT, ENV
 from .replays import HOMES
@@ -39,6 +39,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     add("--actors", type=int, default=2)
     add("--envs", type=int, default=32, help="games that each actor plays at once")
     add("--simulations", type=int, default=16, help="of the search, for each move")
+    add("--reanalyse", action="store_true", help="add an actor that searches old games again")
     add("--seed", type=int, default=0)
     return parser.parse_args(arguments)
 
@@ -66,13 +67,18 @@ def train(args: argparse.Namespace, replay: Any, start: float) -> Curve:
         Player.remote(f"player {i}", args.envs, args.simulations, [args.seed, i])
         for i in range(args.actors)
     ]
-    playing = [player.play.remote(storage, replay) for player in players]
+    running = [player.play.remote(storage, replay) for player in players]
+    actors = [*players, storage]
+    if args.reanalyse:
+        reanalyser = Reanalyser.remote(args.simulations, [args.seed, args.actors])
+        running.append(reanalyser.run.remote(storage, replay))
+        actors.insert(0, reanalyser)
     returns: collections.deque[float] = collections.deque(maxlen=GAMES_IN_MEAN)
     curve: Curve = []
     next_report = 0.0
     try:
         while time.monotonic() - start < args.minutes * 60:
-            ray.get(ray.wait(playing, timeout=0)[0])  # A player returns only by failing.
+            ray.get(ray.wait(running, timeout=0)[0])  # An actor returns only by failing.
             if replay.num_games() < GAMES_BEFORE_TRAINING:
                 time.sleep(0.05)
                 continue
@@ -91,8 +97,10 @@ def train(args: argparse.Namespace, replay: Any, start: float) -> Curve:
                 games = replay.stats()["Replay Buffer/Total number of games"]
                 progress = f"{learner.steps:6} steps {games:6.0f} games"
                 print(f"{seconds:4.0f} s {progress}   return {mean:5.1f}", flush=True)
+        if args.reanalyse:
+            print(f"Games reanalysed: {ray.get(storage.count_reanalysed.remote())}", flush=True)
     finally:
-        for actor in [*players, storage]:
+        for actor in actors:
             ray.kill(actor)
     return curve
 

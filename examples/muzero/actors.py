@@ -1,5 +1,6 @@
-"""The Ray actors: one that holds the latest weights, and those that play with them."""
+"""The Ray actors: one that holds the latest weights, and those that search with them."""
 
+import time
 from typing import Any
 
 import gymnasium
@@ -14,6 +15,7 @@ from .search import search
 
 EPS = 1e-3
 MOVES_BETWEEN_FETCHES = 10
+GAMES_REANALYSED_AT_ONCE = 16
 TEMPERATURES = ([0, 1000, 3000], [1.0, 0.5, 0.25])  # Over training steps.
 
 
@@ -24,6 +26,7 @@ class Storage:
     def __init__(self, weights: Weights) -> None:
         self._step, self._weights = 0, weights
         self._returns: list[float] = []
+        self._reanalysed = 0
 
     def publish(self, step: int, weights: Weights) -> list[float]:
         self._step, self._weights = step, weights
@@ -33,6 +36,11 @@ class Storage:
     def fetch(self, returns: list[float]) -> tuple[int, Weights]:
         self._returns += returns
         return self._step, self._weights
+
+    def count_reanalysed(self, games: int = 0) -> int:
+        """Add `games` to those that have been reanalysed, and return the total."""
+        self._reanalysed += games
+        return self._reanalysed
 
 
 class Match:
@@ -96,3 +104,40 @@ class Player:
         actions = self._rng.multinomial(1, odds / odds.sum(-1, keepdims=True)).argmax(-1).tolist()
         moves = zip(self._matches, actions, *found, strict=True)
         return [ended for match, *move in moves if (ended := match.move(*move)) is not None]
+
+
+@ray.remote(num_cpus=0)
+class Reanalyser:
+    """Searches old games again with the latest weights, so that their targets stay fresh."""
+
+    def __init__(self, simulations: int, seed: list[int]) -> None:
+        torch.set_num_threads(1)
+        self._simulations = simulations
+        self._rng = np.random.default_rng(seed)
+        self._network = Network()
+
+    def run(self, storage: Any, replay: Any) -> None:
+        """Refresh the stalest games in `replay` for as long as the actor lives."""
+        while True:
+            step, weights = ray.get(storage.fetch.remote([]))
+            if not step:  # The games were played with these very weights.
+                time.sleep(0.1)
+                continue
+            self._network.set_weights(weights)
+            games = reanalyse(self._network, replay, self._simulations, self._rng)
+            storage.count_reanalysed.remote(games)
+
+
+def reanalyse(network: Network, replay: Any, simulations: int, rng: np.random.Generator) -> int:
+    """Refresh the stalest games with one search from all their positions, and count them."""
+    stalest = replay.stalest_games(GAMES_REANALYSED_AT_ONCE)
+    if not stalest:
+        return 0
+    observations = np.concatenate([game.observations[:-1] for _, game in stalest])
+    found, end = search(network, observations, simulations, rng), 0
+    for game_id, game in stalest:
+        start, end = end, end + len(game)
+        replay.refresh_game(
+            game_id, root_values=found.search_values[start:end], policies=found.policies[start:end]
+        )
+    return len(stalest)

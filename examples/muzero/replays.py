@@ -20,7 +20,7 @@ class ActorReplay:
     def __getattr__(self, name: str) -> Callable[..., Any]:
         if name.startswith("_"):
             raise AttributeError(name)
-        return lambda *args: ray.get(getattr(self._actor, name).remote(*args))
+        return lambda *args, **kwargs: ray.get(getattr(self._actor, name).remote(*args, **kwargs))
 
 
 @contextlib.contextmanager

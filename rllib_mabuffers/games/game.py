@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core import Array, check_priorities, nests, options
+from ..core import Array, Data, check_priorities, nests, options
 
 
 @dataclass(eq=False)
@@ -58,11 +58,7 @@ def checked(game: Game) -> Game:
         raise ValueError(f"actions must be a list of one or more moves, got shape {actions.shape}")
     moves = len(actions)
 
-    policies = _numbers("policies", game.policies, np.float32)
-    if policies.ndim != 2 or len(policies) != moves or not policies.size:
-        raise ValueError(f"policies must have shape ({moves}, actions), got {policies.shape}")
-    if policies.min() < 0:
-        raise ValueError(f"policies must not be negative, got {policies.min()}")
+    policies = _policies(game.policies, moves)
     if actions.min() < 0 or actions.max() >= policies.shape[1]:
         raise ValueError(
             f"actions must be from 0 to {policies.shape[1] - 1}, as the policies have "
@@ -93,6 +89,32 @@ def checked_priorities(priorities: Any, moves: int) -> Array | None:
     if len(values) != moves:
         raise ValueError(f"priorities must have {moves} entries, one a move, got {len(values)}")
     return values
+
+
+def checked_refresh(game_id: Any, root_values: Any, policies: Any) -> tuple[int, Data]:
+    """A game's id, and those of its new search results that are given, as the stored dtypes.
+
+    Their lengths can only be checked against the game itself.
+    """
+    game_id, results = options.integer("id", game_id, 0, 2**63 - 1), {}
+    if root_values is not None:
+        values = _numbers("root_values", root_values, np.float32)
+        if not values.ndim or values.shape[1:] not in ((), (1,)):
+            raise ValueError(f"root_values must have one entry a move, got shape {values.shape}")
+        results["root_values"] = values.reshape(-1)
+    if policies is not None:
+        results["policies"] = _policies(policies, None)
+    return game_id, results
+
+
+def _policies(raw: Any, moves: int | None) -> Array:
+    policies = _numbers("policies", raw, np.float32)
+    if policies.ndim != 2 or moves not in (None, len(policies)) or not policies.size:
+        expected = f"({moves or 'moves'}, actions)"
+        raise ValueError(f"policies must have shape {expected}, got {policies.shape}")
+    if policies.min() < 0:
+        raise ValueError(f"policies must not be negative, got {policies.min()}")
+    return policies
 
 
 def _numbers(name: str, raw: Any, dtype: type[np.generic]) -> Array:

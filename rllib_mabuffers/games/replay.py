@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..core import Array, Buffer, Data, options, refusals
-from .game import Game, checked, checked_priorities
+from .game import Game, checked, checked_priorities, checked_refresh
 from .store import GameStore
 from .targets import optional_support
 
@@ -22,6 +22,12 @@ class GameReplay(Buffer[GameStore]):
         eps: Is added to each error to make it a priority.
         value_support: ``(low, high, size)`` makes value targets two-hot over size + 1 bins.
         reward_support: The same for rewards.
+        draw: "positions" draws among all moves held. "games" draws a game evenly, and then one of
+            its positions evenly, the final one included. It needs an `alpha` of 0.
+        normalize_weights: Importance weights are divided by the largest in the "buffer", or by the
+            largest in the "batch".
+        new_priority: A game without priorities gets the largest that an update has "ever" set, or
+            the largest that is "held" now.
 
     Example:
         >>> replay = GameReplay(window_size=100, unroll_steps=2, td_steps=5, discount=0.5)
@@ -45,6 +51,9 @@ class GameReplay(Buffer[GameStore]):
         eps: float = 1e-6,
         value_support: Any = None,
         reward_support: Any = None,
+        draw: str = "positions",
+        normalize_weights: str = "buffer",
+        new_priority: str = "ever",
     ) -> None:
         self.window_size = options.integer("window_size", window_size)
         self.unroll_steps = options.integer("unroll_steps", unroll_steps, 0, options.MOST_STEPS)
@@ -62,11 +71,21 @@ class GameReplay(Buffer[GameStore]):
             "beta": options.schedule("beta", beta),
             "value_support": self.value_support and list(self.value_support),
             "reward_support": self.reward_support and list(self.reward_support),
+            "draw": options.choice("draw", draw, ("positions", "games")),
+            "normalize_weights": options.choice(
+                "normalize_weights", normalize_weights, ("buffer", "batch")
+            ),
+            "new_priority": options.choice("new_priority", new_priority, ("ever", "held")),
         }
+        if settings["draw"] == "games" and settings["alpha"]:
+            raise ValueError(f"draw='games' draws evenly, so alpha must be 0, got {alpha!r}")
+        if settings["normalize_weights"] == "batch" and not settings["alpha"]:
+            message = "normalize_weights has no effect, since alpha is 0 and so every weight is 1"
+            options.warn_once((GameReplay, "normalize_weights"), message)
         self._backend = GameStore(type(self), settings, seed)
 
     def save_game(self, game: Game, priorities: Any = None) -> None:
-        """Store a copy of `game`. `priorities` has one entry a move; None is the maximum."""
+        """Store a copy of `game`. `priorities` has one entry a move, or see `new_priority`."""
         game = checked(game)
         self._backend.add(game, checked_priorities(priorities, len(game)))
 
@@ -81,6 +100,7 @@ class GameReplay(Buffer[GameStore]):
         ``observations`` (B, ...), ``actions`` and ``target_rewards`` (B, K), ``target_values``,
         ``policy_mask`` and ``value_mask`` (B, K + 1), ``target_policies`` (B, K + 1, A),
         ``weights`` and ``batch_indexes`` (B,). Two-hot targets have a last axis of bins.
+        A game's final position, which only ``draw="games"`` gives, has the index -1.
         """
         batch = self._backend.sample(options.count("batch_size", batch_size))
         if self.value_support:
@@ -98,7 +118,7 @@ class GameReplay(Buffer[GameStore]):
         return self._backend.priorities()
 
     def stats(self, detailed: bool = False) -> dict[str, float]:
-        """Figures over the games held. `detailed` adds those of each agent and network."""
+        """Figures for a dashboard. `detailed` adds those of each agent and network ever seen."""
         with self._backend.guard.lock:
             return self._backend.stats(options.flag("detailed", detailed))
 
@@ -106,3 +126,16 @@ class GameReplay(Buffer[GameStore]):
         """A copy of every game held, oldest first."""
         with self._backend.guard.lock:
             return [game for game, _ in self._backend.games()]
+
+    def stalest_games(self, n: int) -> list[tuple[int, Game]]:
+        """Up to `n` pairs (id, copy of the game), the longest since saved or refreshed first."""
+        with self._backend.guard.lock:
+            return list(self._backend.stalest_games(options.count("n", n, 0)))
+
+    def refresh_game(self, id: int, root_values: Any = None, policies: Any = None) -> None:
+        """Replace the search results that are given, and work out the game's targets afresh.
+
+        The game becomes the least stale. Its priorities and its turn to be evicted stay as they
+        are. An `id` that has been evicted is ignored.
+        """
+        self._backend.refresh(*checked_refresh(id, root_values, policies))

@@ -4,6 +4,7 @@ import argparse
 import os
 import re
 import sys
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ TOKEN_VARIABLE = "RLLIB_MABUFFERS_TOKEN"
 _REPLAY_OPTIONS = (
     "window_size", "unroll_steps", "td_steps", "discount",
     "alpha", "beta", "eps", "seed", "value_support", "reward_support",
+    "draw", "normalize_weights", "new_priority",
 )  # fmt: skip
 _LIMITS = ("max_message_bytes", "max_batch_size", "max_streams")
 _SNAPSHOT_SECONDS = 300
@@ -42,6 +44,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seed")
     for name in ("value", "reward"):
         add(f"--{name}-support", nargs=3, metavar=("LOW", "HIGH", "SIZE"), help=f"two-hot {name}s")
+    add("--draw", metavar="HOW", help="among all 'positions' (default), or 'games' evenly first")
+    add(
+        "--normalize-weights", metavar="BY", help="the largest in the 'buffer' (default) or 'batch'"
+    )
+    add("--new-priority", metavar="WHICH", help="the largest 'ever' set (default), or now 'held'")
     add("--snapshot", metavar="PATH", help="load at start; save periodically and on SIGTERM")
     add("--snapshot-seconds", metavar="S", help=f"between saves (default: {_SNAPSHOT_SECONDS})")
 
@@ -127,7 +134,10 @@ def _endpoint(args: argparse.Namespace) -> endpoint.Endpoint:
 
 
 def _replay(settings: dict[str, Any], path: str | None) -> GameReplay:
-    replay = GameReplay(**settings)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        replay = GameReplay(**settings)
+    for warning in caught or ():
+        _say(str(warning.message))
     if path and os.path.exists(path):
         with snapshots.opened(path, False) as dump:
             # A restart carries on with the saved random state, unless it brings a new seed.

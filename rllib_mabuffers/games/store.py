@@ -1,9 +1,7 @@
-"""Stores games in a table, one item for each game.
+"""Saves, samples and refreshes the games of a `GameReplay`."""
 
-The group "moves" has a row for each move. The group "games" has one row for each game, with its
-final observation, its metadata and its statistics.
-"""
-
+import itertools
+from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
@@ -20,47 +18,34 @@ from ..core import (
     PriorityRule,
     Schema,
     Table,
-    kernel,
+    dumps,
     nests,
 )
-from . import players, targets
+from . import layout, sampling, targets
 from .game import Game
+from .layout import GAMES, MOVES
+from .tallies import Tally, new_tallies
 
-_MOVES, _GAMES = "moves", "games"
-_PLAYED = ("observations", "actions", "rewards", "root_values", "policies", "to_plays")
-_UNROLLED = ("actions", "rewards", "value_target", "policies")
-_ROLES = {"Agents": "agent_id", "Networks": "network_id"}
-_SCALARS: dict[Hashable, dict[str, Any]] = {
-    _MOVES: {
-        "actions": np.int32,
-        "rewards": np.float32,
-        "root_values": np.float32,
-        "to_plays": np.int32,
-        "value_target": np.float32,
-        "game": np.int64,
-    },
-    _GAMES: {
-        "to_plays": np.int32,
-        "truncated": np.bool_,
-        "total_value": np.float64,
-        "draws": np.int64,
-        "agent_id": np.int64,
-        "network_id": np.int64,
-    },
-}
+_IN_TARGETS = ("rewards", "root_values", "to_plays")
 
 
 class GameStore(Backend):
     """The newest `window_size` games. It takes checked input.
 
-    A move's position in its group is the id that `batch_indexes` holds. Value targets are
-    worked out once, as a game arrives, so sampling costs the same for any `td_steps`.
+    A game's id is that of its item. A move's position in its group is the id that `batch_indexes`
+    holds. Value targets are worked out as a game arrives or is refreshed, so sampling costs the
+    same for any `td_steps`.
     """
 
     def __init__(self, kind: type, settings: Mapping[str, Any], seed: Any) -> None:
         super().__init__(kind, settings, seed)
         self._table = self._new_table()
+        self._tallies = new_tallies()
+        self._stalest: OrderedDict[int, None] = OrderedDict()
+        """The ids of the games held, in the order in which they were last saved or refreshed."""
         self._horizon = min(settings["td_steps"], 2**62), settings["discount"]
+        self._by_game = settings["draw"] == "games"
+        self._by_batch = settings["normalize_weights"] == "batch"
 
     def __len__(self) -> int:
         with self.guard.lock:
@@ -68,65 +53,47 @@ class GameStore(Backend):
 
     def add(self, game: Game, priorities: Array | None) -> None:
         """Store a game, and evict the oldest if the window is full."""
-        count = len(game)
-        lengths, truncated = np.array([count]), np.array([game.truncated])
-        moves = {name: nests.select(getattr(game, name), slice(count)) for name in _PLAYED}
-        moves["value_target"] = self._value_targets(moves, lengths, truncated)
-        game_row = {
-            "observations": nests.select(game.observations, slice(count, None)),
-            "to_plays": game.to_plays[count:],
-            "metadata": nests.objects([game.metadata]),
-            "truncated": truncated,
-            "total_value": game.rewards.sum(dtype=np.float64, keepdims=True),
-            "draws": np.zeros(1, np.int64),
-        }
-        for key in _ROLES.values():
-            game_row[key] = np.array([players.digest(players.read_id(game.metadata.get(key)))])
-        by_group: dict[Hashable, GroupRows] = {
-            _MOVES: GroupRows(moves, count, lengths, priorities),
-            _GAMES: GroupRows(game_row, 1),
-        }
+        count, (moves, game_row) = len(game), layout.rows_of(game)
+        lengths = np.array([count])
+        moves["value_target"], totals = self._values(moves, lengths, game_row["truncated"])
+        game_row["total_value"] = totals
         with self.guard:
-            moves["game"] = np.full(count, self._table.ids.stop, np.int64)
-            self._table.add(Items(1, by_group))
+            table, ids = self._table, self._table.ids
+            names = [tally.id_of(game.metadata) for tally in self._tallies]
+            if priorities is None and self.options["new_priority"] == "held":
+                priorities = np.full(count, table.largest_held(MOVES))
+            moves["game"] = np.full(count, ids.stop, np.int64)
+            by_group: dict[Hashable, GroupRows] = {
+                MOVES: GroupRows(moves, count, lengths, priorities),
+                GAMES: GroupRows(game_row, 1),
+            }
+            table.add(Items(1, by_group))
+            self._stalest[ids.stop] = None
+            if len(self._stalest) > len(table):
+                del self._stalest[ids.start]
+            for tally, name in zip(self._tallies, names, strict=True):
+                tally.count(name, totals.item())
 
     def sample(self, count: int) -> Data:
         """Drawn positions' observations, and the targets for `unroll_steps` steps from there."""
         with self.guard.lock:
-            table = self._table
+            table, rng = self._table, self.rng
             if not len(table):
                 raise ValueError("cannot sample: no game has been saved yet")
-            positions, weights = table.draw(self.rng, count, self.beta(), _MOVES)
-            first = table.read_rows(_MOVES, positions, ["observations", "game"])
-            starts, lengths = table.bounds(_MOVES, first["game"])
-            game_columns = (table.column(_GAMES, name) for name in ("draws", "truncated"))
-            truncated = _note_draws(first["game"], *game_columns)
-            rings = [table.column(_MOVES, name) for name in _UNROLLED]
-            shape = count, self.options["unroll_steps"]
-            actions = self.rng.integers(rings[-1].shape[1], size=shape, dtype=np.int32)
-            unroll: Any = targets.unroll
-            rewards, values, policies, policy_mask, value_mask = unroll(
-                positions, starts + lengths - positions, truncated, *rings, actions
-            )
-        return {
-            "observations": first["observations"],
-            "actions": actions,
-            "target_rewards": rewards,
-            "target_values": values,
-            "target_policies": policies,
-            "policy_mask": policy_mask,
-            "value_mask": value_mask,
-            "weights": weights.astype(np.float32),
-            "batch_indexes": positions,
-        }
+            if self._by_game:
+                starts = sampling.draw_by_game(table, rng, count)
+            else:
+                starts = sampling.draw_by_position(table, rng, count, self.beta(), self._by_batch)
+            return sampling.unrolled(table, rng, starts, self.options["unroll_steps"])
 
     def update(self, positions: Any, errors: Any) -> None:
         with self.guard.lock:
-            self._table.update({_MOVES: (positions, errors)})
+            counted = sampling.is_move if self._by_game else None
+            self._table.update({MOVES: (positions, errors)}, counted)
 
     def priorities(self) -> Array:
         with self.guard.lock:
-            return self._table.priorities(_MOVES)
+            return self._table.priorities(MOVES)
 
     def games(self) -> Iterator[tuple[Game, Array]]:
         """Yield each game held now with its priorities, skipping any that is evicted meanwhile.
@@ -135,67 +102,84 @@ class GameStore(Backend):
         """
         with self.guard.lock:
             table, ids = self._table, self._table.ids
-            first, priorities = table.positions(_MOVES).start, table.priorities(_MOVES)
+            first, priorities = table.positions(MOVES).start, table.priorities(MOVES)
         for game_id in ids:
             with self.guard.lock:
                 if game_id not in table.ids:
                     continue
-                positions = nests.ranges(*table.bounds(_MOVES, np.array([game_id])))
-                moves = table.read_rows(_MOVES, positions, _PLAYED)
-                game_row = table.read_rows(_GAMES, np.array([game_id]))
-            for name in ("observations", "to_plays"):
-                moves[name] = nests.map_leaves(
-                    lambda *both: np.concatenate(both), moves[name], game_row[name]
+                game = layout.read_game(table, game_id)
+                positions = layout.positions_of(table, game_id)
+            yield game, priorities[positions - first]
+
+    def stalest_games(self, count: int) -> Iterator[tuple[int, Game]]:
+        """As `games`, for the `count` that are stalest now, each after its id."""
+        with self.guard.lock:
+            table, ids = self._table, list(itertools.islice(self._stalest, count))
+        for game_id in ids:
+            with self.guard.lock:
+                if game_id not in table.ids:
+                    continue
+                game = layout.read_game(table, game_id)
+            yield game_id, game
+
+    def refresh(self, game_id: int, results: Data) -> None:
+        """Replace a game's `root_values` or `policies` with those in `results`, if it is held."""
+        with self.guard:
+            table = self._table
+            if game_id >= table.ids.stop:
+                raise ValueError(
+                    f"id must be a saved game's, below {table.ids.stop}, got {game_id}"
                 )
-            metadata, truncated = game_row["metadata"][0], bool(game_row["truncated"][0])
-            yield (
-                Game(**moves, metadata=metadata, truncated=truncated),
-                priorities[positions - first],
-            )
+            if game_id < table.ids.start:
+                return
+            positions = layout.positions_of(table, game_id)
+            for name, values in results.items():
+                if values.shape != (
+                    shape := (len(positions), *table.column(MOVES, name).shape[1:])
+                ):
+                    raise ValueError(
+                        f"{name} of game {game_id} must have shape {shape}, got {values.shape}"
+                    )
+            if "root_values" in results:
+                moves = table.read_rows(MOVES, positions, _IN_TARGETS) | results
+                truncated = table.read_rows(GAMES, np.array([game_id]), ["truncated"])["truncated"]
+                value_targets, _ = self._values(moves, np.array([len(positions)]), truncated)
+                results = results | {"value_target": value_targets}
+            table.overwrite(MOVES, positions, results)
+            self._stalest.move_to_end(game_id)
 
     def sample_bytes(self) -> int:
         """The bytes that each position adds to a batch. There must be a game."""
         with self.guard.lock:
-            oldest = np.array([self._table.positions(_MOVES).start])
-            row = self._table.read_rows(_MOVES, oldest, ["observations", "policies"])
+            oldest = np.array([self._table.positions(MOVES).start])
+            row = self._table.read_rows(MOVES, oldest, ["observations", "policies"])
         supports = (self.options[name] for name in ("reward_support", "value_support"))
         rewards, values = (support[2] + 1 if support else 1 for support in supports)
-        moves, actions, masks, weight_and_id = (
-            self.options["unroll_steps"],
-            row["policies"].size,
-            2,
-            3,
-        )
+        moves, actions = self.options["unroll_steps"], row["policies"].size
+        masks, weight_and_id = 2, 3
         words = moves * (1 + rewards) + (moves + 1) * (values + actions + masks) + weight_and_id
         return int(sum(leaf.nbytes for leaf in nests.leaves(row["observations"])) + 4 * words)
 
     def stats(self, detailed: bool) -> dict[str, float]:
-        """Figures over the games held, in O(games log games). The caller holds the lock."""
-        table = self._table
-        ids, moves = np.arange(table.ids.start, table.ids.stop), table.group_stats(_MOVES)
-        names = ["total_value", "draws", *_ROLES.values()]
-        held = table.read_rows(_GAMES, ids, names) if len(ids) else dict.fromkeys(names, ids)
+        """The figures, in O(games held) and O(ids) if `detailed`. The caller holds the lock."""
+        table, (agents, networks) = self._table, self._tallies
+        ids, moves = np.arange(table.ids.start, table.ids.stop), len(table.positions(MOVES))
+        names = ["total_value", "draws"]
+        held = table.read_rows(GAMES, ids, names) if len(ids) else dict.fromkeys(names, ids)
         divisor = max(1, len(ids))
         figures = {
             "Total number of games": table.steps_added,
             "Games in buffer": len(ids),
-            "Positions in buffer": moves["num_entries"],
-            "Number of agents": len(np.unique(held["agent_id"])),
-            "Number of networks": len(np.unique(held["network_id"])),
+            "Positions in buffer": moves,
+            "Number of agents": len(agents),
+            "Number of networks": len(networks),
             "Average total value": float(held["total_value"].sum()) / divisor,
-            "Average game length": moves["num_entries"] / divisor,
+            "Average game length": moves / divisor,
             "Average number of batches per history": int(held["draws"].sum()) / divisor,
         }
         figures = {f"Replay Buffer/{name}": value for name, value in figures.items()}
-        if detailed and len(ids):
-            for role, key in _ROLES.items():
-                _, firsts, which = np.unique(held[key], return_index=True, return_inverse=True)
-                examples = table.read_rows(_GAMES, ids[firsts], ["metadata"])["metadata"]
-                counts, totals = np.bincount(which), np.bincount(which, held["total_value"])
-                for metadata, count, total in zip(examples, counts, totals, strict=True):
-                    name = f"{role}/{players.read_id(metadata.get(key))}"
-                    figures[f"{name}: games played"] = int(count)
-                    figures[f"{name}: average total value"] = float(total / count)
+        if detailed:
+            figures.update([*agents.figures(), *networks.figures()])
         return figures
 
     def _new_table(self) -> Table:
@@ -203,63 +187,70 @@ class GameStore(Backend):
         factory = ColumnFactory(Schema())
         return Table(self.options["window_size"], factory, lambda _: "game", rule, by_row=True)
 
-    def _value_targets(self, moves: Data, lengths: Array, truncated: Array) -> Array:
+    def _values(self, moves: Data, lengths: Array, truncated: Array) -> tuple[Array, Array]:
+        """The value target of each move and the total value of each game, for games end to end."""
         # Copies are contiguous and writable, so one compiled version serves every caller.
-        series = (moves[name].copy() for name in ("rewards", "root_values", "to_plays"))
-        rewards, root_values, to_plays = series
-        return targets.value_targets(
-            rewards, root_values, to_plays, lengths, truncated, *self._horizon
+        rewards, root_values, to_plays = (moves[name].copy() for name in _IN_TARGETS)
+        td_steps, discount = self._horizon
+        return (
+            targets.value_targets(
+                rewards, root_values, to_plays, lengths, truncated, td_steps, discount
+            ),
+            targets.total_values(rewards, to_plays, lengths, discount),
         )
 
     def _steps_added(self) -> int:
-        return self._table.positions(_MOVES).stop
+        return self._table.positions(MOVES).stop
 
     def _dump_contents(self) -> Dump:
-        return {"table": self._table.dump()}
+        return {
+            "table": self._table.dump(),
+            "tallies": {tally.role: tally.dump() for tally in self._tallies},
+            "stalest": dumps.Stream.of(np.fromiter(self._stalest, np.int64, len(self._stalest))),
+        }
 
     def _stage_contents(self, dump: Dump) -> Callable[[], None]:
-        """The value targets are worked out afresh, for this buffer's `td_steps` and discount."""
+        """The held games' values are worked out afresh, for this `td_steps` and discount."""
         if dump["class"] != self.class_name:
             raise ValueError(f"it is of a {dump['class']}, expected a {self.class_name}")
         table = self._new_table()
-        table.restore(dump["table"])
-        if table.held_groups or table.ids.stop:
-            ids, held = np.arange(table.ids.start, table.ids.stop), table.positions(_MOVES)
-            positions, lengths = np.arange(held.start, held.stop), table.bounds(_MOVES, ids)[1]
-            _check_layout(table, ids, lengths)
-            moves = table.read_rows(_MOVES, positions, _SCALARS[_MOVES])
-            if not np.array_equal(moves["game"], ids.repeat(lengths)):
-                raise ValueError("the moves do not match the games")
-            truncated = table.read_rows(_GAMES, ids, ["truncated"])["truncated"]
-            stored = table.column(_MOVES, "value_target")
-            stored[positions % len(stored)] = self._value_targets(moves, lengths, truncated)
-        return lambda: setattr(self, "_table", table)
+        layout.restore(table, dump["table"])
+        ids, held = np.arange(table.ids.start, table.ids.stop), table.positions(MOVES)
+        if len(ids):
+            positions = np.arange(held.start, held.stop)
+            moves = table.read_rows(MOVES, positions, _IN_TARGETS)
+            truncated = table.read_rows(GAMES, ids, ["truncated"])["truncated"]
+            value_targets, totals = self._values(moves, table.bounds(MOVES, ids)[1], truncated)
+            table.overwrite(MOVES, positions, {"value_target": value_targets})
+            table.overwrite(GAMES, ids, {"total_value": totals})
+        tallies, stalest = _restored_tallies(dump, table, ids), _restored_order(dump, table, ids)
+
+        def commit() -> None:
+            self._table, self._tallies, self._stalest = table, tallies, stalest
+
+        return commit
 
 
-def _check_layout(table: Table, ids: Array, lengths: Array) -> None:
-    """Check a restored table's columns and lengths, since the kernels check no bounds."""
-    layout = table.layout()
-    policies = layout[_MOVES]["policies"]
-    fits = policies.dtype == np.float32 and policies.ndim == 2 and policies.shape[1] > 0
-    fits &= set(_PLAYED) <= layout[_MOVES].keys()
-    fits &= {"observations", "metadata"} <= layout[_GAMES].keys()
-    for key, dtypes in _SCALARS.items():
-        for name, dtype in dtypes.items():
-            fits = fits and layout[key][name].dtype == dtype and layout[key][name].ndim == 1
-    starts, row_counts = table.bounds(_GAMES, ids)
-    one_each = (
-        np.array_equal(starts, ids) and row_counts.all() and table.positions(_GAMES) == table.ids
-    )
-    if not (fits and one_each and len(lengths) and lengths.min() > 0):
-        raise ValueError("its columns are not those of games")
+def _restored_tallies(dump: Dump, table: Table, ids: Array) -> tuple[Tally, Tally]:
+    """The tallies of a dump. Format 1 has none, so they start from the games `ids` in `table`."""
+    tallies = new_tallies()
+    if "tallies" in dump:
+        for tally in tallies:
+            tally.restore(dump["tallies"][tally.role])
+    elif len(ids):
+        held = table.read_rows(GAMES, ids, ["metadata", "total_value"])
+        for metadata, total in zip(held["metadata"], held["total_value"].tolist(), strict=True):
+            for tally in tallies:
+                tally.count(tally.id_of(metadata), total)
+    return tallies
 
 
-@kernel
-def _note_draws(games: Array, draws: Array, truncated: Array) -> Array:
-    """Count a draw of each of `games`, and say which of them were truncated."""
-    cut = np.empty(len(games), np.bool_)
-    for i in range(len(games)):
-        slot = games[i] % len(draws)
-        draws[slot] += 1
-        cut[i] = truncated[slot]
-    return cut
+def _restored_order(dump: Dump, table: Table, ids: Array) -> OrderedDict[int, None]:
+    """The games `ids`, stalest first. In format 1 that is the order of arrival."""
+    if "stalest" not in dump:
+        return OrderedDict.fromkeys(ids.tolist())
+    order = dump["stalest"].expect(np.int64, len(dump["stalest"])).read()
+    order = order[order >= table.ids.start]
+    if not np.array_equal(np.sort(order), ids):
+        raise ValueError("the stalest games do not match the games")
+    return OrderedDict.fromkeys(order.tolist())

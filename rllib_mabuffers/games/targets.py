@@ -131,6 +131,20 @@ def _block_sums(
 
 
 @kernel
+def total_values(rewards: Array, to_plays: Array, lengths: Array, discount: float) -> Array:
+    """Each game's discounted return, as the player who made its first move sees it."""
+    totals = np.empty(len(lengths))
+    end = 0
+    for game in range(len(lengths)):
+        start, end, total = end, end + lengths[game], 0.0
+        for move in range(end - 1, start - 1, -1):
+            sign = 1.0 if to_plays[move] == to_plays[start] else -1.0
+            total = sign * rewards[move] + discount * total
+        totals[game] = total
+    return totals
+
+
+@kernel
 def unroll(
     positions: Array, moves_left: Array, truncated: Array,
     actions: Array, rewards: Array, values: Array, policies: Array, out_actions: Array,

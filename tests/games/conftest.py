@@ -47,6 +47,20 @@ def serve(run):
         yield start
 
 
+@pytest.fixture(params=["local", "socket"])
+def new_replay(request):
+    """Makes a buffer, and gives it or its server's client. Either has the buffer as `replay`."""
+
+    def make(**options):
+        if request.param == "socket":
+            return request.getfixturevalue("serve")(options)
+        replay = GameReplay(**OPTIONS | options)
+        replay.replay = replay
+        return replay
+
+    return make
+
+
 @pytest.fixture
 def certify(tmp_path):
     """Writes the files `key` and `cert` for a subject, and gives their contents."""

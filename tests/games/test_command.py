@@ -3,6 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from rllib_mabuffers import GameReplay, cli
+from rllib_mabuffers.core import options
 from rllib_mabuffers.games import serve_command
 from rllib_mabuffers.games.grpc import server
 from tests.helpers import assert_same
@@ -40,11 +41,13 @@ def test_every_flag_takes_effect(command, tmp_path):
         "--window-size 1e3 --alpha .5 --beta 4e-1 --eps 1E-3 --seed 7 --port 50_051 --host [::1] "
         "--value-support -1e3 1e3 600 --reward-support -1_000 -.5e1 1e1 --token sesame "
         "--snapshot=~/games --snapshot-seconds 1.5 --tls-key=~/key --tls-cert=~/cert "
-        "--max-message-bytes 1e6 --max-batch-size 2 --max-streams 3"
+        "--max-message-bytes 1e6 --max-batch-size 2 --max-streams 3 "
+        "--normalize-weights batch --new-priority Held"
     )
     expected = GameReplay(
         1000, 3, 4, 0.9, 0.5, 0.4, 7,
         eps=0.001, value_support=(-1000, 1000, 600), reward_support=(-1000, -5, 10),
+        normalize_weights="batch", new_priority="held",
     )  # fmt: skip
     assert (ran.status, ran.errors) == (0, "")
     assert ran.replay.get_state() == expected.get_state()
@@ -57,6 +60,10 @@ def test_every_flag_takes_effect(command, tmp_path):
     ("flags", "message"),
     [
         ("--discount=2", "discount"),
+        ("--draw=moves", "draw must be one of"),
+        ("--draw=games --alpha=0.5", "alpha must be 0"),
+        ("--normalize-weights=max", "normalize_weights must be one of"),
+        ("--new-priority=max", "new_priority must be one of"),
         ("--eps -1e-6", "eps must"),
         ("--value-support -inf 1 5", "value_support"),
         ("--max-message-bytes 64MB", "max_message_bytes"),
@@ -78,6 +85,18 @@ def test_the_command_refuses_in_a_line(command, tmp_path, flags, message):
     ran = command(flags)
     assert (ran.status, ran.errors.count("\n")) == (1, 1)
     assert message in ran.errors
+
+
+def test_the_draw_flag_takes_effect(command):
+    expected = GameReplay(**OPTIONS, draw="games")
+    assert command("--draw games --seed 0").replay.get_state() == expected.get_state()
+
+
+def test_normalizing_weights_that_are_all_one_is_named(command, monkeypatch):
+    monkeypatch.setattr(options.warn_once, "_given", set())
+    ran = command("--normalize-weights batch")
+    assert (ran.status, ran.errors.count("\n")) == (0, 1)
+    assert "normalize_weights has no effect" in ran.errors
 
 
 def test_an_empty_token_variable_is_named(command, monkeypatch):

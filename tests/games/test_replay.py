@@ -21,9 +21,9 @@ def filled(games, **options):
     return replay
 
 
-def assert_matches_reference(replay, games):
+def assert_matches_reference(replay, games, sampler=None):
     positions = [(game, index) for game in games for index in range(len(game))]
-    batch = replay.sample(40)
+    batch = (sampler or replay).sample(40)
     assert batch["batch_indexes"].min() >= sum(map(len, games[: -replay.window_size]))
     assert set(batch["actions"].flat) <= {0, 1, 2}
     rule = replay.unroll_steps, replay.td_steps, replay.discount
@@ -135,26 +135,30 @@ def test_games_are_copied_and_keep_their_structure():
 def test_stats():
     assert set(filled([]).stats(detailed=True).values()) == {0}
     metadata = [{"agent_id": "gone"}, {"agent_id": "a", "network_id": 7}, {"agent_id": b"a"}, None]
-    games = [make_game(n, rewards=[2] * n, metadata=m) for n, m in enumerate(metadata, 1)]
-    replay = filled(games, window_size=3)
+    games = [
+        make_game(n, rewards=[2] * n, to_plays=None, metadata=m) for n, m in enumerate(metadata, 1)
+    ]
+    replay = filled(games, window_size=3, discount=1)
     replay.sample(12)
     assert replay.stats(detailed=True) == {
         "Replay Buffer/Total number of games": 4,
         "Replay Buffer/Games in buffer": 3,
         "Replay Buffer/Positions in buffer": 9,
-        "Replay Buffer/Number of agents": 2,
+        "Replay Buffer/Number of agents": 3,
         "Replay Buffer/Number of networks": 2,
         "Replay Buffer/Average total value": 6,
         "Replay Buffer/Average game length": 3,
         "Replay Buffer/Average number of batches per history": 4,
+        "Agents/gone: games played": 1,
+        "Agents/gone: average total value": 2,
         "Agents/a: games played": 2,
         "Agents/a: average total value": 5,
         "Agents/other: games played": 1,
         "Agents/other: average total value": 8,
         "Networks/7: games played": 1,
         "Networks/7: average total value": 4,
-        "Networks/other: games played": 2,
-        "Networks/other: average total value": 7,
+        "Networks/other: games played": 3,
+        "Networks/other: average total value": 16 / 3,
     }
 
 
@@ -165,6 +169,10 @@ def test_pickled_ids_are_read_and_never_run(protocol, tmp_path):
             return open, (str(tmp_path / "ran"), "w")
 
     assert read_id(pickle.dumps("zoë", protocol)) == "zoë"
+    for number in (0, 7, 300, 70_000, -3, 2**70):
+        assert read_id(pickle.dumps(number, protocol)) == str(number)
+    assert read_id(pickle.dumps(True, protocol)) == "other"
+    assert read_id(b"Jimmy.") == "Jimmy."  # Text, though it is also the pickle of an integer.
     assert read_id(pickle.dumps(Touch(), protocol)) == "other"
     assert not (tmp_path / "ran").exists()
 

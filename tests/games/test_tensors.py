@@ -60,6 +60,13 @@ def test_typed_lists_are_padded(code, values, expected):
     assert_same(tensors.decode("x", message, 99), np.array(expected, DTYPES[code]))
 
 
+@pytest.mark.parametrize(
+    "values", [{"tensor_content": bytes.fromhex("803f20c020c0")}, {"half_val": [0x3F80, 0xC020]}]
+)
+def test_bfloat16_is_read_as_float32(values):
+    assert_same(tensors.decode("x", tensor(14, [3], **values), 12), np.float32([1, -2.5, -2.5]))
+
+
 @given(st.sampled_from(list(DTYPES)), st.data())
 def test_round_trip(code, data):
     array = data.draw(npst.arrays(DTYPES[code], npst.array_shapes(min_dims=0, min_side=0)))
@@ -81,6 +88,9 @@ def test_round_trip(code, data):
         tensor(1, [1], int_val=[1]),
         tensor(4, [1], int_val=[256]),
         tensor(19, [1], half_val=[-1]),
+        tensor(14, [1], half_val=[2**16]),
+        tensor(14, [1], float_val=[1]),
+        tensor(14, [1], tensor_content=b"1234"),
     ],
 )
 def test_bad_tensors_are_refused_by_name(message):
@@ -91,7 +101,7 @@ def test_bad_tensors_are_refused_by_name(message):
 INTS = st.lists(st.integers(-(2**31), 2**31 - 1), max_size=4)
 BUILT = st.builds(
     tensor,
-    st.sampled_from([0, 7, *DTYPES]),
+    st.sampled_from([0, 7, 14, *DTYPES]),
     st.lists(st.integers(-1, 3) | st.integers(-(2**63), 2**63 - 1), max_size=3),
     tensor_content=st.just(b"") | st.binary(max_size=8),
     int_val=INTS,

@@ -11,7 +11,7 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from ...core import Array, Data, nests, options, snapshots
-from ..game import Game, checked, checked_priorities
+from ..game import Game, checked, checked_priorities, checked_refresh
 from . import endpoint
 
 with endpoint.needing_grpc():
@@ -136,7 +136,7 @@ class RemoteGameReplay:
         return self._call("BackupBuffer", messages.Empty(), read)
 
     def stats(self, detailed: bool = False) -> dict[str, float]:
-        """Figures over the games held, rounded to float32."""
+        """As `GameReplay.stats`, rounded to float32."""
         request = messages.StatsRequest(detailed=options.flag("detailed", detailed))
         return self._call("Stats", request, lambda answer: dict(sorted(answer.metrics.items())))
 
@@ -147,6 +147,20 @@ class RemoteGameReplay:
             return [wire.decode_game(history)[0] for history in histories]
 
         return self._call("BackupBuffer", messages.Empty(), read)
+
+    def stalest_games(self, n: int) -> list[tuple[int, Game]]:
+        """As `GameReplay.stalest_games`, except for any that are evicted during the transfer."""
+
+        def read(answers: Any) -> list[tuple[int, Game]]:
+            return [(held.id, wire.decode_game(held.history)[0]) for held in answers]
+
+        request = messages.StalestGamesRequest(num_games=options.count("n", n, 0))
+        return self._call("StalestGames", request, read)
+
+    def refresh_game(self, id: int, root_values: Any = None, policies: Any = None) -> None:
+        """As `GameReplay.refresh_game`."""
+        request = wire.encode_refresh(*checked_refresh(id, root_values, policies))
+        self._call("RefreshGame", request, _ignore)
 
     def save(self, path: snapshots.Path) -> None:
         """Write a snapshot of the server's buffer to `path`, on this machine."""

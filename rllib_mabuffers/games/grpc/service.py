@@ -13,7 +13,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ...core import backend_of
+from ...core import backend_of, options
 from ..replay import GameReplay
 from . import tensors, wire
 from .endpoint import Endpoint
@@ -23,6 +23,7 @@ from .tensors import TooLarge
 _CHUNK_BYTES = 1 << 20
 _FRAMING_BYTES = 512  # More than a batch's dtypes, shapes and field headers take.
 _REMEMBERED_SAVES = 16384
+_EXACT_IN_BFLOAT16 = 256  # From here on, several whole numbers share a value.
 _MAX_COPIES = 2
 _STALLED_SECONDS = 10.0
 
@@ -108,6 +109,13 @@ class Service:
         def update() -> None:
             limit = self._limits.max_message_bytes
             ids = tensors.decode("batch_indexes", request.batch_indexes, limit)
+            if (
+                request.batch_indexes.dtype == tensors.BFLOAT16
+                and (ids >= _EXACT_IN_BFLOAT16).any()
+            ):
+                raise ValueError(
+                    "batch_indexes this large have been rounded as bfloat16; keep them as int64"
+                )
             self._replay.update_priorities(ids, tensors.decode("errors", request.errors, limit))
 
         await asyncio.to_thread(update)
@@ -121,6 +129,23 @@ class Service:
         with self._stream():
             histories = (wire.encode_game(*held) for held in backend_of(self._replay).games())
             await _send(lambda: next(histories, None), context)
+
+    async def StalestGames(self, request: Any, context: Any) -> None:
+        count = options.count("num_games", request.num_games, 0)
+        with self._stream():
+            answers = (
+                messages.HeldGame(id=game_id, history=wire.encode_game(game, None))
+                for game_id, game in backend_of(self._replay).stalest_games(count)
+            )
+            await _send(lambda: next(answers, None), context)
+
+    async def RefreshGame(self, request: Any, context: Any) -> Any:
+        def refresh() -> None:
+            results = wire.decode_refresh(request, self._limits.max_message_bytes)
+            self._replay.refresh_game(request.id, **results)
+
+        await asyncio.to_thread(refresh)
+        return messages.Empty()
 
     async def Snapshot(self, request: Any, context: Any) -> None:
         with self._stream():

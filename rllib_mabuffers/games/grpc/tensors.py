@@ -8,6 +8,9 @@ import numpy as np
 
 from ...core import Array
 
+BFLOAT16 = 14
+"""The code of a dtype that NumPy lacks. Its values are the upper halves of float32 ones."""
+
 _KINDS: dict[int, tuple[np.dtype[Any], str]] = {
     1: (np.dtype("<f4"), "float_val"),
     2: (np.dtype("<f8"), "double_val"),
@@ -17,12 +20,13 @@ _KINDS: dict[int, tuple[np.dtype[Any], str]] = {
     6: (np.dtype("i1"), "int_val"),
     9: (np.dtype("<i8"), "int64_val"),
     10: (np.dtype("?"), "bool_val"),
+    BFLOAT16: (np.dtype("<f4"), "half_val"),
     17: (np.dtype("<u2"), "int_val"),
     19: (np.dtype("<f2"), "half_val"),
     22: (np.dtype("<u4"), "uint32_val"),
     23: (np.dtype("<u8"), "uint64_val"),
 }
-_CODES = {dtype: code for code, (dtype, _) in _KINDS.items()}
+_CODES = {dtype: code for code, (dtype, _) in _KINDS.items() if code != BFLOAT16}
 _LISTS = sorted({name for _, name in _KINDS.values()})
 _MAX_AXES = 32
 
@@ -82,7 +86,8 @@ def decode_rows(name: str, tensors: Sequence[Any], limit: int) -> Array:
 
     count = math.prod(shape)
     contents = [tensor.tensor_content for tensor in tensors]
-    if len(codes) == 1 and dtype.kind != "b" and {*map(len, contents)} == {count * dtype.itemsize}:
+    as_stored = len(codes) == 1 and dtype.kind != "b" and BFLOAT16 not in codes
+    if as_stored and {*map(len, contents)} == {count * dtype.itemsize}:
         return np.frombuffer(bytearray().join(contents), dtype).reshape(len(tensors), *shape)
     rows = np.zeros((len(tensors), count), dtype)
     for row, tensor, content in zip(rows, tensors, contents, strict=True):
@@ -105,7 +110,16 @@ def _values(name: str, tensor: Any, content: bytes, count: int) -> Array:
 
     There may be fewer than `count`. By TensorFlow's convention, the last one then repeats.
     """
-    dtype, field = _KINDS[tensor.dtype]
+    if tensor.dtype == BFLOAT16:
+        halves = _read(name, tensor, content, count, np.dtype("<u2"))
+        return (halves.astype(np.uint32) << 16).view(np.float32)
+    return _read(name, tensor, content, count, _KINDS[tensor.dtype][0])
+
+
+def _read(name: str, tensor: Any, content: bytes, count: int, dtype: np.dtype[Any]) -> Array:
+    """A tensor's content, or else its list of values, as `dtype`."""
+    field = _KINDS[tensor.dtype][1]
+    kind = "bfloat16" if tensor.dtype == BFLOAT16 else dtype
     if content:
         if len(content) != count * dtype.itemsize:
             expected = count * dtype.itemsize
@@ -117,11 +131,11 @@ def _values(name: str, tensor: Any, content: bytes, count: int) -> Array:
     if len(listed) > count:
         raise ValueError(f"{name} lists {len(listed)} values, but its shape holds {count}")
     if not listed and any(getattr(tensor, other) for other in _LISTS):
-        raise ValueError(f"{name} has dtype {dtype}, whose values belong in {field}")
+        raise ValueError(f"{name} has dtype {kind}, whose values belong in {field}")
     if field not in ("int_val", "half_val"):
         return np.fromiter(listed, dtype, len(listed))
     given = np.fromiter(listed, np.int32, len(listed))
     values = given.astype("<u2" if field == "half_val" else dtype)
     if not np.array_equal(values, given):
-        raise ValueError(f"{name} lists a value that does not fit in {dtype}")
+        raise ValueError(f"{name} lists a value that does not fit in {kind}")
     return values.view(dtype)

@@ -66,6 +66,20 @@ def decode_game(history: Any, limit: int = LARGEST_MESSAGE) -> tuple[Game, Array
     return game, np.fromiter(history.priorities, np.float64) if history.priorities else None
 
 
+def encode_refresh(game_id: int, results: Data) -> Any:
+    """The GameRefresh of a game's checked search results."""
+    request = messages.GameRefresh(id=game_id)
+    for name, values in results.items():
+        tensors.encode(name, values, getattr(request, name))
+    return request
+
+
+def decode_refresh(request: Any, limit: int) -> Data:
+    """The search results that a GameRefresh has, not yet checked."""
+    given = (name for name in ("root_values", "policies") if request.HasField(name))
+    return {name: tensors.decode(name, getattr(request, name), limit) for name in given}
+
+
 def encode_batch(batch: Data) -> Any:
     """The MiniBatchResponse of a sample."""
     response = messages.MiniBatchResponse()
