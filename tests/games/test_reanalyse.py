@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rllib_mabuffers import GameReplay, load
@@ -106,7 +106,7 @@ def test_refreshed_targets_match_the_reference(rule, first, calls):
     assert_refreshes_match_the_reference(replay, replay, [first, *calls])
 
 
-@settings(max_examples=8, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=8)
 @given(SAVES, st.lists(SAVES | REFRESHES, min_size=5, max_size=12))
 def test_refreshed_targets_match_the_reference_over_a_socket(serve, first, calls):
     client = serve({"window_size": 3})
