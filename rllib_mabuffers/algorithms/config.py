@@ -6,8 +6,10 @@ from ..batches.prioritized import MultiAgentPrioritizedReplayBuffer
 from ..batches.uniform import MultiAgentReplayBuffer
 from ..compat.algorithms import is_frozen
 from ..compat.buffer_types import buffer_class
+from ..compat.frame_stacking import frames_stacked_by, leave_stacking_to_replay
 from ..core import backend_of, options
 from ..episodes.prioritized import MultiAgentPrioritizedEpisodeReplayBuffer
+from ..episodes.uniform import MultiAgentEpisodeReplayBuffer
 from .settings import CheckedConfig
 
 
@@ -109,6 +111,26 @@ class ReplayConfig(CheckedConfig):
         finally:
             buffer.clear()
             buffer.update(actual)
+
+    def build_env_to_module_connector(self, *args: Any, **kwargs: Any) -> Any:
+        """As RLlib's. If it stacks frames, `episode_lookback_horizon` is raised to cover a stack.
+
+        Runners cut their episodes after every few steps, and the agent would see zeros in the
+        place of the frames that a cut drops. Each runner calls this on its own config.
+        """
+        pipeline = super().build_env_to_module_connector(*args, **kwargs)
+        needed = frames_stacked_by(pipeline) - 1
+        if needed > 1:
+            self.__dict__["episode_lookback_horizon"] = max(self.episode_lookback_horizon, needed)
+        return pipeline
+
+    def build_learner_connector(self, *args: Any, **kwargs: Any) -> Any:
+        """As RLlib's. With one of our buffers, replay takes over from `FrameStackingLearner`."""
+        pipeline = super().build_learner_connector(*args, **kwargs)
+        kind = buffer_class(self.replay_buffer_config["type"])
+        if issubclass(kind, MultiAgentEpisodeReplayBuffer):
+            leave_stacking_to_replay(pipeline)
+        return pipeline
 
     def get_rollout_fragment_length(self, worker_index: int = 0) -> int:
         """As RLlib's. On the old stack, "auto" is at least `replay_sequence_length`."""

@@ -11,6 +11,7 @@ from ray.rllib.utils.from_config import from_config
 from ..batches.uniform import MultiAgentReplayBuffer
 from ..compat.algorithms import is_recurrent, sample_runners
 from ..compat.buffer_types import buffer_class
+from ..compat.frame_stacking import frames_left_to_replay, unstacked
 from ..compat.learners import (
     ask_learner,
     batch_arguments,
@@ -50,7 +51,10 @@ class OffPolicy(ReplayInCheckpoints, League):
         if source is not None and isinstance(
             self.local_replay_buffer, MultiAgentEpisodeReplayBuffer
         ):
-            spaces = ask_learner(self.learner_group, module_spaces)
+            spaces = {
+                module: (unstacked(seen, self._stacked_frames), actions)
+                for module, (seen, actions) in ask_learner(self.learner_group, module_spaces).items()
+            }
             fit = functools.partial(fitted, spaces, self.config.normalize_actions)
             backend_of(self.local_replay_buffer).demonstrate(source, fit)
 
@@ -138,6 +142,10 @@ class OffPolicy(ReplayInCheckpoints, League):
             return False
         return ask_learner(self.learner_group, can_skip_connector)
 
+    @functools.cached_property
+    def _stacked_frames(self) -> int:
+        return ask_learner(self.learner_group, frames_left_to_replay)
+
     def _timed(self, timer: str) -> Any:
         return self.metrics.log_time((names.TIMERS, timer))
 
@@ -153,7 +161,7 @@ class OffPolicy(ReplayInCheckpoints, League):
         buffer = self.local_replay_buffer
         with (
             self._timed(names.REPLAY_BUFFER_SAMPLE_TIMER),
-            backend_of(buffer).sampling_only(modules),
+            backend_of(buffer).sampling_for_learner(modules, self._stacked_frames),
         ):
             if self._takes_columns:
                 batch = buffer.sample_batch(**self._sample_arguments())

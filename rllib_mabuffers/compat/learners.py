@@ -15,6 +15,7 @@ from ray.rllib.utils.numpy import convert_to_numpy
 from ray.rllib.utils.torch_utils import convert_to_torch_tensor
 
 from ..core import Array
+from .frame_stacking import StackedByReplay
 from .versions import RAY
 
 T = TypeVar("T")
@@ -123,7 +124,7 @@ def can_skip_connector(learner: Any) -> bool:
     Recurrent modules need episodes in any case.
     """
     pieces = {type(piece) for piece in learner._learner_connector.connectors}
-    return pieces - {connectors.AgentToModuleMapping} == _DEFAULT_PIECES
+    return pieces - {connectors.AgentToModuleMapping, StackedByReplay} == _DEFAULT_PIECES
 
 
 def batch_arguments(group: Any, batch: MultiAgentBatch) -> dict[str, Any]:

@@ -22,6 +22,7 @@ from .runs.links import ABOUT, ENDING, LINKS, MOST, Runs, StagedRuns, unlinked_r
 from .runs.owners import ROWS_SAMPLED, RUNS_HELD, NewOwners, Owners
 from .runs.reader import RunReader
 from .runs.shared_state import StateReader, with_state_apart
+from .runs.stacks import StackReader, with_whole_stacks
 from .runs.starts import Starts, draw_starts, rows_in
 from .runs.window import Window
 from .selection.priorities import PriorityRule, mean_priorities
@@ -244,8 +245,12 @@ class Trajectories:
         chosen = {key: own for key, own in table.groups.items() if groups is None or key in groups}
         chosen.pop(STATE, None)
         for key, starts in draw_starts(table, chosen, self._synchronized, rng, steps, beta, window):
+            reader = self._reader(key)
+            if window.stack > 1:
+                reader = StackReader(reader, window.stack)
+                starts = with_whole_stacks(reader.rows, window, starts)
             if len(starts.rows):
-                sample = read_windows(self._reader(key), starts, window, rng)
+                sample = read_windows(reader, starts, window, rng)
                 if len(sample.ids):
                     samples[key] = sample
         table.count_sample(steps * bool(samples))

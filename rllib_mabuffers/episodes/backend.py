@@ -58,6 +58,7 @@ class EpisodeBackend(TrajectoryBackend):
         self.samples = 0
         self._checked_spaces: set[Hashable] = set()
         self._wanted: Collection[Hashable] | None = None
+        self._stack = 1
 
     def add(self, chunks: list[EpisodeChunk], weight: Any) -> None:
         def priorities(module: Hashable, rows: GroupRows) -> Array | None:
@@ -75,17 +76,22 @@ class EpisodeBackend(TrajectoryBackend):
             self.stored.warn_if_none_came(trajectories.steps_added, trajectories.factory.warn)
 
     @contextlib.contextmanager
-    def sampling_only(self, modules: Collection[Hashable]) -> Iterator[None]:
-        """Within the block, a sample that names no modules has only the rows of `modules`."""
-        self._wanted = modules
-        try:
-            yield
-        finally:
-            self._wanted = None
+    def sampling_for_learner(self, modules: Collection[Hashable], stack: int) -> Iterator[None]:
+        """Within the block, a sample that names no modules has only the rows of `modules`.
+
+        Its observations are stacks of `stack` stored ones. Other threads wait until the block ends.
+        """
+        with self.guard.lock:
+            self._wanted, self._stack = modules, stack
+            try:
+                yield
+            finally:
+                self._wanted, self._stack = None, 1
 
     def sample(self, request: Request, num_learners: int) -> dict[Hashable, WindowSample]:
         sources = self.sources
         window = self.with_hindsight(request.window, request.window.length > 0)
+        window = window._replace(stack=self._stack)
         for module in request.modules or ():
             self.check_known(module)
         modules = self._wanted if request.modules is None else request.modules

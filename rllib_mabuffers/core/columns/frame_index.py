@@ -6,13 +6,20 @@ from ..common.kernel import array_at, copy_words, kernel
 from ..common.nests import Array
 from . import arena, deltas
 
-ADDRESS, USES, HASH, CHAIN, KEY, CHANGES = range(6)
-"""A frame's row in the index. `CHAIN` is the next frame in its hash bucket, or in the free list.
+ENTRY = np.dtype(
+    [
+        ("address", "i8"),
+        ("uses", "i8"),
+        *((name, "i4") for name in ("hash", "chain", "key", "changes")),
+    ]
+)
+"""A frame's entry in the index. `chain` is the next frame in its hash bucket, or in the free list.
 
-`USES` counts the stacks and the deltas that refer to it. A delta has its key frame's number as
-`KEY`, and its `CHANGES`. A whole frame has minus the number of deltas ever made from it as `KEY`,
-and the sum of their changes as `CHANGES`.
+`uses` counts the stacks and the deltas that refer to it. A delta has its key frame's number as
+`key`, and its `changes`. A whole frame has minus the number of deltas ever made from it as `key`,
+and the sum of their changes as `changes`.
 """
+_MOST_CHANGES = 2**30
 TOP, LATEST, FREE, LIVE, STACK_USES, WORDS, CREATED = range(7)
 """The counters: the highest number used, the frame stored last, the free list's head, the frames
 held, the stacks' references, the words of all records, and the frames ever stored."""
@@ -21,18 +28,20 @@ held, the stacks' references, the words of all records, and the frames ever stor
 @kernel
 def record_size(index: Array, number: int, words: int) -> int:
     """The words that a frame takes in the arena."""
-    if index[number, KEY] <= 0:
+    if index[number]["key"] <= 0:
         return words
-    return arena.size_class(deltas.words_for(index[number, CHANGES]), words)[1]
+    return arena.size_class(deltas.words_for(index[number]["changes"]), words)[1]
 
 
 @kernel
 def address_of(index: Array, number: int, scratch: Array) -> int:
     """Where the whole frame is. A delta is decoded into `scratch` for that."""
-    key = index[number, KEY]
+    key = index[number]["key"]
     if key <= 0:
-        return int(index[number, ADDRESS])
-    deltas.decode(index[key, ADDRESS], index[number, ADDRESS], index[number, CHANGES], scratch)
+        return int(index[number]["address"])
+    deltas.decode(
+        index[key]["address"], index[number]["address"], index[number]["changes"], scratch
+    )
     return int(np.int64(scratch.ctypes.data))
 
 
@@ -44,7 +53,7 @@ def _hash(frame: Array) -> int:
         mixed = (word ^ key) * np.uint64(0xD6E8FEB86659FD93)
         total += mixed ^ (mixed >> np.uint64(31))
     total *= np.uint64(0xD6E8FEB86659FD93)
-    return int(np.int64(total >> np.uint64(24)))
+    return int(np.int64(total >> np.uint64(33)))
 
 
 @kernel
@@ -68,15 +77,15 @@ def store(
         hashed = _hash(frame)
         found = buckets[hashed & mask]
         while found and not (
-            index[found, HASH] == hashed
+            index[found]["hash"] == hashed
             and _same(array_at(address_of(index, found, scratch), words, frame), frame)
         ):
-            found = index[found, CHAIN]
+            found = index[found]["chain"]
         if not found:
             found = _create(index, counts, room, blocks, frame, places)
-            index[found, HASH], index[found, CHAIN] = hashed, buckets[hashed & mask]
+            index[found]["hash"], index[found]["chain"] = hashed, buckets[hashed & mask]
             buckets[hashed & mask] = found
-        index[found, USES] += 1
+        index[found]["uses"] += 1
         counts[STACK_USES] += 1
         release(index, buckets, counts, room, numbers[i : i + 1], words)
         numbers[i] = counts[LATEST] = found
@@ -93,28 +102,28 @@ def _create(
     A delta pays while it costs less than the key and its deltas have cost on average.
     """
     words, key, changes = len(frame), counts[LATEST], 0
-    key = index[key, KEY] if index[key, KEY] > 0 else key
-    if len(places) and index[counts[LATEST], USES]:
-        most = (8 * words * 7 // 8 // 5 + index[key, CHANGES]) // (1 - index[key, KEY])
+    key = index[key]["key"] if index[key]["key"] > 0 else key
+    if len(places) and index[counts[LATEST]]["uses"] and index[key]["changes"] < _MOST_CHANGES:
+        most = (8 * words * 7 // 8 // 5 + index[key]["changes"]) // (1 - index[key]["key"])
         changes = deltas.find_changes(
-            array_at(index[key, ADDRESS], words, frame), frame, most, places
+            array_at(index[key]["address"], words, frame), frame, most, places
         )
         changes *= changes <= most
     number = counts[FREE]
     if number:
-        counts[FREE] = index[number, CHAIN]
+        counts[FREE] = index[number]["chain"]
     else:
         number = counts[TOP] = counts[TOP] + 1
-    index[number, KEY], index[number, CHANGES] = key if changes else 0, changes
+    index[number]["key"], index[number]["changes"] = key if changes else 0, changes
     size = record_size(index, number, words)
-    address = index[number, ADDRESS] = arena.take(room, blocks, size, words)
+    address = index[number]["address"] = arena.take(room, blocks, size, words)
     if changes:
         deltas.write(frame, places[:changes], address, size)
-        index[key, USES] += 1
-        index[key, KEY] -= 1
-        index[key, CHANGES] += changes
+        index[key]["uses"] += 1
+        index[key]["key"] -= 1
+        index[key]["changes"] += changes
     else:
-        copy_words(np.int64(frame.ctypes.data), address, words)
+        copy_words(frame.ctypes.data, address, words)
     counts[LIVE] += 1
     counts[CREATED] += 1
     counts[WORDS] += size
@@ -127,31 +136,31 @@ def release(
 ) -> None:
     """See `FramePool.release`. A delta that is freed releases its key frame in turn."""
     for i in range(len(numbers)):
-        number = np.int64(numbers[i])
+        number = numbers[i]
         counts[STACK_USES] -= number > 0
         while number > 0:
-            index[number, USES] -= 1
-            if index[number, USES]:
+            index[number]["uses"] -= 1
+            if index[number]["uses"]:
                 break
             _unchain(index, buckets, number)
             size = record_size(index, number, words)
-            arena.give_back(room, index[number, ADDRESS], size, words)
-            index[number, CHAIN], counts[FREE] = counts[FREE], number
+            arena.give_back(room, index[number]["address"], size, words)
+            index[number]["chain"], counts[FREE] = counts[FREE], number
             counts[LIVE] -= 1
             counts[WORDS] -= size
-            number = index[number, KEY]
+            number = index[number]["key"]
 
 
 @kernel
 def _unchain(index: Array, buckets: Array, number: int) -> None:
-    bucket = index[number, HASH] & (len(buckets) - 1)
+    bucket = index[number]["hash"] & (len(buckets) - 1)
     before = buckets[bucket]
     if before == number:
-        buckets[bucket] = index[number, CHAIN]
+        buckets[bucket] = index[number]["chain"]
     else:
-        while index[before, CHAIN] != number:
-            before = index[before, CHAIN]
-        index[before, CHAIN] = index[number, CHAIN]
+        while index[before]["chain"] != number:
+            before = index[before]["chain"]
+        index[before]["chain"] = index[number]["chain"]
 
 
 @kernel
@@ -159,11 +168,11 @@ def rechain(index: Array, buckets: Array, counts: Array) -> None:
     """Rebuild the empty buckets and the free list from each frame's uses and hash."""
     counts[FREE] = 0
     for number in range(counts[TOP], 0, -1):
-        if index[number, USES]:
-            bucket = index[number, HASH] & (len(buckets) - 1)
-            index[number, CHAIN], buckets[bucket] = buckets[bucket], number
+        if index[number]["uses"]:
+            bucket = index[number]["hash"] & (len(buckets) - 1)
+            index[number]["chain"], buckets[bucket] = buckets[bucket], number
         else:
-            index[number, CHAIN], counts[FREE] = counts[FREE], number
+            index[number]["chain"], counts[FREE] = counts[FREE], number
 
 
 @kernel
@@ -171,17 +180,21 @@ def adopt(index: Array, counts: Array, room: Array, words: int) -> bool:
     """Complete a restored index, which has addresses, uses and deltas. False if a delta is bad."""
     scratch = np.empty(words, np.uint64)
     for number in range(1, counts[TOP] + 1):
-        key, changes, address = index[number, KEY], index[number, CHANGES], index[number, ADDRESS]
+        key, changes, address = (
+            index[number]["key"],
+            index[number]["changes"],
+            index[number]["address"],
+        )
         size = record_size(index, number, words)
-        if not index[number, USES]:
+        if not index[number]["uses"]:
             arena.give_back(room, address, size, words)
             continue
         if key > 0:
             if not deltas.stays_within(address, changes, words):
                 return False
-            index[key, KEY] -= 1
-            index[key, CHANGES] += changes
-        index[number, HASH] = _hash(array_at(address_of(index, number, scratch), words, scratch))
+            index[key]["key"] -= 1
+            index[key]["changes"] += changes
+        index[number]["hash"] = _hash(array_at(address_of(index, number, scratch), words, scratch))
         counts[LIVE] += 1
         counts[WORDS] += size
     return True
@@ -192,10 +205,8 @@ def gather(index: Array, first: int, sizes: Array) -> Array:
     """The records from number `first` on, end to end. Those of freed frames are zeros."""
     records, done = np.zeros(sizes.sum(), np.uint64), 0
     for i in range(len(sizes)):
-        if index[first + i, USES]:
-            copy_words(
-                index[first + i, ADDRESS], np.int64(records.ctypes.data) + 8 * done, sizes[i]
-            )
+        if index[first + i]["uses"]:
+            copy_words(index[first + i]["address"], records[done:].ctypes.data, sizes[i])
         done += sizes[i]
     return records
 

@@ -10,8 +10,8 @@ from ..common.dumps import Stream
 from ..common.nests import Array
 from . import frame_index as kernels
 from .arena import Arena
-from .frame_index import ADDRESS, CHANGES, CREATED, KEY, LIVE, STACK_USES, TOP, USES, WORDS
-from .saved_frames import INDEX_BYTES, SavedFrames
+from .frame_index import CREATED, ENTRY, LIVE, STACK_USES, TOP, WORDS
+from .saved_frames import SavedFrames
 
 
 class FramePool:
@@ -25,7 +25,7 @@ class FramePool:
         self.words = words
         self.observations = 0
         """How many steps' observations have been stored, as the columns count them."""
-        self.index = np.zeros((1, CHANGES + 1), np.int64)
+        self.index = np.zeros(1, ENTRY)
         self._arena, self._compress = Arena(words, allocate), compress
         self._promised = 0
         self._buckets = np.zeros(1, np.int32)
@@ -44,7 +44,7 @@ class FramePool:
     def bytes_per_use(self) -> float:
         """What a reference to a frame costs, if all share the pool's size evenly."""
         live, uses, words = self._counts[[LIVE, STACK_USES, WORDS]].tolist()
-        return float(8 * words + INDEX_BYTES * live) / max(1, int(uses))
+        return float(8 * words + ENTRY.itemsize * live) / max(1, int(uses))
 
     def promise(self, frames: int) -> None:
         """Reserve room for `frames` more frames, so that a later `store` cannot fail."""
@@ -79,10 +79,10 @@ class FramePool:
         if not (top := self._counts.item(TOP)):
             return None
         held = self.index[1 : top + 1]
-        is_delta = (held[:, KEY] > 0) & (held[:, USES] > 0)
-        described = held[:, [KEY, CHANGES]] * is_delta[:, None]
+        is_delta = (held["key"] > 0) & (held["uses"] > 0)
+        described = np.stack([held["key"], held["changes"]], 1, dtype=np.int64) * is_delta[:, None]
         if has_deltas := is_delta.any():  # Then a freed frame is written as the smallest delta.
-            described[held[:, USES] == 0] = described[is_delta.argmax(), 0], 1
+            described[held["uses"] == 0] = described[is_delta.argmax(), 0], 1
         sizes = kernels.record_sizes(described[:, 1].copy(), self.words)
 
         def chunks() -> Iterator[Array]:
@@ -111,8 +111,8 @@ class FramePool:
         if len(block):
             saved.records.into(block.reshape(saved.records.shape))
         index = self.index[: len(uses)]
-        index[:, ADDRESS] = block.ctypes.data + 8 * (saved.sizes.cumsum() - saved.sizes)
-        index[:, USES], index[:, KEY], index[:, CHANGES] = uses, saved.keys, saved.changes
+        index["address"] = block.ctypes.data + 8 * (saved.sizes.cumsum() - saved.sizes)
+        index["uses"], index["key"], index["changes"] = uses, saved.keys, saved.changes
         self._counts[TOP] = len(uses) - 1
         self._counts[STACK_USES] = sum(np.count_nonzero(numbers) for numbers in references)
         if not kernels.adopt(self.index, self._counts, self._arena.state, self.words):
@@ -126,7 +126,7 @@ class FramePool:
     def _reserve_numbers(self, count: int) -> None:
         if count >= len(self.index):
             top = self._counts.item(TOP)
-            index = memory.allocate((2 * count + 64, CHANGES + 1), np.int64)
+            index = memory.allocate((2 * count + 64,), ENTRY)
             buckets = np.zeros(1 << (count + 32).bit_length(), np.int32)
             index[: top + 1] = self.index[: top + 1]
             kernels.rechain(index, buckets, self._counts)

@@ -6,10 +6,7 @@ import numpy as np
 
 from ..common.dumps import Stream
 from ..common.nests import Array
-from .frame_index import record_sizes
-
-INDEX_BYTES = 48
-"""What a frame takes in a pool's index."""
+from .frame_index import ENTRY, record_sizes
 
 
 class SavedFrames:
@@ -68,4 +65,4 @@ class SavedFrames:
     def bytes_per_use(self, references: list[Array]) -> float:
         """As `FramePool.bytes_per_use` would be, with these stacks."""
         held, uses = self.uses(references) > 0, sum(numbers.size for numbers in references)
-        return float(8 * self.sizes[held].sum() + INDEX_BYTES * held.sum()) / max(1, uses)
+        return float(8 * self.sizes[held].sum() + ENTRY.itemsize * held.sum()) / max(1, uses)

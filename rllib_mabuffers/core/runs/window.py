@@ -27,3 +27,5 @@ class Window(NamedTuple):
     """In a joint sequence, the drawn step is the first with a loss, and not any of them."""
     hindsight: "Hindsight | None" = None
     """Relabels transitions."""
+    stack: int = 1
+    """How many consecutive observations are joined into each one that is read."""
