@@ -10,6 +10,7 @@ from ray.rllib.algorithms.dqn.torch.dqn_torch_learner import DQNTorchLearner
 from ray.rllib.core.learner.torch.torch_learner import TorchLearner
 from ray.rllib.utils.metrics import NUM_ENV_STEPS_SAMPLED_LIFETIME
 
+from ..compat.dqn_learner import LeanDQNLearner
 from ..compat.learners import rewind_target_updates
 from ..compat.task_events import UnrecordedCalls, unrecorded
 from .dqn_module import DQNModule
@@ -39,7 +40,7 @@ class _SchedulesBySampledSteps(TorchLearner):
         super().after_gradient_based_update(timesteps=timesteps)
 
 
-class ApexLearner(UnrecordedCalls, DQNTorchLearner, _SchedulesBySampledSteps):
+class ApexLearner(UnrecordedCalls, LeanDQNLearner, _SchedulesBySampledSteps):
     """Updates target networks by steps trained, and learning rates by steps sampled."""
 
     @unrecorded
@@ -59,7 +60,7 @@ class ApexLearner(UnrecordedCalls, DQNTorchLearner, _SchedulesBySampledSteps):
 
 def learner_class(given: Any) -> Any:
     """The class to use for a config's `learner_class`. A DQN learner of the user's is extended."""
-    if given is DQNTorchLearner:
+    if given in (DQNTorchLearner, LeanDQNLearner):
         return ApexLearner
     if issubclass(given, ApexLearner) or not issubclass(given, DQNTorchLearner):
         return given

@@ -3,7 +3,6 @@
 from typing import Any
 
 from ray.rllib.algorithms.dqn import DQNConfig
-from ray.rllib.algorithms.dqn.torch.dqn_torch_learner import DQNTorchLearner
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.utils.from_config import NotProvided
 
@@ -112,8 +111,8 @@ class ApexSettings(CheckedConfig, DQNConfig):
         return RLModuleSpec(module_class=ApexModule, model_config=self.model_config)
 
     def get_default_learner_class(self) -> Any:
-        default = super().get_default_learner_class()
-        return ApexLearner if default is DQNTorchLearner else default
+        super().get_default_learner_class()  # Refuses other frameworks than torch.
+        return ApexLearner
 
     def _check_settings(self) -> None:
         super()._check_settings()

@@ -4,6 +4,7 @@ from typing import Any
 
 from ray.rllib.algorithms import dqn as rllib
 
+from ..compat.dqn_learner import LeanDQNLearner
 from .config import ReplayConfig
 from .dqn_module import DQNModule
 from .off_policy import OffPolicy
@@ -26,6 +27,10 @@ class DQNConfig(ReplayConfig, rllib.DQNConfig):
         spec = super().get_default_rl_module_spec()
         spec.module_class = DQNModule
         return spec
+
+    def get_default_learner_class(self) -> Any:
+        super().get_default_learner_class()  # Refuses other frameworks than torch.
+        return LeanDQNLearner
 
 
 class DQN(OffPolicy, rllib.DQN):

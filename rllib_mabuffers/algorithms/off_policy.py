@@ -53,7 +53,9 @@ class OffPolicy(ReplayInCheckpoints, League):
         ):
             spaces = {
                 module: (unstacked(seen, self._stacked_frames), actions)
-                for module, (seen, actions) in ask_learner(self.learner_group, module_spaces).items()
+                for module, (seen, actions) in ask_learner(
+                    self.learner_group, module_spaces
+                ).items()
             }
             fit = functools.partial(fitted, spaces, self.config.normalize_actions)
             backend_of(self.local_replay_buffer).demonstrate(source, fit)
@@ -130,9 +132,7 @@ class OffPolicy(ReplayInCheckpoints, League):
         for _ in range(updates):
             self._learn(modules, sampled)
         with self._timed(names.SYNCH_WORKER_WEIGHTS_TIMER):
-            self.env_runner_group.sync_weights(
-                from_worker_or_learner_group=self.learner_group, inference_only=True
-            )
+            self._send_weights()
         return None
 
     @functools.cached_property
@@ -145,6 +145,15 @@ class OffPolicy(ReplayInCheckpoints, League):
     @functools.cached_property
     def _stacked_frames(self) -> int:
         return ask_learner(self.learner_group, frames_left_to_replay)
+
+    def _send_weights(self) -> None:
+        runners = self.env_runner_group
+        if runners.num_remote_env_runners():
+            runners.sync_weights(
+                from_worker_or_learner_group=self.learner_group, inference_only=True
+            )
+        else:  # RLlib would put the weights into Ray's object store, for nobody.
+            self.env_runner.set_state(self._learner_weights())
 
     def _timed(self, timer: str) -> Any:
         return self.metrics.log_time((names.TIMERS, timer))

@@ -58,7 +58,7 @@ class EpisodeBackend(TrajectoryBackend):
         self.samples = 0
         self._checked_spaces: set[Hashable] = set()
         self._wanted: Collection[Hashable] | None = None
-        self._stack = 1
+        self.stack = 1
 
     def add(self, chunks: list[EpisodeChunk], weight: Any) -> None:
         def priorities(module: Hashable, rows: GroupRows) -> Array | None:
@@ -82,16 +82,16 @@ class EpisodeBackend(TrajectoryBackend):
         Its observations are stacks of `stack` stored ones. Other threads wait until the block ends.
         """
         with self.guard.lock:
-            self._wanted, self._stack = modules, stack
+            self._wanted, self.stack = modules, stack
             try:
                 yield
             finally:
-                self._wanted, self._stack = None, 1
+                self._wanted, self.stack = None, 1
 
     def sample(self, request: Request, num_learners: int) -> dict[Hashable, WindowSample]:
         sources = self.sources
         window = self.with_hindsight(request.window, request.window.length > 0)
-        window = window._replace(stack=self._stack)
+        window = window._replace(stack=self.stack)
         for module in request.modules or ():
             self.check_known(module)
         modules = self._wanted if request.modules is None else request.modules

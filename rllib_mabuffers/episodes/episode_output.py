@@ -9,6 +9,8 @@ from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 
 from ..compat.chunks import OUTPUT
 from ..compat.episodes import EpisodeMaker
+from ..compat.frame_stacking import stacked
+from ..compat.light_episodes import LightEpisode, Transitions
 from ..core import Data, Sources, WindowSample, nests
 from .request import Request
 
@@ -18,6 +20,7 @@ def to_episodes(
     samples: Mapping[Hashable, WindowSample],
     request: Request,
     serial: int,
+    stack: int,
 ) -> list[SingleAgentEpisode]:
     """An episode for each sampled transition or sequence, module by module.
 
@@ -26,7 +29,8 @@ def to_episodes(
     """
     made: list[SingleAgentEpisode] = []
     for module, sample in samples.items():
-        make = EpisodeMaker(*sources.spaces[module])
+        seen, actions = sources.spaces[module]
+        make = EpisodeMaker(stacked(seen, stack), actions)
         contents = (_sequences if request.window.length else _transitions)(sample, request, make)
         entries = sample.t, sample.lengths, sample.terminated, sample.truncated, sample.draws
         for episode, agent, t, length, terminated, truncated, draw in zip(
@@ -53,15 +57,16 @@ def _transitions(
     outputs = {name.removeprefix(OUTPUT): rows[name] for name in rows if name.startswith(OUTPUT)}
     outputs |= {"weights": list(sample.weights), "n_step": list(sample.horizons)}
     following = {name: nests.unbatched(values) for name, values in sample.following.items()}
+    infos = (rows["infos"], following["infos"]) if request.infos else None
+    shared = Transitions(
+        make, rows["obs"], following["obs"], rows["actions"], rows["rewards"], infos
+    )
     for i in range(len(sample.ids)):
-        own = (
-            [rows["obs"][i], following["obs"][i]],
-            [rows["infos"][i], following["infos"][i]] if request.infos else [{}, {}],
-            [rows["actions"][i]],
-            [rows["rewards"][i]],
-            {name: [values[i]] for name, values in outputs.items()},
-        )
-        yield make(*own, 0) if sample.earlier is None else _with_lookback(sample, i, make, *own)
+        own = {name: [values[i]] for name, values in outputs.items()}
+        if sample.earlier is None:
+            yield LightEpisode(shared, i, own)
+        else:
+            yield _with_lookback(sample, i, make, *shared.lists(i), own)
 
 
 def _with_lookback(

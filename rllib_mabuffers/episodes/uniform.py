@@ -189,7 +189,7 @@ class MultiAgentEpisodeReplayBuffer(TrajectoryBuffer[EpisodeBackend], EpisodeBuf
         request = parse(backend.options, num_items, **kwargs)
         with backend.guard.lock:
             samples = backend.sample(request, backend.options["num_learners"])
-            return to_episodes(backend.sources, samples, request, backend.samples)
+            return to_episodes(backend.sources, samples, request, backend.samples, backend.stack)
 
     @refusals.within_memory("num_items, batch_length_T or lookback")
     def sample_batch(self, num_items: int | None = None, **kwargs: Any) -> MultiAgentBatch:
