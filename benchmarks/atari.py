@@ -7,13 +7,12 @@ import numpy as np
 from PIL import Image
 from tqdm import trange
 
-GAME = "ms_pacman"
 SIDE = 84
 RECORD = np.dtype([("first", bool), ("frame", np.uint8, (SIDE, SIDE))])
 
 
-def record(path: Path, count: int) -> None:
-    """Play `count` steps into a file, unless it has them already."""
+def record(name: str, path: Path, count: int) -> None:
+    """Play `count` steps of a game into a file, unless it has them already."""
     if path.exists() and path.stat().st_size >= count * RECORD.itemsize:
         return
     from ale_py import ALEInterface, LoggerMode, roms
@@ -22,10 +21,10 @@ def record(path: Path, count: int) -> None:
     game, rng = ALEInterface(), np.random.default_rng(0)
     game.setInt("random_seed", 0)
     game.setInt("frame_skip", 4)
-    game.loadROM(roms.get_rom_path(GAME))
+    game.loadROM(roms.get_rom_path(name))
     actions, first = game.getMinimalActionSet(), True
     with path.open("wb") as file:
-        for _ in trange(count, desc=f"playing {GAME}", disable=None):
+        for _ in trange(count, desc=f"playing {name}", disable=None):
             frame = Image.fromarray(game.getScreenGrayscale()).resize((SIDE, SIDE), Image.BOX)
             file.write(bytes([first]) + frame.tobytes())
             if first := game.game_over():

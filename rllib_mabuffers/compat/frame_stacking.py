@@ -1,7 +1,7 @@
 """Lets replay do the work of RLlib's frame-stacking learner connector.
 
-That connector stacks a sampled episode's observations, but not its next observations, and the frames
-that an n-step transition skips are not in the episode at all.
+That connector stacks a sampled episode's observations, but not its next observations, and the
+frames that an n-step transition skips are not in the episode at all.
 """
 
 from typing import Any

@@ -44,6 +44,7 @@ class LightEpisode(SingleAgentEpisode):
     __slots__ = ()
     _shared: Any = SingleAgentEpisode.observations
     _row: Any = SingleAgentEpisode.actions
+    extra_model_outputs: Any
 
     def __init__(self, shared: Transitions, row: int, outputs: dict[str, list[Any]]) -> None:
         self._shared, self._row = shared, row
@@ -77,7 +78,7 @@ class LightEpisode(SingleAgentEpisode):
 
     def _plain(self) -> SingleAgentEpisode:
         shared, row = self._shared, self._row
-        self.__class__ = SingleAgentEpisode  # type: ignore[assignment]
+        self.__class__ = SingleAgentEpisode
         shared.make.fill(self, *shared.lists(row), 0)
         return self
 

@@ -4,8 +4,8 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from ray.rllib.connectors.connector_v2 import ConnectorV2
-from ray.rllib.connectors.env_to_module import FrameStackingEnvToModule
-from ray.rllib.connectors.learner import FrameStackingLearner
+from ray.rllib.connectors.env_to_module.frame_stacking import FrameStackingEnvToModule
+from ray.rllib.connectors.learner.frame_stacking import FrameStackingLearner
 from ray.rllib.env.multi_agent_env import make_multi_agent
 
 from rllib_mabuffers import DQNConfig
@@ -13,19 +13,19 @@ from rllib_mabuffers.algorithms.dqn_module import DQNModule
 
 from .helpers import brief, trained, two_policies
 
-LENGTH, DEPTH = 9, 4
+LENGTH, DEPTH, SHAPE = 9, 4, (2, 2, 1)
 
 
 class Numbered(gym.Env):
     """Frame t of episode e is 100 e + t + 1 all over. Step t pays t."""
 
-    observation_space, action_space = gym.spaces.Box(0, 1e4, (1,)), gym.spaces.Discrete(2)
+    observation_space, action_space = gym.spaces.Box(0, 1e4, SHAPE), gym.spaces.Discrete(2)
 
     def __init__(self, config=None):
         self.episode = 0
 
     def observe(self):
-        return np.full(1, 100 * self.episode + self.t + 1, np.float32)
+        return np.full(SHAPE, 100 * self.episode + self.t + 1, np.float32)
 
     def reset(self, *, seed=None, options=None):
         self.episode, self.t = self.episode + 1, 0
@@ -40,13 +40,12 @@ class Watching(DQNModule):
     acted_on, learned_on = [], []
 
     def _forward_exploration(self, batch, **kwargs):
-        self.acted_on.extend(batch["obs"].tolist())
+        self.acted_on.extend(batch["obs"][:, 0, 0].tolist())
         return super()._forward_exploration(batch, **kwargs)
 
     def _forward_train(self, batch):
-        self.learned_on.extend(
-            zip(*(batch[n].tolist() for n in ("obs", "new_obs", "n_step")), strict=True)
-        )
+        stacks = (batch[name][:, 0, 0].tolist() for name in ("obs", "new_obs"))
+        self.learned_on.extend(zip(*stacks, batch["n_step"].tolist(), strict=True))
         return super()._forward_train(batch)
 
 
@@ -78,13 +77,14 @@ def test_the_learner_gets_the_stacks_that_the_agent_saw(agents, others, capacity
     if agents > 1:
         env = make_multi_agent(Numbered)
         config = two_policies(config.environment(env, env_config={"num_agents": agents}))
+    config.rl_module(model_config={"conv_filters": [[2, 2, 1]], "head_fcnet_hiddens": [8]})
     spec = config.get_default_rl_module_spec()
     spec.module_class = Watching
     Watching.acted_on.clear()
     Watching.learned_on.clear()
     with trained(config.rl_module(rl_module_spec=spec), 2) as (algo, _):
         held = algo.local_replay_buffer.sample(1)[0]
-    assert held.get_observations(0).shape == (1,)
+    assert held.get_observations(0).shape == SHAPE
     assert all(stack == stack_ending_with(stack[-1]) for stack in Watching.acted_on)
     assert {obs[-1] % 100 for obs, _, _ in Watching.learned_on} == set(range(1, LENGTH + 1))
     assert max(steps for *_, steps in Watching.learned_on) == 3

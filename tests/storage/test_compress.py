@@ -1,7 +1,10 @@
+import ale_py
+import gymnasium as gym
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from ray.rllib.env.wrappers.atari_wrappers import wrap_atari_for_new_api_stack
 
 from rllib_mabuffers import StepReplay, load
 from rllib_mabuffers.cli import inspection
@@ -53,6 +56,22 @@ def test_a_game_takes_little_also_in_files_and_after_turning_over(depth, dtype, 
     assert max(bytes_a_step(replay), (tmp_path / "buffer").stat().st_size / 300) < most
     for own in (replay, load(tmp_path / "buffer"), load(tmp_path / "buffer", compress=False)):
         assert (next(own.iter_episodes())["new_obs"] == stacks[-300:]).all()
+
+
+def test_rllibs_float_frames_of_a_real_game_take_little():
+    gym.register_envs(ale_py)
+    env = gym.make("ALE/Pong-v5", frameskip=1)
+    env = wrap_atari_for_new_api_stack(env, framestack=4)
+    env.action_space.seed(0)
+    replay, seen = StepReplay(600, frame_stack=4, compress=True), [env.reset(seed=0)[0]]
+    for _ in range(600):
+        action = env.action_space.sample()
+        new_obs, *outcome, _ = env.step(action)
+        replay.add(seen[-1], action, outcome[0], new_obs, *outcome[1:])
+        seen.append(new_obs)
+    assert (new_obs.shape, new_obs.dtype) == ((64, 64, 4), np.float32)
+    assert bytes_a_step(replay) < 2500
+    assert next(replay.iter_episodes())["new_obs"].tobytes() == np.array(seen[1:]).tobytes()
 
 
 @settings(max_examples=40, deadline=None, derandomize=True)
