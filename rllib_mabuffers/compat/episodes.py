@@ -35,8 +35,7 @@ class EpisodeMaker:
     ) -> SingleAgentEpisode:
         """An episode of lists. Its ids, `t`, `t_started` and end flags remain to be set."""
         episode = SingleAgentEpisode.__new__(SingleAgentEpisode)
-        self.fill(episode, observations, infos, actions, rewards, lookback)
-        episode.extra_model_outputs = self.outputs(outputs, lookback)
+        self.fill(episode, observations, infos, actions, rewards, outputs, lookback)
         return episode
 
     def fill(
@@ -46,22 +45,19 @@ class EpisodeMaker:
         infos: list[Any],
         actions: list[Any],
         rewards: list[Any],
+        outputs: dict[str, list[Any]],
         lookback: int,
     ) -> None:
-        """Give `episode` its spaces and its data, apart from the extra model outputs."""
+        """Give `episode` its spaces and its data."""
         for name, value in self._fixed:
             setattr(episode, name, value)
         episode.observations = _buffer(self._observations, observations, lookback)
         episode.infos = _buffer(self._plain, infos, lookback)
         episode.actions = _buffer(self._actions, actions, lookback)
         episode.rewards = _buffer(self._rewards, rewards, lookback)
-        episode._custom_data = {}
-
-    def outputs(self, outputs: dict[str, list[Any]], lookback: int) -> dict[str, Any]:
-        """`outputs`, changed in place into an episode's `extra_model_outputs`."""
         for name, values in outputs.items():
             outputs[name] = _buffer(self._plain, values, lookback)
-        return outputs
+        episode.extra_model_outputs, episode._custom_data = outputs, {}
 
 
 def _buffer(model: Any, data: list[Any], lookback: int) -> Any:

@@ -4,6 +4,7 @@ An ordinary episode is some fifteen objects. Making them, reading them back and 
 garbage would take half of a training step.
 """
 
+from collections import UserDict
 from typing import Any, NamedTuple
 
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
@@ -13,7 +14,7 @@ from .episodes import EpisodeMaker
 _STEP, _NEXT = slice(0, 1), slice(1, 2)
 _EAGER = {
     "id_", "agent_id", "module_id", "multi_agent_episode_id", "t", "t_started",
-    "is_terminated", "is_truncated", "extra_model_outputs",
+    "is_terminated", "is_truncated",
 }  # fmt: skip
 
 
@@ -26,11 +27,14 @@ class Transitions(NamedTuple):
     actions: list[Any]
     rewards: list[Any]
     infos: tuple[list[Any], list[Any]] | None
+    outputs: dict[str, list[Any]]
 
-    def lists(self, row: int) -> tuple[list[Any], ...]:
-        """The observations, infos, actions and rewards of one transition's episode."""
+    def lists(self, row: int) -> tuple[Any, ...]:
+        """The observations, infos, actions, rewards and outputs of one transition's episode."""
         infos = [own[row] for own in self.infos] if self.infos else [{}, {}]
-        return [self.obs[row], self.new_obs[row]], infos, [self.actions[row]], [self.rewards[row]]
+        outputs = {name: [values[row]] for name, values in self.outputs.items()}
+        seen = [self.obs[row], self.new_obs[row]]
+        return seen, infos, [self.actions[row]], [self.rewards[row]], outputs
 
 
 class LightEpisode(SingleAgentEpisode):
@@ -44,11 +48,9 @@ class LightEpisode(SingleAgentEpisode):
     __slots__ = ()
     _shared: Any = SingleAgentEpisode.observations
     _row: Any = SingleAgentEpisode.actions
-    extra_model_outputs: Any
 
-    def __init__(self, shared: Transitions, row: int, outputs: dict[str, list[Any]]) -> None:
+    def __init__(self, shared: Transitions, row: int) -> None:
         self._shared, self._row = shared, row
-        self.extra_model_outputs = shared.make.outputs(outputs, 0)
 
     def get_observations(self, indices: Any = None, **options: Any) -> Any:
         if not options and _is(indices, _STEP):
@@ -68,10 +70,9 @@ class LightEpisode(SingleAgentEpisode):
         return self._plain().get_rewards(indices, **options)
 
     def get_extra_model_outputs(self, key: str, indices: Any = None, **options: Any) -> Any:
-        values = self.extra_model_outputs[key]
-        if not options and _is(indices, _STEP) and not (values.lookback or values.finalized):
-            return values.data[:1]
-        return super().get_extra_model_outputs(key, indices, **options)
+        if not options and _is(indices, _STEP):
+            return [self._shared.outputs[key][self._row]]
+        return self._plain().get_extra_model_outputs(key, indices, **options)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._plain().__reduce_ex__(protocol)
@@ -83,13 +84,37 @@ class LightEpisode(SingleAgentEpisode):
         return self
 
 
+class _Outputs(UserDict[str, Any]):
+    """A light episode's `extra_model_outputs`. Anything but `keys` goes to the plain episode's."""
+
+    def __init__(self, episode: LightEpisode) -> None:
+        self._episode = episode
+
+    @property
+    def data(self) -> Any:  # type: ignore[override]
+        episode = self._episode
+        return (episode._plain() if type(episode) is LightEpisode else episode).extra_model_outputs
+
+    def keys(self) -> Any:
+        episode = self._episode
+        return (episode._shared.outputs if type(episode) is LightEpisode else self.data).keys()
+
+    def copy(self) -> Any:
+        return self.data.copy()
+
+    __copy__ = copy
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return dict, (self.data,)
+
+
 def _is(indices: Any, wanted: slice) -> bool:
     return type(indices) is slice and indices == wanted
 
 
 def _deferred(name: str) -> property:
     return property(
-        lambda episode: getattr(episode._plain(), name),
+        _Outputs if name == "extra_model_outputs" else lambda own: getattr(own._plain(), name),
         lambda episode, value: setattr(episode._plain(), name, value),
     )
 

@@ -59,14 +59,13 @@ def _transitions(
     following = {name: nests.unbatched(values) for name, values in sample.following.items()}
     infos = (rows["infos"], following["infos"]) if request.infos else None
     shared = Transitions(
-        make, rows["obs"], following["obs"], rows["actions"], rows["rewards"], infos
+        make, rows["obs"], following["obs"], rows["actions"], rows["rewards"], infos, outputs
     )
     for i in range(len(sample.ids)):
-        own = {name: [values[i]] for name, values in outputs.items()}
         if sample.earlier is None:
-            yield LightEpisode(shared, i, own)
+            yield LightEpisode(shared, i)
         else:
-            yield _with_lookback(sample, i, make, *shared.lists(i), own)
+            yield _with_lookback(sample, i, make, *shared.lists(i))
 
 
 def _with_lookback(
