@@ -14,6 +14,7 @@ setup: .venv/.installed
 
 demo: setup
 	$(BIN)/python -m examples.demo
+	$(BIN)/python -m benchmarks.side_by_side
 
 test: setup
 	$(BIN)/pytest $(PARALLEL) -m 'not slow'

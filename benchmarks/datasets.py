@@ -12,7 +12,7 @@ import numpy as np
 
 from rllib_mabuffers import StepReplay
 
-from .measure import in_new_process, in_turn, print_machine, print_table, resident
+from .measure import Ratio, in_new_process, in_turn, print_machine, print_table, resident
 
 STEPS = 10**6
 
@@ -45,7 +45,7 @@ def importing(path: Path) -> None:
         calls = {"h5py": read, "ours": lambda: StepReplay(STEPS, alpha=0.6).add_dataset(path)}
         h5, ours = (own / 1e3 for own in in_turn(calls, 3 if compression else 7, 0.01).values())
         rows.append(
-            [f"episodes of {length}, {compression or 'not compressed'}", h5, ours, ours / h5]
+            [f"episodes of {length}, {compression or 'not compressed'}", h5, ours, Ratio(ours / h5)]
         )
     print_table(["a million steps", "h5py, ms", "add_dataset, ms", "ratio"], rows)
 
@@ -73,7 +73,9 @@ def hindsight() -> None:
         for n_step in (1, 3):
             calls = {n: functools.partial(own.sample, 256, n_step) for n, own in replays.items()}
             plain, ours = in_turn(calls).values()
-            rows.append([f"episodes of {length}, n_step={n_step}", plain, ours, ours / plain])
+            rows.append(
+                [f"episodes of {length}, n_step={n_step}", plain, ours, Ratio(ours / plain)]
+            )
     print_table(["sample(256)", "without, µs", "with hindsight, µs", "ratio"], rows)
 
 

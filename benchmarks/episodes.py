@@ -15,7 +15,7 @@ from ray.rllib.utils import replay_buffers as rllib
 
 import rllib_mabuffers
 
-from .measure import in_turn, print_machine, print_table
+from .measure import Ratio, in_turn, print_machine, print_table
 from .setups import multi_agent_cartpole
 
 AGENTS, LENGTH = range(4), 100
@@ -72,7 +72,7 @@ def adding_from_runner(config: Any, theirs: type) -> dict[str, float]:
 
 def report(title: str, times: dict[str, float]) -> None:
     base = next(iter(times.values()))
-    print_table([title, "µs", "RLlib / this"], [[n, t, base / t] for n, t in times.items()])
+    print_table([title, "µs", "RLlib / this"], [[n, t, Ratio(base / t)] for n, t in times.items()])
 
 
 def main() -> None:

@@ -1,10 +1,11 @@
-"""`frame_stack=4` on 84x84x4 observations: memory, and sampling beside a bare gather."""
+"""`frame_stack=4` on 84x84x4 uint8 observations, with and without `compress`."""
 
 from examples import local_ray  # noqa: F401
 
 import argparse
-import itertools
+import functools
 import tempfile
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,9 +15,24 @@ from ray.rllib.policy.sample_batch import SampleBatch
 from rllib_mabuffers import MultiAgentPrioritizedReplayBuffer
 
 from . import atari
-from .measure import in_new_process, in_turn, print_machine, print_table, resident
+from .measure import (
+    RUNS,
+    in_new_process,
+    in_turn,
+    in_two_processes,
+    print_machine,
+    print_table,
+    resident,
+    span,
+)
 
-GATHERED = 50_000  # Whole stacks that the bare gather draws from: 2.8 GB.
+STEPS = {
+    "pong": 10**6,
+    "breakout": 10**6,
+    "ms_pacman": 10**6,
+    "riverraid": 200_000,
+    "noise": 200_000,
+}
 
 
 def noise() -> Iterator[np.ndarray]:
@@ -42,44 +58,46 @@ def fragments(recording: Path | None) -> Iterator[SampleBatch]:
             )
 
 
-def measure(recording: Path | None, capacity: int, frame_stack: int | None) -> list[float]:
-    batches = fragments(recording)
-    warm = MultiAgentPrioritizedReplayBuffer(100, frame_stack=frame_stack)
-    for batch in itertools.islice(batches, 30):
-        warm.add(batch)
-    before = resident()
-    buffer = MultiAgentPrioritizedReplayBuffer(capacity, frame_stack=frame_stack)
-    while buffer.num_added < capacity + 5000:
+def filled(recording: Path | None, capacity: int, compress: bool) -> tuple[object, int]:
+    """A buffer that has begun to evict, and the resident bytes that it took."""
+    batches, before = fragments(recording), resident()
+    buffer = MultiAgentPrioritizedReplayBuffer(capacity, frame_stack=4, compress=compress)
+    while buffer.num_added < capacity + 2000:
         buffer.add(next(batches))
-    used = resident() - before
+    batches.close()
+    return buffer, resident() - before
 
-    rng = np.random.default_rng(0)
-    whole = [np.ones((GATHERED, 84, 84, 4), np.uint8) for _ in ("obs", "new_obs")]
 
-    def gather() -> object:
-        ids = rng.integers(GATHERED, size=256)
-        return [column.take(ids, 0) for column in whole]
-
-    times = in_turn({"ours": lambda: buffer.sample(256), "gather": gather})
-    return [used / capacity, used / 1e9, *times.values(), times["ours"] / times["gather"]]
+def measure(recording: Path | None, capacity: int) -> list[object]:
+    warnings.filterwarnings("ignore", ".* saves little")
+    for compress in (False, True):  # Compiled code is not the frames' memory.
+        filled(recording, 100, compress)[0].sample(256)
+    calls, memory = {}, []
+    for name, compress in [("plain", False), ("compressed", True)]:
+        buffer, used = filled(recording, capacity, compress)
+        calls[name] = functools.partial(buffer.sample, 256)
+        memory.append(used / capacity)
+    plain, compressed = np.transpose([list(in_turn(calls).values()) for _ in range(RUNS)])
+    ratios = compressed / plain
+    return [*memory, np.median(plain), np.median(compressed), span(ratios)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    default = Path(tempfile.gettempdir(), "atari.frames")
-    parser.add_argument("--recording", type=Path, default=default, help="made if missing; 7 GB")
-    parser.add_argument("--transitions", type=int, default=10**6)
+    default = Path(tempfile.gettempdir(), "atari")
+    parser.add_argument("--recordings", type=Path, default=default, help="made if missing; 23 GB")
+    parser.add_argument("--games", nargs="+", choices=STEPS, default=list(STEPS))
     args = parser.parse_args()
     print_machine()
-    atari.record(args.recording, args.transitions + 20_000)
-    runs = [
-        ("noise, plain", None, GATHERED, None),
-        ("noise, frame_stack=4", None, GATHERED, 4),
-        (f"{atari.GAME}, frame_stack=4", args.recording, args.transitions, 4),
+    args.recordings.mkdir(exist_ok=True)
+    paths = {game: args.recordings / game for game in args.games if game != "noise"}
+    in_two_processes(atari.record, [(g, path, STEPS[g] + 10_000) for g, path in paths.items()])
+    rows = [
+        [game, f"{STEPS[game]:,}", *in_new_process(measure, paths.get(game), STEPS[game])]
+        for game in args.games
     ]
-    header = ["bytes a transition", "GB", "sample 256, µs", "bare gather, µs", "ratio"]
-    rows = [[name, f"{run[1]:,}", *in_new_process(measure, *run)] for name, *run in runs]
-    print_table(["frames", "transitions", *header], rows)
+    header = ["bytes a step", "compressed", "sample 256, µs", "compressed", "ratio"]
+    print_table(["frames", "steps", *header], rows)
 
 
 if __name__ == "__main__":

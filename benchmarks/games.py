@@ -12,7 +12,7 @@ from rllib_mabuffers.games.grpc import protocol, wire
 from tests.games import reference
 from tests.games.helpers import make_game, server_process
 
-from .measure import in_turn, print_machine, print_table
+from .measure import Ratio, in_turn, print_machine, print_table
 
 GAMES, MOVES, ACTIONS, OBSERVATION = 1000, 200, 4, 16
 BATCH = 1024
@@ -39,7 +39,7 @@ def in_process(games: list[Game], rounds: int) -> None:
     }
     times = in_turn(calls, rounds)
     plain = times["plain reference, uniform"]
-    rows = [(name, time, plain / time) for name, time in times.items()]
+    rows = [(name, time, Ratio(plain / time)) for name, time in times.items()]
     print_table([f"sample({BATCH}), K = 5", "µs", "times as fast"], rows)
 
 

@@ -16,7 +16,7 @@ from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 
 from rllib_mabuffers import MultiAgentPrioritizedEpisodeReplayBuffer as Buffer
 
-from .measure import in_new_process, in_turn, print_machine, print_table, resident
+from .measure import Ratio, in_new_process, in_turn, print_machine, print_table, resident
 
 CAPACITY, LENGTH, TURNS = 20_000, 100, 200
 OBS = np.random.default_rng(0).random((LENGTH + 1, 128), np.float32)
@@ -71,7 +71,7 @@ def modules_table(title: str, adds_a_turn: int) -> None:
         for modules in counts
     )
     header = [title, "µs an add", "resident MB", "MB in storage_dir"]
-    ratios = np.divide(many, few).tolist()
+    ratios = map(Ratio, np.divide(many, few))
     print_table(header, [["2 modules", *few], ["200 modules", *many], ["ratio", *ratios]])
 
 

@@ -1,69 +1,59 @@
-"""DQN's return on two-agent CartPole against env steps and wall time: ours and RLlib's."""
+"""The demo's DQN under RLlib, with our buffer and with our config, beside random play."""
 
-from examples import local_ray
+from examples import demo, local_ray
 
 import argparse
+import itertools
 import time
 
 import numpy as np
-import torch
 from matplotlib.figure import Figure
-from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 
-from .measure import PLOTS, print_machine, print_table
-from .setups import multi_agent_cartpole
+from .measure import PLOTS, in_two_processes, print_machine, print_table
+from .setups import SETUPS, prioritized
 
-SEEDS = (0, 1, 2)
+SEEDS = range(5)
 
 
 def curve(setup: str, seed: int, steps: int) -> np.ndarray:
-    """Rows of (env steps, seconds, mean return of both agents together)."""
-    algo = (
-        multi_agent_cartpole(setup, 2, 50_000)
-        .env_runners(rollout_fragment_length=8)
-        .rl_module(model_config=DefaultModelConfig(fcnet_hiddens=[64]))
-        .training(
-            n_step=3,
-            lr=0.002,
-            train_batch_size=128,
-            target_network_update_freq=200,
-            epsilon=[(0, 1.0), (3000, 0.05)],
-        )
-        .reporting(min_sample_timesteps_per_iteration=400, metrics_num_episodes_for_smoothing=20)
-        .debugging(seed=seed)
-        .build_algo()
-    )
-    points, start = [(0, 0.0, np.nan)], time.perf_counter()
-    while points[-1][0] < steps:
-        runners = algo.train()["env_runners"]
-        mean = runners.get("episode_return_mean", np.nan)
-        points.append(
-            (runners["num_env_steps_sampled_lifetime"], time.perf_counter() - start, mean)
-        )
+    """Rows of (env steps, seconds, an agent's mean return)."""
+    local_ray.start()
+    algo = demo.with_settings(prioritized(setup, 50_000), seed).build_algo()
+    points, start = [], time.perf_counter()
+    while not points or points[-1][0] < steps:
+        result = algo.train()
+        # An iteration in which no episode ends keeps the figure before it.
+        mean = result["env_runners"].get("episode_return_mean", np.nan) / 2
+        mean = points[-1][2] if np.isnan(mean) else mean
+        points.append((result["num_env_steps_sampled_lifetime"], time.perf_counter() - start, mean))
     algo.stop()
     return np.array(points)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=10_000)
+    parser.add_argument("--steps", type=int, default=demo.STEPS)
     steps = parser.parse_args().steps
     print_machine()
-    local_ray.start()
-    torch.set_num_threads(1)
+    runs = in_two_processes(curve, itertools.product(SETUPS, SEEDS, [steps]))
     figure = Figure(figsize=(10, 3.8), layout="constrained")
-    panels, rows = figure.subplots(1, 2, sharey=True), []
-    for seed in SEEDS:
-        for color, setup in (("C1", "RLlib"), ("C0", "our DQNConfig")):
-            points = curve(setup, seed, steps)
-            for column, axes in enumerate(panels):
-                axes.plot(points[:, column], points[:, 2], color, label=None if seed else setup)
-            rows.append([setup, seed, points[-1, 1], np.nanmean(points[:, 2]), points[-1, 2]])
-    panels[0].set(xlabel="env steps", ylabel="mean return of the last 20 episodes")
+    panels, random = figure.subplots(1, 2, sharey=True), list(map(demo.random_return, SEEDS))
+    rows = [["random play", *random, float(np.mean(random)), None]]
+    for index, setup in enumerate(SETUPS):
+        points, color = np.array([runs[setup, seed, steps] for seed in SEEDS]), f"C{index}"
+        for column, axes in enumerate(panels):
+            axes.plot(points[..., column].T, points[..., 2].T, color, linewidth=0.6, alpha=0.4)
+            axes.plot(*points.mean(0)[:, [column, 2]].T, color, linewidth=2, label=setup)
+        rows.append([setup, *points[:, -1, 2], points[..., 2].mean(), points[:, -1, 1].mean()])
+    for axes in panels:
+        axes.axhline(np.mean(random), color="grey", linestyle="--", label="random play")
+    panels[0].set(xlabel="env steps", ylabel="an agent's mean return")
     panels[1].set(xlabel="seconds")
     panels[0].legend(frameon=False)
+    figure.suptitle("Two-agent CartPole: five seeds each, and their mean")
     figure.savefig(PLOTS / "learning.png", dpi=110)
-    print_table(["", "seed", "seconds", "return, whole run", "return, end"], sorted(rows))
+    seeds = (f"seed {seed}" for seed in SEEDS)
+    print_table(["return at the end", *seeds, "mean over the run", "seconds"], rows)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from typing import Any
 import psutil
 
 PLOTS = Path(__file__).parent.parent / "docs" / "plots"
+RUNS = 3
 
 
 def in_turn(
@@ -55,14 +56,24 @@ def in_two_processes(
     return {case: call.result() for case, call in calls.items()}
 
 
+class Ratio(float):
+    """A figure that tables mark with an x, and of which `repeat` gives the range."""
+
+
+def cell(value: Any) -> str:
+    if isinstance(value, float):
+        digits = f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+        return digits + "x" * isinstance(value, Ratio)
+    return "" if value is None else str(value)
+
+
+def span(ratios: Sequence[float]) -> str:
+    """The lowest and the highest, or one figure if they print alike."""
+    return " to ".join(dict.fromkeys(cell(float(pick(ratios))) for pick in (min, max))) + "x"
+
+
 def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     """Print a Markdown table."""
-
-    def cell(value: Any) -> str:
-        if isinstance(value, float):
-            return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
-        return "" if value is None else str(value)
-
     for row in [header, ["---"] * len(header), *rows]:
         print("| " + " | ".join(map(cell, row)) + " |")
     print(flush=True)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from .measure import PLOTS, in_new_process, in_turn, print_machine, print_table, resident
+from .measure import PLOTS, Ratio, in_new_process, in_turn, print_machine, print_table, resident
 from .peers import PEERS, filled, make_rows
 
 CAPACITY = 2**20
@@ -73,7 +73,7 @@ def main() -> None:
     print_table(["", *figures], [[n, *(f.get(n) for f in figures.values())] for n in PEERS])
     print("As multiples of ours:\n")
     ratios = {
-        name: [f[name] / f["ours"] if name in f else None for f in figures.values()]
+        name: [Ratio(f[name] / f["ours"]) if name in f else None for f in figures.values()]
         for name in list(PEERS)[1:]
     }
     print_table(["", *figures], [[name, *values] for name, values in ratios.items()])

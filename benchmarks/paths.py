@@ -6,7 +6,7 @@ import numpy as np
 
 from rllib_mabuffers import EnsembleReplayBuffer, PathReplayBuffer
 
-from .measure import in_turn, print_machine, print_table
+from .measure import Ratio, in_turn, print_machine, print_table
 
 CAPACITY = 1_000_000
 STEPS = 1_000
@@ -93,7 +93,7 @@ def main() -> None:
     print("Microseconds a call:\n")
     print_table(["", *figures], [[n, *(f[n] for f in figures.values())] for n in buffers])
     print("Times as fast as the NumPy arrays:\n")
-    ratios = [[n, *(f["NumPy arrays"] / f[n] for f in figures.values())] for n in buffers]
+    ratios = [[n, *(Ratio(f["NumPy arrays"] / f[n]) for f in figures.values())] for n in buffers]
     print_table(["", *figures], ratios[1:])
 
 

@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from .measure import in_turn, print_machine, print_table
+from .measure import Ratio, in_turn, print_machine, print_table
 from .operations import CAPACITY, operations
 from .peers import PEERS, Ours, filled
 
@@ -28,7 +28,7 @@ def main() -> None:
         rows = []
         for operation in calls["ours"]:
             before, now = in_turn({n: own[operation] for n, own in calls.items()}, 21).values()
-            rows.append([operation, before, now, now / before])
+            rows.append([operation, before, now, Ratio(now / before)])
     print_table(["µs a call", commit, "now", "ratio"], rows)
 
 

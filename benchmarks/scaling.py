@@ -12,7 +12,7 @@ from ray.rllib.utils import replay_buffers as rllib
 
 import rllib_mabuffers
 
-from .measure import in_new_process, in_turn, print_machine, print_table, resident
+from .measure import Ratio, in_new_process, in_turn, print_machine, print_table, resident
 from .peers import filled, make_rows
 
 SHAPES = {
@@ -66,7 +66,7 @@ def shapes() -> None:
         rows.append([name])
         for operation in ("add", "sample"):
             times = in_turn({peer: own[operation] for peer, own in calls.items()}, rounds=5)
-            rows[-1] += [times["ours"], times["RLlib"] / times["ours"]]
+            rows[-1] += [times["ours"], Ratio(times["RLlib"] / times["ours"])]
     header = ["add 64 steps, µs", "RLlib / ours", "sample 256 steps, µs", "RLlib / ours"]
     print_table(["batches", *header], rows)
 
@@ -83,8 +83,8 @@ def main() -> None:
     print_machine()
     in_new_process(capacities)
     shapes()
-    seconds = in_new_process(first_calls)
-    print(f"Import, first add and first sample in a new process, beyond RLlib: {seconds:.2f} s")
+    first = "import, first add and first sample, beyond importing RLlib"
+    print_table(["in a new process", "seconds"], [[first, in_new_process(first_calls)]])
 
 
 if __name__ == "__main__":

@@ -17,15 +17,18 @@ SETUPS = {
 }
 
 
-def multi_agent_cartpole(setup: str, agents: int, capacity: int) -> Any:
+def prioritized(setup: str, capacity: int) -> Any:
     config, kind = SETUPS[setup]
     buffer = {"type": kind, "capacity": capacity, "alpha": 0.6, "beta": 0.4}
+    return config().training(replay_buffer_config=buffer)
+
+
+def multi_agent_cartpole(setup: str, agents: int, capacity: int) -> Any:
     return (
-        config()
+        prioritized(setup, capacity)
         .environment(MultiAgentCartPole, env_config={"num_agents": agents})
         .multi_agent(
             policies={f"p{agent}" for agent in range(agents)},
             policy_mapping_fn=lambda agent, *_, **__: f"p{agent}",
         )
-        .training(replay_buffer_config=buffer)
     )

@@ -15,7 +15,7 @@ import numpy as np
 
 import rllib_mabuffers
 
-from .measure import print_machine, print_table, resident
+from .measure import Ratio, print_machine, print_table, resident
 from .peers import filled
 
 CAPACITY = 3_750_000
@@ -73,7 +73,7 @@ def main() -> None:
     for name, kept in (("save", 0), ("load", content.nbytes)):
         ours, raw = (statistics.median(s for s, _ in runs[key]) for key in (name, f"raw {name}"))
         extra = (max(peak for _, peak in runs[name]) - kept) / content.nbytes
-        rows.append([name, ours, raw, ours / raw, f"{extra:.1%}"])
+        rows.append([name, ours, raw, Ratio(ours / raw), f"{extra:.1%}"])
     print(f"{content.nbytes / 1e9:.2f} GB; both reads come from the page cache.\n")
     print_table(["", "ours, s", "raw, s", "ratio", "extra memory"], rows)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from rllib_mabuffers import StepReplay
 
-from .measure import in_new_process, in_turn, print_machine, print_table, resident
+from .measure import Ratio, in_new_process, in_turn, print_machine, print_table, resident
 from .peers import ALPHA, BETA, Cpprb, Rows, Tianshou, make_rows
 
 EPISODE = 200
@@ -92,7 +92,7 @@ def main() -> None:
             [
                 name,
                 *(t[name] for t in times.values()),
-                times["cycle"][name] / times["cycle"]["ours"],
+                Ratio(times["cycle"][name] / times["cycle"]["ours"]),
                 memory[name],
             ]
             for name in PEERS

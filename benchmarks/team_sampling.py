@@ -10,7 +10,7 @@ import numpy as np
 
 from rllib_mabuffers import StepReplay
 
-from .measure import in_turn, print_machine, print_table, resident
+from .measure import Ratio, in_turn, print_machine, print_table, resident
 
 AGENTS, OBS, STATE, ACTIONS = 5, 80, 120, 11
 EPISODES, LONGEST, BATCH = 5000, 120, 32
@@ -112,7 +112,9 @@ def main() -> None:
         calls[name]()
         memory[name] = (resident() - before) / 1e6
     times = in_turn(calls | {"TorchRL, not padded": calls["TorchRL"].unpadded}, rounds=15)
-    rows = [[name, t / 1e3, t / times["ours"], memory.get(name)] for name, t in times.items()]
+    rows = [
+        [name, t / 1e3, Ratio(t / times["ours"]), memory.get(name)] for name, t in times.items()
+    ]
     print_table([f"{BATCH} whole episodes", "ms", "this / ours", "resident MB"], rows)
 
 

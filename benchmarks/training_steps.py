@@ -9,7 +9,7 @@ from ray.rllib.utils import replay_buffers
 
 import rllib_mabuffers
 
-from .measure import in_turn, print_machine, print_table
+from .measure import Ratio, in_turn, print_machine, print_table
 from .setups import SETUPS, multi_agent_cartpole
 
 CAPACITY, BATCH = 5000, 256
@@ -43,7 +43,7 @@ def compare(title: str, configs: dict[str, Any]) -> None:
             while len(buffer) < CAPACITY:
                 buffer.add(runner.sample())
     times = in_turn({name: algo.training_step for name, algo in algos.items()}, seconds=1.5)
-    rows = [[name, time / 1000, times["RLlib"] / time] for name, time in times.items()]
+    rows = [[name, time / 1000, Ratio(times["RLlib"] / time)] for name, time in times.items()]
     print_table([title, "ms a step", "speed-up"], rows)
     for algo in algos.values():
         algo.stop()

@@ -1,0 +1,77 @@
+"""DQN on Pong, with room for a million steps.
+
+The env gives single frames, which the buffer compresses. RLlib's connectors stack them in fours.
+"""
+
+from examples import local_ray
+
+import argparse
+
+import ale_py
+import gymnasium as gym
+from ray import tune
+from ray.rllib.connectors.env_to_module.frame_stacking import FrameStackingEnvToModule
+from ray.rllib.connectors.learner.frame_stacking import FrameStackingLearner
+from ray.rllib.env.wrappers.atari_wrappers import wrap_atari_for_new_api_stack
+
+from rllib_mabuffers import DQNConfig
+
+
+def make_env(config: dict[str, str]) -> gym.Env:
+    """Grey float32 frames of 64x64x1, and rewards of -1, 0 or 1."""
+    gym.register_envs(ale_py)
+    env = wrap_atari_for_new_api_stack(gym.make(f"ALE/{config['game']}-v5", frameskip=1))
+    return gym.wrappers.ClipReward(env, -1, 1)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--game", default="Pong")
+    parser.add_argument("--steps", type=int, default=2_000_000)
+    parser.add_argument("--warm-up", type=int, default=20_000, help="steps before it learns")
+    parser.add_argument("--gpus", type=int, choices=[0, 1], default=0)
+    args = parser.parse_args()
+
+    local_ray.start()
+    tune.register_env("atari", make_env)
+    network = {
+        "conv_filters": [[32, 8, 4], [64, 4, 2], [64, 3, 2]],
+        "head_fcnet_hiddens": [512],
+        "head_fcnet_activation": "relu",
+    }
+    algo = (
+        DQNConfig()
+        .environment("atari", env_config={"game": args.game})
+        .env_runners(
+            env_to_module_connector=lambda *_: FrameStackingEnvToModule(num_frames=4),
+            rollout_fragment_length=4,
+        )
+        .learners(num_gpus_per_learner=args.gpus)
+        .rl_module(model_config=network)
+        .reporting(min_sample_timesteps_per_iteration=min(args.steps, 5000))
+        .training(
+            learner_connector=lambda *_: FrameStackingLearner(num_frames=4),
+            replay_buffer_config={"capacity": 1_000_000, "compress": True, "alpha": 0.5},
+            num_steps_sampled_before_learning_starts=args.warm_up,
+            epsilon=[(0, 1.0), (100_000, 0.02)],
+            lr=0.0001,
+            n_step=3,
+            train_batch_size_per_learner=32,
+            target_network_update_freq=2000,
+        )
+        .debugging(seed=0)
+        .build_algo()
+    )
+    steps = 0
+    while steps < args.steps:
+        result = algo.train()
+        steps = result["num_env_steps_sampled_lifetime"]
+        mean = result["env_runners"].get("episode_return_mean", float("nan"))
+        held = result["replay_buffer"]["policies"]["default_policy"]
+        size = held["bytes"] / held["num_entries"]
+        print(f"{steps:>9,.0f} steps  mean return {mean:.1f}  {size:,.0f} bytes a step", flush=True)
+    algo.stop()
+
+
+if __name__ == "__main__":
+    main()
