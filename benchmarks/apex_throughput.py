@@ -1,6 +1,6 @@
 """Steps a second of this Ape-X and of Ray 2.8.1's, in turn, on the tuned CartPole settings.
 
-Ray 2.8.1 needs an environment of its own, which docs/apex.md sets up. Pass its interpreter:
+Ray 2.8.1 needs an environment of its own, which docs/benchmarks.md sets up. Pass its interpreter:
 
     python -m benchmarks.apex_throughput ray281/bin/python
 """

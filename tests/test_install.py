@@ -4,7 +4,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import rllib_mabuffers
+
+from .programs import ROOT, python_blocks, run_python
 
 PROGRAM = """
 import sys, rllib_mabuffers
@@ -31,6 +35,30 @@ def test_it_works_where_no_cache_can_be_written(tmp_path):
     assert done.stdout.decode().split() == [str(package / "__init__.py"), "2.0", "False"], (
         done.stderr
     )
+
+
+@pytest.mark.slow
+def test_the_readmes_first_program_runs_from_an_installed_wheel(tmp_path):
+    source, site, work = (tmp_path / name for name in ("source", "site", "work"))
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "__pycache__", "*.egg-info"))
+    offline = ["--no-index", "--no-deps", "--disable-pip-version-check"]
+    run_python(["-m", "pip", "wheel", *offline, "--no-build-isolation", source], tmp_path, site)
+    (wheel,) = tmp_path.glob("rllib_mabuffers-*.whl")
+    run_python(["-m", "pip", "install", *offline, "--target", site, wheel], tmp_path, site)
+
+    def files(root):
+        package = (own for own in (root / "rllib_mabuffers").rglob("*") if own.is_file())
+        return {own.relative_to(root) for own in package if own.suffix != ".pyc"}
+
+    assert files(site) == files(source)
+    work.mkdir()
+    shutil.copy(ROOT / "examples" / "local_ray.py", work)
+    first = python_blocks(ROOT / "README.md")[0]
+    last = "import rllib_mabuffers\nprint(rllib_mabuffers.__file__)\n"
+    (work / "first.py").write_text(f"import local_ray\nlocal_ray.start()\n{first}{last}")
+    *_, mean, imported = run_python(["first.py"], work, site).splitlines()
+    assert float(mean) > 0
+    assert Path(imported).is_relative_to(site)
 
 
 def test_every_public_name_can_be_imported():

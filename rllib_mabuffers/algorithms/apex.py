@@ -45,7 +45,7 @@ _TRAINED = (keys.LEARNER_RESULTS, keys.ALL_MODULES, keys.NUM_ENV_STEPS_TRAINED_L
 
 
 class ApexDQNConfig(ApexSettings):
-    """DQN's settings, with those of Ray 2.8's Ape-X. docs/apex.md lists them.
+    """DQN's settings, with those of Ray 2.8's Ape-X. docs/reference/apex.md lists them.
 
     Example:
         >>> config = ApexDQNConfig().environment("CartPole-v1").env_runners(num_env_runners=8)

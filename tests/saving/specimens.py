@@ -7,6 +7,7 @@ from examples import local_ray
 
 import json
 import pickle
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -101,6 +102,28 @@ def step_calls(buffer, turn):
     return sample
 
 
+def still_scene(t):
+    """A stack of four frames, in each of which one pixel differs from the background."""
+    frames = np.tile(np.arange(256, dtype=np.uint8), (4, 1))
+    frames[range(4), np.arange(t, t + 4)] = 255
+    return frames.reshape(4, 16, 16)
+
+
+DEMONSTRATIONS = {
+    "obs": np.array([still_scene(t) for t in range(100, 104)]),
+    "actions": np.arange(4),
+    "rewards": np.ones(4),
+    "terminateds": np.arange(4) == 3,
+}
+
+
+def frame_calls(buffer, turn):
+    for t in range(3 * turn, 3 * turn + 3):
+        buffer.add(still_scene(t), t, 0.5, still_scene(t + 1), False, t % 10 == 9)
+    sample = buffer.sample(4, n_step=2)
+    return sample | {name: zlib.crc32(sample[name].tobytes()) for name in ("obs", "new_obs")}
+
+
 def team_step_calls(buffer, turn):
     if turn:  # For the sample of the turn before.
         ids = buffer._backend.trajectories.joint.recent._samples[-1]
@@ -152,6 +175,12 @@ SPECIMENS = [
     batches("sequences", storage_unit="sequences", replay_sequence_length=3, replay_burn_in=1),
     batches("whole_episodes", storage_unit="episodes"),
     batches("frames", frame_stack=4),
+    Specimen(
+        "compressed",
+        "StepReplay",
+        {"capacity": 13, "frame_stack": 4, "compress": True, "demonstrations": DEMONSTRATIONS},
+        frame_calls,
+    ),
     batches("mixin", "MultiAgentMixInReplayBuffer", replay_ratio=0.5),
     episodes("episodes", "MultiAgentEpisodeReplayBuffer"),
     episodes("prioritized_episodes"),

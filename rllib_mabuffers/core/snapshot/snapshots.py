@@ -1,6 +1,6 @@
 """The snapshot file: an uncompressed ZIP of a JSON manifest and `.npy` arrays.
 
-docs/saving.md describes the layout. This is the only module that reads or writes it.
+docs/reference/snapshot-format.md describes the layout. Only this module reads or writes it.
 """
 
 import contextlib

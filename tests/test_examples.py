@@ -1,0 +1,45 @@
+"""Every example, run briefly from its command line."""
+
+import re
+
+import pytest
+
+from .programs import ROOT, run_python
+
+RETURN = r"return +-?\d"
+# Arguments that take each one past its first update, and what it must then print.
+SHORT = {
+    "apex_cartpole": ("--steps 1500", RETURN),
+    "atari": ("--steps 300 --warm-up 200", r"300 steps .* [\d,]+ bytes a step"),
+    "bootstrapped_dqn": ("--steps 5000", RETURN),
+    "central_critic": ("--episodes 100", RETURN),
+    "demo": ("--steps 1600", r"p1: mean return \d"),
+    "league": ("--iterations 1", r"won \d+%"),
+    "muzero": ("--minutes 0.4 --actors 1 --envs 8 --simulations 4 --replay grpc", r"times random"),
+    "plain_dqn": ("--steps 4000", RETURN),
+    "qmix_spread": ("--iterations 2", RETURN),
+    "simple_spread": ("--iterations 2", RETURN),
+    "tune_from_yaml": ("search.yaml --results results", RETURN),
+}
+
+
+def test_no_example_is_left_out():
+    names = {own.stem for own in (ROOT / "examples").iterdir() if own.suffix in ("", ".py")}
+    assert {name for name in names if name[0] != "_"} == {*SHORT, "local_ray"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SHORT)
+def test_an_example_runs(name, tmp_path):
+    search = (ROOT / "examples" / "buffer_search.yaml").read_text()
+    shorter = search.replace("iteration: 3", "iteration: 2").replace("[1e3, 1e5]", "[1e3]")
+    (tmp_path / "search.yaml").write_text(shorter)
+    arguments, expected = SHORT[name]
+    assert re.search(expected, run_python(["-m", f"examples.{name}", *arguments.split()], tmp_path))
+
+
+@pytest.mark.slow
+def test_the_demos_second_half_runs(tmp_path):
+    table = run_python(["-m", "benchmarks.side_by_side"], tmp_path)
+    megabytes = dict(re.findall(r"^\| (RLlib|our buffer) \| (-?[\d.]+)", table, re.MULTILINE))
+    assert float(megabytes["our buffer"]) < float(megabytes["RLlib"]) / 2
