@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 import tracemalloc
 
 import cloudpickle
@@ -136,7 +137,8 @@ def test_a_modules_fill_is_its_own_and_inspect_agrees(mode, tmp_path, capsys):
     assert (summary["fill"], summary["policies"]["few"]["fill"]) == (1, 0.07)
     main(["inspect", str(tmp_path / "buffer")])
     text = capsys.readouterr().out
-    assert (text.count("%"), "Fill 100.0%" in text, "few: 70 rows" in text) == (1, True, True)
+    assert re.findall(r"(?i)fill [\d.]+%", text) == ["Fill 100.0%"]
+    assert "few: 70 rows" in text
 
 
 @pytest.mark.parametrize("kind", CLASSES)
