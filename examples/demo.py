@@ -16,12 +16,16 @@ from rllib_mabuffers import DQNConfig
 STEPS = 16_000
 
 
+def policy_of(agent: int, *_: Any, **__: Any) -> str:
+    return f"p{agent}"
+
+
 def with_settings(config: Any, seed: int) -> Any:
     """The env and the settings, which suit RLlib's `DQNConfig` as well as ours."""
     network = {"fcnet_hiddens": [128], "fcnet_activation": "relu", "head_fcnet_hiddens": [128]}
     return (
         config.environment(MultiAgentCartPole, env_config={"num_agents": 2})
-        .multi_agent(policies={"p0", "p1"}, policy_mapping_fn=lambda agent, *_, **__: f"p{agent}")
+        .multi_agent(policies={"p0", "p1"}, policy_mapping_fn=policy_of)
         .env_runners(rollout_fragment_length=16)
         .rl_module(model_config=network)
         .reporting(

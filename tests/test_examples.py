@@ -11,7 +11,7 @@ RETURN = r"return +-?\d"
 SHORT = {
     "apex_cartpole": ("--steps 1500", RETURN),
     "atari": ("--steps 300 --warm-up 200", r"300 steps .* [\d,]+ bytes a step"),
-    "bootstrapped_dqn": ("--steps 5000", RETURN),
+    "bootstrapped_dqn": ("--steps 5000", r"\n +5,\d{3} +\d+"),
     "central_critic": ("--episodes 100", RETURN),
     "demo": ("--steps 1600", r"p1: mean return \d"),
     "league": ("--iterations 1", r"won \d+%"),
