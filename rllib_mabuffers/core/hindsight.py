@@ -9,7 +9,7 @@ from .columns.column import NestedColumn
 from .columns.rows import Rows
 from .common import options
 from .common.kernel import kernel, prefetch
-from .common.nests import Array, as_array, leaves, overlaid, select, unbatched
+from .common.nests import Array, as_array, leaves, map_leaves, objects, overlaid, select, unbatched
 from .runs import kernels
 from .runs.links import ABOUT, LAST, LINKS, NEXT, PREVIOUS, RUN, STEP, Runs, next_row, previous_row
 
@@ -97,7 +97,7 @@ class Hindsight(NamedTuple):
         index, firsts = entries[:, :chosen]
         given = (
             achieved,
-            select(goals, reads[_ENTRY, chosen:]),
+            map_leaves(lambda leaf: leaf.take(reads[_ENTRY, chosen:], 0), goals),
             _infos(rows, runs, reads, last, chosen),
         )
         rewards, stops = _called(self.reward_fn, "reward_fn", given), None
@@ -130,10 +130,9 @@ def _infos(rows: Rows, runs: Runs, reads: Array, last: tuple[Array, Array], skip
         infos: Array = overlaid(after, last[0], runs.ends.columns[name].take(last[1]))[skipped:]
         return infos
     further = rows.columns.keys() - {schema.observation, schema.action, schema.reward, LINKS}
-    dicts = (
-        unbatched(rows.take(reads[_OWN_SLOT, skipped:], further)) if further else iter(dict, None)
-    )
-    return np.fromiter(dicts, object, count)
+    if not further:
+        return np.full(count, {}, object)
+    return objects(unbatched(rows.take(reads[_OWN_SLOT, skipped:], further)))
 
 
 _OWN_SLOT, _NEXT_SLOT, _ENTRY, _AT_END, _END_SLOT = range(5)
@@ -151,33 +150,38 @@ def _plan(
         each one's goal and then of each step to sum. A chain that links those steps. How many are
         chosen, and how many reads are of a run's end, which `_AT_END` and `_END_SLOT` list.
     """
-    size, entries = len(links), np.empty((2, len(starts)), np.int64)
+    size, width, entries = len(links), links.shape[1], np.empty((2, len(starts)), np.int64)
+    lasts, lengths = np.empty_like(starts), np.empty_like(starts)
     chosen = steps = at_end = 0
-    for i in range(len(starts)):
-        prefetch(links, starts[i] % size * links.shape[1])
-    for i in range(len(starts)):
-        prefetch(links, about[links[starts[i] % size, RUN], LAST] % size * links.shape[1])
-    lengths = np.empty(len(starts), np.int64)
+    # Each pass starts to load what the next one needs, so that cache misses overlap.
     for i in range(len(starts)):
         if uniforms[i] < share:
-            last = about[links[starts[i] % size, RUN], LAST]
-            left = links[last % size, STEP] - links[starts[i] % size, STEP] + 1
-            entries[0, chosen], entries[1, chosen] = i, steps
-            lengths[chosen] = max(1, min(left, horizons[i]))
-            steps += lengths[chosen]
-            chosen += 1
+            entries[0, chosen], chosen = i, chosen + 1
+            prefetch(links, starts[i] % size * width)
+    firsts = starts[entries[0, :chosen]]
+    for n in range(chosen):
+        lasts[n] = about[links[firsts[n] % size, RUN], LAST]
+        prefetch(links, lasts[n] % size * width)
+    places = np.empty(chosen)
+    for n in range(chosen):
+        own, newest = links[firsts[n] % size, STEP], links[lasts[n] % size, STEP]
+        entries[1, n], lengths[n] = steps, max(1, min(newest + 1 - own, horizons[entries[0, n]]))
+        steps += lengths[n]
+        oldest = newest if strategy == _FINAL else own if strategy == _FUTURE else 0
+        # Below `share`, the number that chose the transition is still uniform.
+        places[n] = oldest + uniforms[entries[0, n]] / share * (newest + 1 - oldest)
+        prefetch(links, _guess(links, head, firsts[n], lasts[n], int(places[n]))[0] % size * width)
     reads, chain = np.empty((5, chosen + steps), np.int64), np.ones((steps, NEXT + 1), np.int32)
     for n in range(chosen):
-        start, first = starts[entries[0, n]], entries[1, n]
-        last = about[links[start % size, RUN], LAST]
-        # Below `share`, the number that chose the transition is still uniform.
-        reads[_OWN_SLOT, n] = _goal_row(
-            links, head, start, last, uniforms[entries[0, n]] / share, strategy
-        )
-        for step in range(chosen + first, chosen + first + lengths[n]):
-            reads[_OWN_SLOT, step], reads[_ENTRY, step] = start, n
-            start = max(start, next_row(links, start))
-        chain[first + lengths[n] - 1, NEXT] = 0
+        reads[_OWN_SLOT, n] = _goal_row(links, head, firsts[n], lasts[n], places[n])
+        chain[entries[1, n] + lengths[n] - 1, NEXT] = 0
+    for offset in range(lengths[:chosen].max() if chosen else 0):
+        for n in range(chosen):
+            if offset < lengths[n]:
+                read = chosen + entries[1, n] + offset
+                reads[_OWN_SLOT, read], reads[_ENTRY, read] = firsts[n], n
+                firsts[n] = max(firsts[n], next_row(links, firsts[n]))
+                prefetch(links, firsts[n] % size * width)
     for read in range(chosen + steps):
         slot = reads[_OWN_SLOT, read] % size
         reads[_OWN_SLOT, read], reads[_NEXT_SLOT, read] = slot, (slot + links[slot, NEXT]) % size
@@ -188,14 +192,12 @@ def _plan(
 
 
 @kernel
-def _goal_row(links: Array, head: int, start: int, last: int, uniform: float, strategy: int) -> int:
-    """The row, in the run of `start`, whose next observation gives the goal."""
-    if strategy == _FINAL:
-        return last
+def _goal_row(links: Array, head: int, start: int, last: int, place: float) -> int:
+    """The row, in the run of `start`, whose step number is `place` rounded down."""
     newest = links[last % len(links), STEP]
-    oldest = links[start % len(links), STEP] if strategy == _FUTURE else 0
-    place = oldest + uniform * (newest + 1 - oldest)
-    found = _row_at(links, head, start, last, min(int(place), newest))
+    if place >= newest:
+        return last
+    found = _row_at(links, head, start, last, int(place))
     held = links[found % len(links), STEP]
     if held <= place:
         return found
@@ -211,11 +213,8 @@ def _row_at(links: Array, head: int, start: int, last: int, step: int) -> int:
 
     Envs take turns evenly, so it looks for the run near a guess, and walks only the rest.
     """
-    size = len(links)
-    run, own = links[start % size, RUN], links[start % size, STEP]
-    left = links[last % size, STEP] - own
-    stride = (last - start) / left if left > 0 else max(links[start % size, PREVIOUS], 1)
-    guess, row = min(max(start + int((step - own) * stride + 0.5), head), last), start
+    size, run, row = len(links), links[start % len(links), RUN], start
+    guess, stride = _guess(links, head, start, last, step)
     for near in range(guess, min(guess + min(int(2 * stride), _MOST_SCANNED), last) + 1):
         if links[near % size, RUN] == run:
             row = near
@@ -225,3 +224,12 @@ def _row_at(links: Array, head: int, start: int, last: int, step: int) -> int:
     while links[row % size, STEP] > step and previous_row(links, row) >= head:
         row = previous_row(links, row)
     return row
+
+
+@kernel
+def _guess(links: Array, head: int, start: int, last: int, step: int) -> tuple[int, float]:
+    """Where a run's row with this `step` number is if its rows lie evenly, and how far apart."""
+    own = links[start % len(links), STEP]
+    left = links[last % len(links), STEP] - own
+    stride = (last - start) / left if left > 0 else max(links[start % len(links), PREVIOUS], 1)
+    return min(max(start + int((step - own) * stride + 0.5), head), last), float(stride)

@@ -95,8 +95,9 @@ def _is_null(ids: Any) -> bool:
 
 
 def _ids(table: Data, name: str, rows: Array, default: Hashable) -> Array:
-    ids = table[name][rows].tolist() if name in table else [None] * len(rows)
-    return nests.objects([default if own is None else own for own in ids])
+    if name not in table:
+        return nests.objects([default] * len(rows))
+    return nests.objects([default if own is None else own for own in table[name][rows].tolist()])
 
 
 def _sorted_by_key(table: Data) -> tuple[Data, Array]:

@@ -70,8 +70,9 @@ def store(trajectories: Trajectories, block: list[FlatRuns], needs_chunks: bool)
         trajectories.add(chunks, _take_priorities, lambda _: None)
         return
     for runs in block:
-        for group in dict.fromkeys(runs.modules.tolist()):
-            own = runs.only(np.array([module == group for module in runs.modules]))
+        modules = runs.modules.tolist()
+        for group in (groups := dict.fromkeys(modules)):
+            own = runs if len(groups) == 1 else runs.only(np.array([m == group for m in modules]))
             trajectories.add_whole(
                 group, WholeRuns._make(getattr(own, n) for n in WholeRuns._fields)
             )

@@ -106,7 +106,7 @@ def following(name: str, before: Any, after: Any, count: int) -> dict[str, Any]:
         return {"obs": after}
     if (shape := nests.row_shape(after)) != nests.row_shape(before):
         raise ValueError(f"new_{name} has shape {shape}, but {name} {nests.row_shape(before)}")
-    if all(nests.leaves(nests.map_leaves(lambda a, b: a.dtype == b.dtype, before, after))):
+    if nests.same_types(before, after):
         return {"obs": after}
     return as_stored(SCHEMA, f"new_{name}", {"obs": before}, {"obs": after}, count)
 

@@ -99,6 +99,11 @@ def row_shape(values: Any) -> Any:
     return list(values.shape[1:]) if type(values) is np.ndarray else map_leaves(row_shape, values)
 
 
+def same_types(values: Any, others: Any) -> bool:
+    """Whether two columns of one structure have the same dtypes."""
+    return all(leaves(map_leaves(lambda leaf, other: leaf.dtype == other.dtype, values, others)))
+
+
 def assign(target: Any, index: Any, values: Any) -> None:
     """``target[index] = values``, for nests."""
     map_leaves(lambda into, leaf: into.__setitem__(index, leaf), target, values)

@@ -4,8 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
+from ..columns.rows import Rows
 from ..common.kernel import kernel, prefetch
-from ..common.nests import Array
+from ..common.nests import Array, as_bytes, map_leaves
 from ..runs.links import ABOUT, ENDING, LINKS, NEXT, OWNER, RUN
 from .teams import Team, TeamSample, shaped
 
@@ -20,21 +21,22 @@ def read_sequences(
     """
     schema, (count, width), name = team.schema, grid.shape, team.schema.observation
     size, layout = count * (width - 1) * len(team), team.layout(reads)
-    seen = {name: schema.blank(name, layout.pop(name), grid.size * len(team))}
+    like_seen = layout.pop(name)
     data = {column: schema.blank(column, like, size) for column, like in layout.items()}
     alive, endings = np.zeros(size, bool), np.zeros(size, np.uint8)
-    acts = np.zeros(grid.size * len(team), bool)
-    cells, found = np.flatnonzero(grid >= 0), []
+    acts, is_row = np.zeros((2, grid.size * len(team)), bool)
+    cells = np.flatnonzero(grid >= 0)
+    found: list[tuple[Rows, Array]] = []
     for group, runs in team.sources:
         rows, about = group.rows, runs.ends.array(ABOUT)
         seen_rows, own_rows, ends = _place_rows(
             rows.array(LINKS), about, team.slots, *group.spans.bounds(grid.ravel()[cells]),
-            cells, lengths, width, len(team), alive, endings, acts,
+            cells, lengths, width, len(team), alive, endings, acts, is_row,
         )  # fmt: skip
         rows.take_into(own_rows, data)
-        runs.ends.take_into(ends, seen)
-        found.append((rows, seen_rows))
-    # Rows come after the runs' ends: an agent that is reborn at once acts on its new observation.
+        # Rows come after ends: an agent that is reborn at once acts on its new observation.
+        found = [(runs.ends, ends), *found, (rows, seen_rows)]
+    seen = {name: map_leaves(lambda leaf: _blank_but_for(is_row, leaf), like_seen)}
     for rows, blocks in found:
         rows.take_into(blocks, seen)
     data, alive, endings = shaped((data, alive, endings), count, width - 1, len(team))
@@ -42,15 +44,35 @@ def read_sequences(
     return TeamSample(seen | data, alive, endings, acts_next=acts[:, 1:])
 
 
+def _blank_but_for(filled: Array, like: Array) -> Array:
+    """Zeros, except in the rows that are about to be `filled`, which are thus written only once."""
+    shape = len(filled), *like.shape[1:]
+    if like.dtype.hasobject or not all(shape):
+        return np.zeros(shape, like.dtype)
+    values = np.empty(shape, like.dtype)
+    _zero_others(filled, as_bytes(values))
+    return values
+
+
+@kernel
+def _zero_others(filled: Array, values: Array) -> None:
+    flat, width, start = values.ravel(), values.shape[1], 0
+    for row in range(len(filled) + 1):
+        if row == len(filled) or filled[row]:
+            if start < row:
+                flat[start * width : row * width] = 0
+            start = row + 1
+
+
 @kernel
 def _place_rows(
     links: Array, about: Array, slots: Array, starts: Array, counts: Array,
     cells: Array, lengths: Array, width: int, agents: int,
-    alive: Array, endings: Array, acts: Array,
+    alive: Array, endings: Array, acts: Array, is_row: Array,
 ) -> tuple[Array, Array, Array]:  # fmt: skip
     """Where one group's rows go. `starts` and `counts` are its rows in each of the grid's `cells`.
 
-    It fills `alive`, `endings` and `acts`, and returns the blocks to copy: of the rows'
+    It fills the arrays from `alive` on, and returns the blocks to copy: of the rows'
     observations, of their other columns, and of the runs' ends.
     """
     blocks = np.empty((3, counts.sum(), 3), np.int64)
@@ -67,7 +89,8 @@ def _place_rows(
             if slot < 0:
                 continue
             seen_at = cells[i] * agents + slot
-            seen_blocks, acts[seen_at] = _extend(seen, seen_blocks, row, seen_at), True
+            seen_blocks = _extend(seen, seen_blocks, row, seen_at)
+            acts[seen_at] = is_row[seen_at] = True
             if is_step:
                 place = seen_at - sequence * agents
                 own_blocks, alive[place] = _extend(own, own_blocks, row, place), True

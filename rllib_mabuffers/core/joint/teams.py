@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..columns.column import NO_SLOTS
-from ..common.nests import PRIVATE, Array, Data, map_leaves
+from ..common.nests import PRIVATE, Array, Data, map_leaves, same_types
 from ..items.group import Group
 from ..runs.links import ABOUT, LINKS, OWNER, RUN, Runs
 from ..runs.owners import Owners
@@ -87,6 +87,8 @@ class Team:
             names = [n for n in group.rows.columns if n in always or (n[0] != PRIVATE and reads(n))]
             layouts.append((group.rows.read(NO_SLOTS, names), 0))
             layouts.append((runs.ends.read(NO_SLOTS, [schema.observation]), 0))
+        if len(self.sources) == 1 and same_types(*(own[schema.observation] for own, _ in layouts)):
+            return layouts[0][0]
         try:
             return schema.merge(layouts)
         except ValueError as error:

@@ -1,10 +1,10 @@
-"""Draws finished episodes of which every step is held. A draw costs O(such episodes)."""
+"""Draws finished episodes of which every step is held. A draw after a change is O(episodes)."""
 
 import numpy as np
 
 from ..common.nests import Array
 from ..selection.quota import Draw
-from ..selection.selector import new_selector
+from ..selection.selector import Selector, new_selector
 from ..table import Table
 from .step_index import FIRST, LENGTH, StepIndex
 
@@ -17,6 +17,8 @@ class WholeEpisodes:
         self._episodes = np.empty((0, 4), np.int64)
         self._priorities = np.empty(0)
         """Each episode's priority, or NaN where it has to be worked out again."""
+        self._selector: Selector | None = None
+        """Draws indexes of `_episodes`. None once they or their priorities have changed."""
         self._updates = 0
         """The table's count of updates when `_priorities` were last right."""
 
@@ -33,15 +35,21 @@ class WholeEpisodes:
             episodes, priorities = episodes.take(order, 0), priorities[order]
             self._index.finished.clear()
         evicted = episodes[:, FIRST].searchsorted(self._table.ids.start)
-        self._episodes, self._priorities = episodes[evicted:], priorities[evicted:]
+        if evicted or episodes is not self._episodes:
+            self._episodes, self._priorities = episodes[evicted:], priorities[evicted:]
+            self._selector = None
         if self._updates != self._table.selector.updates:
+            self._selector = None
             self._priorities[:], self._updates = np.nan, self._table.selector.updates
 
     def draw(self, rng: np.random.Generator, count: int, beta: float) -> tuple[Draw, Array, Array]:
         """Returns the draw, its grid as `read_sequences` takes it, and the episodes' lengths."""
-        selector = new_selector(self._table.rule).resized(len(self))
-        selector.advance(0, len(self), self._mean_priorities() if self._table.rule else None, 0.0)
-        chosen, weights = selector.draw(rng, count, beta)
+        if self._selector is None:
+            rule = self._table.rule
+            selector = new_selector(rule).resized(len(self))
+            selector.advance(0, len(self), self._mean_priorities() if rule else None, 0.0)
+            self._selector = selector
+        chosen, weights = self._selector.draw(rng, count, beta)
         episodes = self._episodes[chosen]
         ids, lengths = episodes[:, FIRST].copy(), episodes[:, LENGTH].copy()
         grid = np.full((count, lengths.max(initial=0) + 1), -1)
@@ -57,7 +65,7 @@ class WholeEpisodes:
         episodes = self._episodes[chosen]
         priorities = selector.priorities_of(episodes[:, FIRST]).repeat(episodes[:, LENGTH])
         selector.update(self._index.steps_of(episodes), priorities, eps=0.0)
-        self._priorities[chosen], self._updates = np.nan, selector.updates
+        self._priorities[chosen], self._updates, self._selector = np.nan, selector.updates, None
 
     def _mean_priorities(self) -> Array:
         if len(stale := np.flatnonzero(np.isnan(self._priorities))):
