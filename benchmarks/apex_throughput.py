@@ -18,7 +18,7 @@ from pathlib import Path
 import ray  # Ray 2.8.1 brings its own psutil, so this comes first.
 
 from benchmarks.apex_settings import CARTPOLE, NUM_CPUS, steps
-from benchmarks.measure import print_machine, print_table, psutil
+from benchmarks.measure import Ratio, print_machine, print_table, psutil
 
 MARK = "rates: "
 
@@ -76,7 +76,10 @@ def main() -> None:
     rows = [[f"rllib_mabuffers on Ray {ray.__version__}", *ours]]
     if args.old_python:
         old = run(str(Path(args.old_python).absolute()), args.seconds)
-        rows += [["Ray 2.8.1", *old], ["ratio", *(a / b for a, b in zip(ours, old, strict=True))]]
+        rows += [
+            ["Ray 2.8.1", *old],
+            ["ratio", *(Ratio(a / b) for a, b in zip(ours, old, strict=True))],
+        ]
     print_table(["Ape-X", "sampled steps/s", "trained steps/s", "CPU ms a sampled step"], rows)
 
 
