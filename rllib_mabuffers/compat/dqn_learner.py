@@ -13,6 +13,11 @@ class LeanDQNLearner(DQNTorchLearner):
     """
 
     def apply_gradients(self, gradients_dict: dict[Any, Any]) -> None:
+        for optimizer in self._named_optimizers.values():
+            for group in optimizer.param_groups:
+                # Ray 2.49 restores the settings as tensors, with which torch refuses `foreach`.
+                settings = group["lr"], *group.get("betas", ())
+                group["foreach"] = not any(map(torch.is_tensor, settings))
         gradients = list(gradients_dict.values())
         plain = self._lr_scheduler_classes is None and self._grad_scalers is None
         if not (plain and gradients and _are_finite(gradients)):
@@ -22,11 +27,6 @@ class LeanDQNLearner(DQNTorchLearner):
             self._params[reference].grad = gradient
         for optimizer in self._named_optimizers.values():
             optimizer.step()
-
-    def configure_optimizers_for_module(self, module_id: Any, config: Any = None) -> None:
-        super().configure_optimizers_for_module(module_id, config)
-        for group in self.get_optimizer(module_id).param_groups:
-            group["foreach"] = True
 
 
 def _are_finite(tensors: list[Any]) -> bool:

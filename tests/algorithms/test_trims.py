@@ -18,6 +18,11 @@ class Untrimmed(DQN):
         )
 
 
+class UntrimmedConfig(DQNConfig):
+    def get_default_learner_class(self):
+        return DQNTorchLearner
+
+
 class Diverging(Counting):
     """One agent's observations become infinite, and so do its gradients."""
 
@@ -39,7 +44,7 @@ def weights_after(config, env):
     [(Counting, None), (Counting, [torch.optim.lr_scheduler.ConstantLR]), (Diverging, None)],
 )
 def test_the_weights_are_those_without_the_trims(env, schedulers):
-    configs = DQNConfig(), DQNConfig(Untrimmed).learners(learner_class=DQNTorchLearner)
+    configs = DQNConfig(), UntrimmedConfig(Untrimmed)
     ours, plain = (
         weights_after(config.experimental(_torch_lr_scheduler_classes=schedulers), env)
         for config in configs
