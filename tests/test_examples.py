@@ -15,7 +15,7 @@ SHORT = {
     "central_critic": ("--episodes 100", RETURN),
     "demo": ("--steps 1600", r"p1: mean return \d"),
     "league": ("--iterations 1", r"won \d+%"),
-    "muzero": ("--minutes 0.4 --actors 1 --envs 8 --simulations 4 --replay grpc", r"times random"),
+    "muzero": ("--steps 40 --actors 1 --envs 8 --simulations 4 --replay grpc", r"times random"),
     "plain_dqn": ("--steps 4000", RETURN),
     "qmix_spread": ("--iterations 2", RETURN),
     "simple_spread": ("--iterations 2", RETURN),

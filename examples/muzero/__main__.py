@@ -34,6 +34,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add("--replay", choices=HOMES, default="ray", help="a Ray actor, or the gRPC server")
     add("--minutes", type=float, default=5.0, help="stop after this long")
+    add("--steps", type=int, default=np.inf, help="stop after this many training steps")
     add("--target-return", type=float, default=np.inf, help="stop at this mean return")
     add("--plot", metavar="FILE", help="draw the learning curve (needs matplotlib)")
     add("--actors", type=int, default=2)
@@ -90,7 +91,7 @@ def train(args: argparse.Namespace, replay: Any, start: float) -> Curve:
                 continue
             seconds, mean = time.monotonic() - start, float(np.mean(returns))
             curve.append((seconds, mean))
-            if mean >= args.target_return:
+            if mean >= args.target_return or learner.steps >= args.steps:
                 break
             if seconds >= next_report:
                 next_report = seconds + 10
