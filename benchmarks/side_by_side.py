@@ -35,6 +35,8 @@ def main() -> None:
     played = pickle.dumps(algos["RLlib"].env_runner.sample(num_episodes=20))
     for name, algo in algos.items():
         algo.training_step()  # Compiled code and the optimizer are not the buffer's memory.
+        # Start a new episode: RLlib's buffer can crash on one whose first steps it has evicted.
+        algo.env_runner.sample(num_episodes=1)
         memory[name] = fill(algo.local_replay_buffer, played)
     times = in_turn({name: algo.training_step for name, algo in algos.items()}, 5, 0.4)
     rows = [[n, memory[n], time / 1000, Ratio(times["RLlib"] / time)] for n, time in times.items()]
