@@ -39,10 +39,10 @@ def wait_until(condition):
 
 
 @contextlib.contextmanager
-def server_process(*arguments):
+def server_process(*arguments, stderr=None):
     """The serve command's process and its address."""
     command = [sys.executable, "-m", "rllib_mabuffers.games.serve_command", "--port=0", *arguments]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=stderr, text=True) as process:
         try:
             yield process, process.stdout.readline().split()[-1]
         finally:

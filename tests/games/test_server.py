@@ -243,6 +243,25 @@ def test_snapshots_carry_games_over_a_restart_and_the_client_reconnects(tmp_path
                 wait_until(lambda: load(path).num_games() == 2)
 
 
+def test_the_server_outlives_a_failed_snapshot_and_tries_again(tmp_path):
+    def mount(target):
+        (tmp_path / "link").symlink_to(target)
+        (tmp_path / "link").replace(path.parent)
+
+    path = tmp_path / "mount" / "games"
+    mount(tmp_path)
+    arguments = [*ARGUMENTS, f"--snapshot={path}", "--snapshot-seconds=0.1"]
+    with (
+        server_process(*arguments, stderr=subprocess.PIPE) as (process, address),
+        RemoteGameReplay(address) as client,
+    ):
+        mount(__file__)  # Not a directory.
+        assert any("will try again" in line for line in process.stderr)
+        client.save_game(make_game())
+        mount(tmp_path)
+        wait_until(lambda: path.exists() and load(path).num_games() == 1)
+
+
 def test_without_grpc_the_command_names_the_extra():
     script = (
         "import runpy, sys; sys.modules['grpc'] = None;"
