@@ -3,7 +3,6 @@
 from examples import demo, local_ray
 
 import argparse
-import itertools
 import time
 
 import numpy as np
@@ -35,7 +34,8 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=demo.STEPS)
     steps = parser.parse_args().steps
     print_machine()
-    runs = in_two_processes(curve, itertools.product(SETUPS, SEEDS, [steps]))
+    # The setups take turns, so that a machine whose speed drifts treats them alike.
+    runs = in_two_processes(curve, [(setup, seed, steps) for seed in SEEDS for setup in SETUPS])
     figure = Figure(figsize=(10, 3.8), layout="constrained")
     panels, random = figure.subplots(1, 2, sharey=True), list(map(demo.random_return, SEEDS))
     rows = [["random play", *random, float(np.mean(random)), None]]

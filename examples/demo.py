@@ -25,7 +25,7 @@ def with_settings(config: Any, seed: int) -> Any:
     network = {"fcnet_hiddens": [128], "fcnet_activation": "relu", "head_fcnet_hiddens": [128]}
     return (
         config.environment(MultiAgentCartPole, env_config={"num_agents": 2})
-        .multi_agent(policies={"p0", "p1"}, policy_mapping_fn=policy_of)
+        .multi_agent(policies=["p0", "p1"], policy_mapping_fn=policy_of)
         .env_runners(rollout_fragment_length=16)
         .rl_module(model_config=network)
         .reporting(
