@@ -140,7 +140,7 @@ def checked_config(run: str, config: Any, env: Any) -> dict[str, Any]:
     for buffer in choices(config.get("replay_buffer_config") or {}):
         if not isinstance(buffer, dict):
             raise ValueError(f"replay_buffer_config must hold keys and values, got {buffer!r}")
-        for kind in choices(buffer.get("type")):
+        for kind in choices(buffer["type"]) if "type" in buffer else ():
             buffer_class(kind)
     return config
 

@@ -29,7 +29,7 @@ class ReplayConfig(CheckedConfig):
         """As RLlib's. In `replay_buffer_config`, a short name as `type` means our class."""
         given = kwargs.get("replay_buffer_config")
         if isinstance(given, dict):
-            if "type" in given:
+            if isinstance(given.get("type"), str):  # It may also be a Tune search space.
                 kwargs["replay_buffer_config"] = given | {"type": buffer_class(given["type"])}
             # Remove the old value of each given key, under either spelling (`alpha` or
             # `prioritized_replay_alpha`). That includes the old `type`: if RLlib saw the type

@@ -10,11 +10,12 @@ from ray.rllib.utils import replay_buffers as rllib
 def buffer_class(spelled: Any) -> Any:
     """The class that a class, dotted path or short name stands for.
 
-    A short name means this package's class if there is one, else RLlib's. What is neither a
-    string nor a class, such as a Tune search space, is returned as it is.
+    A short name means this package's class if there is one, else RLlib's.
     """
-    if not isinstance(spelled, str):
+    if isinstance(spelled, type):
         return spelled
+    if not isinstance(spelled, str):
+        raise ValueError(f"replay_buffer_config type must be a class or its name, got {spelled!r}")
     module, _, name = spelled.strip().rpartition(".")
     package = importlib.import_module(__name__.partition(".")[0])
     home = None

@@ -230,6 +230,15 @@ def test_tune_restores_a_failed_trial_with_its_buffer(tmp_path):
     assert b"replay_buffer/policies/default_policy/priority_max" in events
 
 
+@pytest.mark.parametrize("name", ["DQNConfig", "SACConfig", "ApexDQNConfig", "QMIXConfig"])
+@pytest.mark.parametrize("kind", [None, 5, tune.grid_search([DOTTED])])
+def test_a_type_that_is_neither_class_nor_name_is_refused_at_validation(name, kind):
+    config = getattr(rllib_mabuffers, name)().environment("CartPole-v1")
+    config.training(replay_buffer_config={"type": kind})
+    with pytest.raises(ValueError, match="type must be a class or its name"):
+        config.validate()
+
+
 def test_settings_replace_each_other_whatever_their_spelling():
     config = DQNConfig().training(
         replay_buffer_config={"type": DOTTED, "prioritized_replay_alpha": 0.1}
