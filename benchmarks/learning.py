@@ -41,9 +41,11 @@ def main() -> None:
     rows = [["random play", *random, float(np.mean(random)), None]]
     for index, setup in enumerate(SETUPS):
         points, color = np.array([runs[setup, seed, steps] for seed in SEEDS]), f"C{index}"
+        style = ":" if setup == "our DQNConfig" else "-"  # By steps, it covers our buffer's line.
         for column, axes in enumerate(panels):
-            axes.plot(points[..., column].T, points[..., 2].T, color, linewidth=0.6, alpha=0.4)
-            axes.plot(*points.mean(0)[:, [column, 2]].T, color, linewidth=2, label=setup)
+            x, y = points[..., column].T, points[..., 2].T
+            axes.plot(x, y, color + style, linewidth=0.6, alpha=0.4)
+            axes.plot(x.mean(1), y.mean(1), color + style, linewidth=2.5, label=setup)
         rows.append([setup, *points[:, -1, 2], points[..., 2].mean(), points[:, -1, 1].mean()])
     for axes in panels:
         axes.axhline(np.mean(random), color="grey", linestyle="--", label="random play")
