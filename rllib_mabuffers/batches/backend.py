@@ -51,11 +51,10 @@ class BatchBackend(ExportingBackend):
         """The store that holds a policy's rows."""
         if (found := self.stores.get(policy_id)) is not None:
             return found
-        known = list(self.stores)
-        if self.settings.lockstep and known:
-            shared = self.stores[ALL_POLICIES]
-            if policy_id in (known := shared.table.known_groups):
-                return shared
+        shared = self.stores.get(ALL_POLICIES) if self.settings.lockstep else None
+        if shared is not None and shared.table.knows(policy_id):
+            return shared
+        known = list(self.stores) if shared is None else shared.table.known_groups
         raise ValueError(f"unknown {label(policy_id)}; the known policies are {known}")
 
     def discard(self, key: Hashable) -> None:

@@ -39,6 +39,10 @@ class Sources:
     def known_groups(self) -> list[Hashable]:
         return list(dict.fromkeys(key for each in self.all for key in each.known_groups))
 
+    def knows(self, group: Hashable) -> bool:
+        """Whether `group` is among `known_groups`, at a cost that does not grow with them."""
+        return any(group in each.known_groups for each in self.all)
+
     @property
     def held_agents(self) -> list[Hashable]:
         return list(dict.fromkeys(agent for each in self.all for agent in each.held_agents))
@@ -70,9 +74,10 @@ class Sources:
         shown_steps = Mixture.part_of(steps, self._share, rng)
         parts: list[Samples] = [{}, {}]
         for source, share in enumerate((steps - shown_steps, shown_steps)):
-            other = held[1 - source]
-            mixed = [g for g in held[source] if g in other or (window.synchronized and other)]
-            alone = [g for g in held[source] if g not in mixed]
+            other = set(held[1 - source])
+            is_mixed = set(held[source]) if window.synchronized and other else other
+            mixed = [g for g in held[source] if g in is_mixed]
+            alone = [g for g in held[source] if g not in is_mixed]
             for keys, count in ((mixed, share), (alone, steps)):
                 if keys and count:
                     parts[source] |= self.all[source].sample(rng, count, beta, window, keys)

@@ -71,6 +71,10 @@ class Table(ItemRing):
         """The groups that have rows, or have had some."""
         return [*self.groups, *self.retired]
 
+    def knows(self, group: Hashable) -> bool:
+        """Whether `group` is among `known_groups`, at a cost that does not grow with them."""
+        return group in self.groups or group in self.retired
+
     def positions(self, group: Hashable) -> range:
         """The positions of the rows that a group holds."""
         rows = self.row_selector(group)

@@ -124,7 +124,7 @@ class EpisodeBackend(TrajectoryBackend):
         module = next(iter(self.latest.by_module), meant) if module is None else module
         try:
             errors = nests.as_array(errors)
-            forgotten = module not in self.latest.by_module and module in table.known_groups
+            forgotten = module not in self.latest.by_module and table.knows(module)
             if forgotten and not table.positions(module):
                 # The sample's ids are forgotten, since all the module's rows have been evicted.
                 # Id 0 is evicted too, so it makes these errors count as dropped updates.
@@ -137,16 +137,17 @@ class EpisodeBackend(TrajectoryBackend):
 
     def meant_by(self, module: Hashable) -> Hashable:
         """The checked `module`. None means the first, where there is just one set of priorities."""
-        known = self.sources.known_groups
-        if module is None and (self.options["replay_mode"] == "synchronized" or len(known) < 2):
-            return next(iter(known), None)
+        if module is None:
+            known = self.sources.known_groups
+            if self.options["replay_mode"] == "synchronized" or len(known) < 2:
+                return next(iter(known), None)
         self.check_known(module)
         return module
 
     def check_known(self, module: Hashable) -> None:
         """Refuse a module that has never had rows, unless no module has."""
-        if (known := self.sources.known_groups) and module not in known:
-            raise ValueError(f"unknown {label(module)}; the known modules are {list(known)}")
+        if not self.sources.knows(module) and (known := self.sources.known_groups):
+            raise ValueError(f"unknown {label(module)}; the known modules are {known}")
 
     def check_synchronized(self) -> None:
         if self.options["replay_mode"] != "synchronized":

@@ -1,5 +1,6 @@
 """Modules and agents that come and go."""
 
+import cProfile
 import json
 import pickle
 import re
@@ -225,3 +226,17 @@ def test_rows_of_another_space_cannot_be_stored_as_the_main_modules():
     buffer.add(chunk(0, 1, module_id="main", action_space=Discrete(2)))
     with pytest.raises(ValueError, match=r"'other' has the action space.*store_others_as='main'"):
         buffer.add(chunk(0, 1, "b", module_id="other", action_space=Discrete(5)))
+
+
+@pytest.mark.parametrize("replay_mode", ["independent", "synchronized"])
+def test_updating_one_module_takes_the_same_calls_however_many_there_are(replay_mode):
+    def calls(modules):
+        buffer = prioritized(replay_mode=replay_mode)
+        buffer.add([chunk(0, 1, str(n), module_id=n, agent_id=n) for n in range(modules)])
+        update = {0: ([0], [1.0])}
+        buffer.update_priorities(update)  # Loads the kernels.
+        with cProfile.Profile() as profile:
+            buffer.update_priorities(update)
+        return sum(entry.callcount for entry in profile.getstats())
+
+    assert calls(100) < calls(2) + 50
