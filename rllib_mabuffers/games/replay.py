@@ -79,9 +79,10 @@ class GameReplay(Buffer[GameStore]):
         }
         if settings["draw"] == "games" and settings["alpha"]:
             raise ValueError(f"draw='games' draws evenly, so alpha must be 0, got {alpha!r}")
-        if settings["normalize_weights"] == "batch" and not settings["alpha"]:
-            message = "normalize_weights has no effect, since alpha is 0 and so every weight is 1"
-            options.warn_once((GameReplay, "normalize_weights"), message)
+        for name, default in (("beta", 1.0), ("normalize_weights", "buffer")):
+            if settings[name] != default and not settings["alpha"]:
+                message = f"{name} has no effect, since alpha is 0 and so every weight is 1"
+                options.warn_once((GameReplay, name), message)
         self._backend = GameStore(type(self), settings, seed)
 
     def save_game(self, game: Game, priorities: Any = None) -> None:

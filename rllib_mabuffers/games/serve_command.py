@@ -73,8 +73,6 @@ def run(args: argparse.Namespace) -> int:
         path, seconds = _saving(args)
         given = {name: getattr(args, name) for name in _REPLAY_OPTIONS}
         replay = _replay({name: value for name, value in given.items() if value is not None}, path)
-        if args.beta is not None and not backend_of(replay).options["alpha"]:
-            _say("--beta has no effect, since --alpha is 0 and so every weight is 1")
         if args.allow_unauthenticated and where.token:
             _say("--allow-unauthenticated has no effect, since a token is set")
         serve(replay, where, path, seconds)

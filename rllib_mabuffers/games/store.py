@@ -18,6 +18,7 @@ from ..core import (
     PriorityRule,
     Schema,
     Table,
+    Warner,
     dumps,
     nests,
 )
@@ -27,6 +28,7 @@ from .layout import GAMES, MOVES
 from .tallies import Tally, new_tallies
 
 _IN_TARGETS = ("rewards", "root_values", "to_plays")
+_ROUNDING = 0.02  # How far from 1 a policy may sum. It allows for bfloat16.
 
 
 class GameStore(Backend):
@@ -40,7 +42,7 @@ class GameStore(Backend):
     def __init__(self, kind: type, settings: Mapping[str, Any], seed: Any) -> None:
         super().__init__(kind, settings, seed)
         self._table = self._new_table()
-        self._tallies = new_tallies()
+        self._tallies, self._warn = new_tallies(), Warner()
         self._stalest: OrderedDict[int, None] = OrderedDict()
         """The ids of the games held, in the order in which they were last saved or refreshed."""
         self._horizon = min(settings["td_steps"], 2**62), settings["discount"]
@@ -57,6 +59,7 @@ class GameStore(Backend):
         lengths = np.array([count])
         moves["value_target"], totals = self._values(moves, lengths, game_row["truncated"])
         game_row["total_value"] = totals
+        self._warn_unless_distributions(game.policies)
         with self.guard:
             table, ids = self._table, self._table.ids
             names = [tally.id_of(game.metadata) for tally in self._tallies]
@@ -140,6 +143,8 @@ class GameStore(Backend):
                     raise ValueError(
                         f"{name} of game {game_id} must have shape {shape}, got {values.shape}"
                     )
+            if "policies" in results:
+                self._warn_unless_distributions(results["policies"])
             if "root_values" in results:
                 moves = table.read_rows(MOVES, positions, _IN_TARGETS) | results
                 truncated = table.read_rows(GAMES, np.array([game_id]), ["truncated"])["truncated"]
@@ -181,6 +186,15 @@ class GameStore(Backend):
         if detailed:
             figures.update([*agents.figures(), *networks.figures()])
         return figures
+
+    def _warn_unless_distributions(self, policies: Array) -> None:
+        sums = policies.sum(1, dtype=np.float64)
+        if (odd := sums[np.abs(sums - 1) > _ROUNDING]).size:
+            self._warn(
+                "policies",
+                f"A move's policy sums to {odd[0]:.3g}, not 1, and becomes a target as it is. "
+                "Divide visit counts by their sum.",
+            )
 
     def _new_table(self) -> Table:
         rule = PriorityRule(self.options["alpha"], self.options["eps"])

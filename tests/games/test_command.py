@@ -92,11 +92,12 @@ def test_the_draw_flag_takes_effect(command):
     assert command("--draw games --seed 0").replay.get_state() == expected.get_state()
 
 
-def test_normalizing_weights_that_are_all_one_is_named(command, monkeypatch):
+@pytest.mark.parametrize(("name", "value"), [("normalize_weights", "batch"), ("beta", 0.4)])
+def test_a_setting_for_weights_that_are_all_one_is_named(command, monkeypatch, name, value):
     monkeypatch.setattr(options.warn_once, "_given", set())
-    ran = command("--normalize-weights batch")
+    ran = command(f"--{name.replace('_', '-')} {value}")
     assert (ran.status, ran.errors.count("\n")) == (0, 1)
-    assert "normalize_weights has no effect" in ran.errors
+    assert f"{name} has no effect" in ran.errors
 
 
 def test_an_empty_token_variable_is_named(command, monkeypatch):
@@ -104,11 +105,10 @@ def test_an_empty_token_variable_is_named(command, monkeypatch):
     assert serve_command.TOKEN_VARIABLE in command("").errors
 
 
-@pytest.mark.parametrize("flags", ["--beta 0.4", "--allow-unauthenticated --token t"])
-def test_a_flag_that_another_overrules_is_named(command, flags):
-    ran = command(flags)
+def test_a_flag_that_another_overrules_is_named(command):
+    ran = command("--allow-unauthenticated --token t")
     assert ran.status == 0
-    assert f"{flags.split()[0]} has no effect" in ran.errors
+    assert "--allow-unauthenticated has no effect" in ran.errors
 
 
 @pytest.mark.parametrize(("flag", "seed"), [("", 0), ("--seed 0", 0), ("--seed 5", 5)])

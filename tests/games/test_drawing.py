@@ -97,10 +97,11 @@ def test_weights_are_divided_by_the_largest_in_the_batch(new_replay, alpha, beta
     assert weights["batch"].max() == 1
 
 
-def test_normalizing_weights_that_are_all_one_warns(monkeypatch):
+@pytest.mark.parametrize(("name", "value"), [("normalize_weights", "batch"), ("beta", 0.4)])
+def test_a_setting_for_weights_that_are_all_one_warns(monkeypatch, name, value):
     monkeypatch.setattr(options.warn_once, "_given", set())
-    with pytest.warns(UserWarning, match="normalize_weights has no effect"):
-        GameReplay(**OPTIONS, normalize_weights="batch")
+    with pytest.warns(UserWarning, match=f"{name} has no effect"):
+        GameReplay(**OPTIONS, **{name: value})
 
 
 @pytest.mark.parametrize(("which", "expected"), [("held", [5, 2]), ("ever", [1, 9])])

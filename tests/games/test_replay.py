@@ -103,7 +103,7 @@ def test_positions_are_drawn_and_weighted_by_priority():
         ("actions", [0.5] * 6),
         ("rewards", [np.nan] * 6),
         ("root_values", [1e300] * 6),
-        ("policies", np.ones((6, 4))),
+        ("policies", np.full((6, 4), 0.25)),
         ("policies", -np.ones((6, 3))),
         ("to_plays", [0] * 6),
         ("metadata", [1]),
@@ -216,3 +216,19 @@ def test_threads():
         list(pool.map(work, range(200)))
     assert replay.stats()["Replay Buffer/Total number of games"] == 200
     assert len(replay.priorities()) == sum(map(len, replay.games()))
+
+
+@pytest.mark.parametrize("refreshed", [False, True])
+def test_visit_counts_as_policies_warn_once_and_are_kept_as_given(refreshed):
+    replay, counts = filled([make_game(2)]), [[0.5, 0.5, 0], [30, 20, 0]]
+
+    def store():
+        if refreshed:
+            replay.refresh_game(0, policies=counts)
+        else:
+            replay.save_game(make_game(2, policies=counts))
+
+    with pytest.warns(UserWarning, match="sums to 50, not 1"):
+        store()
+    store()
+    assert list(replay.games())[-1].policies.tolist() == counts

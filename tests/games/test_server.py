@@ -32,6 +32,7 @@ def history(*args, **changes):
     return wire.encode_game(make_game(*args, **changes), None)
 
 
+@pytest.mark.filterwarnings("ignore:A move's policy sums to 3")
 def test_every_call_against_fixed_bytes(serve):
     channel = serve({"unroll_steps": 1, "discount": 0.5}).channel
 
