@@ -24,11 +24,12 @@ def run(args: argparse.Namespace) -> int:
     if target in (source, source / snapshots.IN_CHECKPOINT):
         raise ValueError("PATH is the snapshot itself, which would be lost")
     with snapshots.opened(args.snapshot, allow_pickle=None) as dump:
-        if not dump["class"].startswith(_EXPORTED):
-            raise ValueError(
-                f"a {dump['class']} cannot be exported, only a batch buffer, an episode buffer or "
-                "a StepReplay"
-            )
+        kind = dump["class"]
+    if not kind.startswith(_EXPORTED):
+        raise ValueError(
+            f"the saved {kind} cannot be exported, only a batch buffer, an episode buffer or a "
+            "StepReplay"
+        )
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The saved buffer had hindsight")
         buffer = load(args.snapshot, allow_pickle=args.allow_pickle)

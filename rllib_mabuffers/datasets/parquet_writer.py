@@ -6,6 +6,7 @@ module's nests, dtypes and shapes, the columns that hold JSON, and the ids that 
 
 import json
 from collections.abc import Hashable, Iterable
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -19,10 +20,16 @@ from .parquet import ABOUT, ATTRIBUTES
 from .progress import progress
 
 _IDS = ("agent_id", "module_id")
+_OTHER_FORMATS = (".csv", ".tsv", ".json", ".jsonl", ".h5", ".hdf5", ".npz", ".xlsx", ".zip")
 
 
 def write(path: snapshots.Path, contents: Contents, allow_pickle: bool) -> None:
     """Atomically replace the file at `path`."""
+    if (suffix := Path(path).suffix.lower()) in _OTHER_FORMATS:
+        raise ValueError(
+            f"an export is a Parquet file, so name it .parquet, not {suffix}. For another format, "
+            "use to_pandas()"
+        )
     writer = _Writer(contents, allow_pickle)
     with (
         progress("Exporting", contents.rows) as bar,

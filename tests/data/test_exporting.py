@@ -196,7 +196,16 @@ def test_the_command_exports_a_snapshot_and_never_overwrites_it(new, tmp_path, c
     assert list(pd.read_parquet(target)["rewards"]) == [0, 1, 2]
     GameReplay(9, 1, 1, 0.9).save(snapshot)
     assert main(["export", snapshot, target]) == 1
-    assert "a GameReplay cannot be exported" in capsys.readouterr().err
+    assert "the saved GameReplay cannot be exported" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["rows.csv", "rows.H5", "buffer.zip"])
+def test_an_export_is_not_written_under_another_formats_name(new, tmp_path, name):
+    buffer = new(9)
+    buffer.add_dataset(flat([3]))
+    with pytest.raises(ValueError, match=r"name it \.parquet"):
+        buffer.export(tmp_path / name)
+    assert not (tmp_path / name).exists()
 
 
 def through_pandas(buffer, directory, edit=lambda frame: frame):
