@@ -1,6 +1,5 @@
 """What may explain a failed run: non-finite values, episodes, actions and high priorities."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,16 +14,19 @@ class Diagnosis:
 
     Args:
         ends: The observations after its runs, if the buffer links rows into runs.
-        frames: The buffer's shared frames.
+        buffer: The dump of the buffer that holds them.
     """
 
-    def __init__(self, group: GroupSummary, ends: Dump | None, frames: Sequence[Any]) -> None:
-        self._group, self._ends, self._frames = group, ends, frames
+    def __init__(self, group: GroupSummary, ends: Dump | None, buffer: Dump) -> None:
+        self._group, self._ends, self._frames = group, ends, buffer.get("frames", ())
         self._count = group.figures["rows"]
         self._rewards = self._column("rewards")
         self._facts = (
             self._stated_facts() if ends is None else row_facts.run_facts(group.rows, ends)
         )
+        owners = [] if ends is None else np.unique(self._facts.owners).tolist()
+        self._sharers = {n: str(buffer["episodes"]["agents"][n]) for n in owners if len(owners) > 1}
+        """The agents by their numbers, if several have rows here."""
         self.values = self._episode_values() | self._action_values()
         """The arrays whose spread is of interest."""
 
@@ -33,6 +35,9 @@ class Diagnosis:
             "non_finite": self._non_finite(),
             "highest_priorities": self._highest(),
         }
+        if self._sharers:
+            rows = np.bincount(self._facts.owners)
+            figures["agent_rows"] = {name: rows.item(n) for n, name in self._sharers.items()}
         if (endings := self._facts.endings) is not None:
             figures["terminated"] = int(np.count_nonzero(endings & TERMINATED))
             figures["truncated"] = int(np.count_nonzero(endings & TRUNCATED))
@@ -63,12 +68,12 @@ class Diagnosis:
         if episodes is not None and steps is not None and endings is not None:
             keys = np.column_stack([episodes] if agents is None else [episodes, agents])
             runs = np.unique(keys, axis=0, return_inverse=True)[1].ravel()
-        unknown: Any = runs, episodes, steps, endings, None
+        unknown: Any = runs, episodes, steps, endings, None, None
         return row_facts.RunFacts(*unknown)
 
     def _episode_values(self) -> dict[str, Array]:
         """The returns and lengths of the agents' episodes that have ended and are wholly held."""
-        runs, _, steps, endings, _ = self._facts
+        runs, _, steps, endings, *_ = self._facts
         if runs is None or self._rewards is None:
             return {}
         last, lengths = np.flatnonzero(endings), np.bincount(runs)
@@ -116,6 +121,7 @@ class Diagnosis:
     def _place(self, row: int) -> dict[str, Any]:
         episodes, steps = self._facts.episodes, self._facts.steps
         known = {"episode": episodes, "step": steps}
-        return {"row": row} | {
-            name: own.item(row) for name, own in known.items() if own is not None
-        }
+        place = {name: own.item(row) for name, own in known.items() if own is not None}
+        if self._sharers:
+            place["agent"] = self._sharers[self._facts.owners.item(row)]
+        return {"row": row} | place

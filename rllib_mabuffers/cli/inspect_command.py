@@ -11,6 +11,7 @@ from .inspect_plot import plot
 from .inspection import Contents, inspect
 
 _FIGURES = ("min", "p05", "median", "mean", "p95", "max")
+_MOST_AGENTS = 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -67,6 +68,11 @@ def _lines(contents: Contents) -> Iterator[str]:
 
 
 def _findings(policy: dict[str, Any]) -> Iterator[str]:
+    if by_agent := list(policy.get("agent_rows", {}).items()):
+        shown = ", ".join(f"{agent}: {rows:,}" for agent, rows in by_agent[:_MOST_AGENTS])
+        yield f"  Rows of its {len(by_agent):,} agents: {shown}" + (
+            ", ..." if len(by_agent) > _MOST_AGENTS else ""
+        )
     if "terminated" in policy:
         yield f"  Endings: {policy['terminated']:,} terminated, {policy['truncated']:,} truncated"
     for name, counts in policy.get("action_counts", {}).items():
@@ -84,5 +90,5 @@ def _findings(policy: dict[str, Any]) -> Iterator[str]:
 
 
 def _place(found: dict[str, Any]) -> str:
-    known: list[str] = [name for name in ("episode", "step") if name in found] or ["row"]
+    known: list[str] = [name for name in ("episode", "agent", "step") if name in found] or ["row"]
     return ", ".join(f"{name} {found[name]}" for name in known)

@@ -39,7 +39,7 @@ def inspect(path: snapshots.Path) -> Contents:
                 while name in policies:  # Each shard has its own.
                     copies += 1
                     name = f"{key} ({copies})"
-                diagnosis = Diagnosis(group, _ends(holder).get(group.key), holder.get("frames", ()))
+                diagnosis = Diagnosis(group, _ends(holder).get(group.key), holder)
                 values[name] = group.values | diagnosis.values
                 spreads = {spread: _spread(own) for spread, own in values[name].items()}
                 policies[name] = group.figures | spreads | diagnosis.figures()

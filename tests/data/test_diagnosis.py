@@ -79,3 +79,21 @@ def test_panels_that_say_nothing_are_left_out(tmp_path):
         contents.summary["policies"]["steps"], contents.values["steps"], str
     )
     assert panels.keys() == {"ages", "actions"}
+
+
+def test_agents_that_share_a_policy_are_named(tmp_path, capsys):
+    replay = StepReplay(9, agents=["a", "b"], alpha=1)
+    for t, alive in enumerate(["ab", "a", "a"]):
+        obs, new_obs = ({agent: float(own) for agent in alive} for own in (t, t + 1))
+        rewards = {agent: np.nan if agent == "b" else 0.0 for agent in alive}
+        ended = {agent: agent == "b" for agent in alive}
+        replay.add(
+            obs, dict.fromkeys(alive, 0), rewards, new_obs, ended, dict.fromkeys(alive, False)
+        )
+    policy = policy_in(replay, tmp_path, capsys)
+    assert policy["agent_rows"] == {"a": 3, "b": 1}
+    assert policy["non_finite"]["rewards"]["agent"] == "b"
+    assert main(["inspect", str(tmp_path / "buffer")]) == 0
+    text = capsys.readouterr().out
+    assert "Rows of its 2 agents: a: 3, b: 1" in text
+    assert "first at episode 0, agent b, step 0" in text

@@ -10,7 +10,7 @@ from ..columns.schema import Schema
 from ..common import ring
 from ..common.dumps import Dump, Stream
 from ..common.nests import Array
-from ..runs.links import ABOUT, ENDING, EPISODE, LAST, LINKS, RUN, STEP
+from ..runs.links import ABOUT, ENDING, EPISODE, LAST, LINKS, OWNER, RUN, STEP
 
 
 class RunFacts(NamedTuple):
@@ -23,6 +23,8 @@ class RunFacts(NamedTuple):
     """The ending bits on a run's last row, and elsewhere 0."""
     end_slots: Array
     """On a run's last row, the index of its end among the runs' ends. Elsewhere -1."""
+    owners: Array
+    """The index of the row's agent among the dump's agents."""
 
 
 def run_facts(rows: Dump, ends: Dump) -> RunFacts:
@@ -30,7 +32,8 @@ def run_facts(rows: Dump, ends: Dump) -> RunFacts:
     runs = links[:, RUN]
     is_last = about[runs, LAST] == np.arange(rows["head"], rows["tail"])
     endings, end_slots = about[runs, ENDING] * is_last, np.where(is_last, runs, -1)
-    return RunFacts(runs, about[runs, EPISODE], links[:, STEP], endings, end_slots)
+    episodes, owners = about[runs, EPISODE], about[runs, OWNER]
+    return RunFacts(runs, episodes, links[:, STEP], endings, end_slots, owners)
 
 
 def non_finite_counts(column: Dump, frames: Sequence[Any]) -> Array | None:
