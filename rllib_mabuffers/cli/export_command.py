@@ -17,6 +17,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--allow-pickle", action="store_true", help="read and write pickles, which can run code"
     )
+    parser.add_argument(
+        "--storage-dir", metavar="DIR", help="keep large columns there, if memory is too small"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -31,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
             "StepReplay"
         )
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The saved buffer had hindsight")
-        buffer = load(args.snapshot, allow_pickle=args.allow_pickle)
+        warnings.filterwarnings("ignore", "The saved buffer had hindsight|load ignores the saved")
+        buffer = load(args.snapshot, allow_pickle=args.allow_pickle, storage_dir=args.storage_dir)
     buffer.export(args.path, allow_pickle=args.allow_pickle)
     return 0

@@ -1,4 +1,4 @@
-"""D4RL-style HDF5 files: one flat array for each column."""
+"""D4RL-style HDF5 files, with one flat array for each column, and the check of any HDF5 file."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,8 +9,54 @@ import numpy as np
 from ..core import Data, nests
 from .dataset import BLOCK_BYTES, FLAGS, KNOWN, LAST, Block, Dataset, flags, library, standard
 
+_BUILT_IN_FILTERS = {1, 2, 3, 4, 5, 6, 32000}
+"""gzip, shuffle, Fletcher-32, SZIP, n-bit, scale-offset and LZF. Others make HDF5 load plugins."""
 
-def read(path: Path) -> Dataset:
+
+def check(path: Path, allow_pickle: bool) -> None:
+    """Refuse a file that refers to another, or without `allow_pickle`, needs a plugin.
+
+    It follows no links and reads no values. A soft link needs no check of its own, because it can
+    only lead to another link in the file.
+    """
+    h5py = library("h5py", "an HDF5 file")
+
+    def outside(how: str) -> str:
+        return f"{how}, which refers to another file. Copy the values into the file itself"
+
+    def fault(file: Any, name: bytes, kind: int) -> str | None:
+        if kind != h5py.h5l.TYPE_HARD:
+            return None if kind == h5py.h5l.TYPE_SOFT else outside("is an external link")
+        if not isinstance(array := h5py.h5o.open(file.id, name), h5py.h5d.DatasetID):
+            return None
+        layout = array.get_create_plist()
+        if layout.get_external_count():
+            return outside("has external storage")
+        if layout.get_layout() == h5py.h5d.VIRTUAL and any(
+            layout.get_virtual_filename(n) != "." for n in range(layout.get_virtual_count())
+        ):
+            return outside("is a virtual data set")
+        # h5py takes the dtype of an opaque type from its tag, even if that makes bytes pointers.
+        if b"NUMPY:" in array.get_type().encode() and array.dtype.hasobject:
+            return "has raw bytes that claim to be Python objects. Store numbers or text instead"
+        filters = {layout.get_filter(n)[0] for n in range(layout.get_nfilters())}
+        if not allow_pickle and (plugins := filters - _BUILT_IN_FILTERS):
+            return (
+                f"needs the plugin for filter {min(plugins)}, which would run its code. Compress "
+                "it with gzip instead, or pass allow_pickle=True if you trust it"
+            )
+        return None
+
+    links: list[tuple[bytes, int]] = []
+    with h5py.File(path, "r") as file:
+        file.id.links.visit(lambda name, about: links.append((name, about.type)), info=True)
+        for name, kind in links:
+            if found := fault(file, name, kind):
+                raise ValueError(f"{name.decode(errors='replace')!r} {found}")
+
+
+def read(path: Path, allow_pickle: bool) -> Dataset:
+    check(path, allow_pickle)
     h5py = library("h5py", "an HDF5 file")
 
     def columns(file: Any) -> Data:

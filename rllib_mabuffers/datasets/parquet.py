@@ -3,7 +3,6 @@
 Without the metadata that `parquet_writer` adds, a file is read by its column names and types alone.
 """
 
-import base64
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import parquet as pq
 
-from ..core import Array, Data, casting, manifest, nests, refusals
+from ..core import Array, Data, casting, manifest, nests
 from . import arrow
 from .dataset import BLOCK_BYTES, Block, Dataset
 from .episode_ids import KEYS, NUMBER, TIMES, codes_of, episode_numbers
@@ -23,30 +22,21 @@ ATTRIBUTES, ABOUT = b"PANDAS_ATTRS", "rllib_mabuffers"
 """Our metadata is among a frame's `attrs`, which pandas keeps through its edits."""
 
 
-def open_file(path: Path, allow_pickle: bool) -> Any:
-    """Refuses a file with Ray's column types, whose description Ray may unpickle as it opens."""
-    with path.open("rb") as file:
-        size = file.seek(0, 2)
-        file.seek(max(0, size - 8))
-        file.seek(max(0, size - 8 - int.from_bytes(file.read(4), "little")))
-        footer = file.read()
-    # The Arrow schema is in base 64, where a name looks different at each of three offsets.
-    marks = (base64.b64encode(bytes(offset) + b"ray.data.arrow")[4:-4] for offset in range(3))
-    if not allow_pickle and any(mark in footer for mark in marks):
-        raise refusals.PickleRefused("a column of Ray's own type")
+def open_file(path: Path) -> Any:
+    """Opening can run code, unless the file has passed `extension_types.check`."""
     return pq.ParquetFile(path, pre_buffer=False)
 
 
 def read(files: list[Path], allow_pickle: bool) -> Dataset:
-    abouts = [_about(open_file(path, allow_pickle), allow_pickle) for path in files]
+    abouts = [_about(open_file(path), allow_pickle) for path in files]
 
     def tables() -> Iterator[tuple[Any, dict[str, Any]]]:
         if all(about == abouts[0] for about in abouts) and not _keep_episodes_together(files):
-            whole = (open_file(path, allow_pickle).read() for path in files)
+            whole = (open_file(path).read() for path in files)
             yield pa.concat_tables(whole, promote_options="permissive"), abouts[0]
             return
         for path, about in zip(files, abouts, strict=True):
-            file = open_file(path, allow_pickle)
+            file = open_file(path)
             is_tidy = len(files) == 1 or _keep_episodes_together([path])
             yield from (
                 (own, about) for own in (_whole_episodes(file) if is_tidy else [file.read()])
@@ -64,7 +54,7 @@ def _about(file: Any, allow_pickle: bool) -> dict[str, Any]:
 
 
 def _keep_episodes_together(files: list[Path]) -> bool:
-    """Whether each `eps_id` has adjacent rows in one file. The files have passed `open_file`."""
+    """Whether each `eps_id` has adjacent rows in one file."""
     seen: set[Any] = set()
     for file in map(pq.ParquetFile, files):
         if "eps_id" not in file.schema_arrow.names or not file.metadata.num_rows:

@@ -21,8 +21,8 @@ from .dataset import Block, Dataset, library
 _EPISODES = "item"
 
 
-def is_recording(files: list[Path], allow_pickle: bool) -> bool:
-    schema = parquet.open_file(files[0], allow_pickle).schema_arrow
+def is_recording(files: list[Path]) -> bool:
+    schema = parquet.open_file(files[0]).schema_arrow
     if schema.names == [_EPISODES]:
         return True
     return {"eps_id", "weights_seq_no", "priority"} & set(schema.names) == {
@@ -32,7 +32,7 @@ def is_recording(files: list[Path], allow_pickle: bool) -> bool:
 
 
 def read(files: list[Path], allow_pickle: bool) -> Dataset:
-    has_episodes = parquet.open_file(files[0], allow_pickle).schema_arrow.names == [_EPISODES]
+    has_episodes = parquet.open_file(files[0]).schema_arrow.names == [_EPISODES]
 
     def blocks() -> Iterator[Block]:
         pieces = (_chunks if has_episodes else _rows)(files, allow_pickle)
@@ -63,7 +63,7 @@ def _chunks(files: list[Path], allow_pickle: bool) -> Iterator[Data]:
         return codec.decode(node)
 
     for path in files:
-        for batch in parquet.open_file(path, allow_pickle).iter_batches(64):
+        for batch in parquet.open_file(path).iter_batches(64):
             for packed in batch[_EPISODES].to_pylist():
                 state = msgpack.unpackb(packed, object_hook=decode, strict_map_key=False)
                 steps = state["t"] - state["t_started"]
@@ -102,7 +102,7 @@ def _rows(files: list[Path], allow_pickle: bool) -> Iterator[Data]:
     """The rows of each episode in each write that the next one does not repeat."""
     names = ["eps_id", "obs", "new_obs", "actions", "rewards", "terminateds", "truncateds"]
     writes: Iterator[Any] = (
-        pa.concat_tables(parquet.open_file(path, allow_pickle).read(names) for path in own)
+        pa.concat_tables(parquet.open_file(path).read(names) for path in own)
         for _, own in itertools.groupby(files, lambda path: path.parent)
     )
     for write, following in itertools.pairwise(itertools.chain(writes, [pa.table({})])):

@@ -1,4 +1,8 @@
-"""Tells which kind of data set a source is."""
+"""Tells which kind of data set a source is, and which files belong to it.
+
+No library may open a file before it has passed `hdf5.check` or `extension_types.check`. With those
+and `_files_in`, a data set runs no code without `allow_pickle`, and reads no file but its own.
+"""
 
 import contextlib
 import os
@@ -7,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core import nests, refusals
-from . import hdf5, minari_data
+from . import extension_types, hdf5, minari_data
 from .dataset import Dataset, checked
 from .flat_names import nested
 
@@ -36,7 +40,8 @@ def opened(source: Any, allow_pickle: bool) -> Iterator[Dataset]:
     path.stat()
     with refusals.reading(repr(str(path))):
         try:
-            yield _open_path(path, allow_pickle)
+            # pyarrow would take the start of a relative path for a home directory or a URL.
+            yield _open_path(path.absolute(), allow_pickle)
         except OSError as error:
             if error.errno:
                 raise
@@ -45,17 +50,38 @@ def opened(source: Any, allow_pickle: bool) -> Iterator[Dataset]:
 
 def _open_path(path: Path, allow_pickle: bool) -> Dataset:
     if data := minari_data.data_directory(path):
-        return minari_data.read(data, allow_pickle)
-    files = sorted(path.rglob("*.parquet")) if path.is_dir() else [path]
+        root = data if data == path.parent else path  # A file stands for its directory.
+        return minari_data.read(data, _files_in(root, path), allow_pickle)
+    files = [path]
+    if path.is_dir():
+        files = [own for own in _files_in(path, path) if own.name.endswith(".parquet")]
     if files:
         with files[0].open("rb") as file:
             signature = file.read(4)
         if signature == _HDF5_SIGNATURE:
-            return hdf5.read(path)
+            return hdf5.read(path, allow_pickle)
         if signature == _PARQUET_SIGNATURE:
             from . import parquet, recordings  # They import pyarrow, which takes a while.
 
-            if recordings.is_recording(files, allow_pickle):
+            for own in () if allow_pickle else files:
+                extension_types.check(own)
+            if recordings.is_recording(files):
                 return recordings.read(files, allow_pickle)
             return parquet.read(files, allow_pickle)
     raise ValueError(f"its layout is unknown. A data set is {_KINDS}")
+
+
+def _files_in(directory: Path, typed: Path) -> list[Path]:
+    """All files below `directory`. A link that leads out is refused, unless the user `typed` it."""
+
+    def unlisted(error: OSError) -> None:
+        if os.access(error.filename, os.X_OK):  # Its files could still be opened by name.
+            raise error
+
+    files = []
+    for parent, folders, names in os.walk(directory, onerror=unlisted):
+        for name in folders + names:
+            if (entry := Path(parent, name)) != typed:
+                refusals.check_link(entry, directory)
+        files += [Path(parent, name) for name in names]
+    return sorted(files)

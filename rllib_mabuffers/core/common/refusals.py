@@ -1,9 +1,11 @@
 """Errors and warnings that say where the trouble is. To *refuse* is to raise `ValueError`."""
 
 import functools
+import os
 import warnings
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -16,6 +18,18 @@ class PickleRefused(ValueError):
         super().__init__(
             f"{place} holds Python objects with no plain encoding. They need allow_pickle=True "
             "both to save and to load, and loading pickles can run code"
+        )
+
+
+def check_link(entry: Path, directory: Path) -> None:
+    """Refuse an `entry` below `directory` if it is a symbolic link that leads out of there."""
+    if not entry.is_symlink():
+        return
+    if not (target := Path(os.path.realpath(entry))).is_relative_to(os.path.realpath(directory)):
+        raise ValueError(
+            f"{str(entry)!r} is a link to {str(target)!r}, outside the directory that was given. "
+            "If you trust the links, as in a Hugging Face cache, copy the directory with `cp -rL` "
+            "and open the copy"
         )
 
 

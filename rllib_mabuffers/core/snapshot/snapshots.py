@@ -8,6 +8,7 @@ import io
 import json
 import math
 import os
+import pathlib
 import re
 import struct
 import warnings
@@ -22,7 +23,7 @@ from zlib_ng.zlib_ng import crc32
 from ..common import ring
 from ..common.dumps import Dump, Stream, raw_bytes
 from ..common.nests import Array
-from ..common.refusals import reading
+from ..common.refusals import check_link, reading
 from . import atomic, manifest
 
 FORMAT_VERSION = 2
@@ -135,6 +136,7 @@ def _file_at(path: Path) -> str:
             f"{os.fspath(path)} is a directory without a {IN_CHECKPOINT}. A checkpoint has one if "
             "it was made on the default API stack with store_buffer_in_checkpoints=True"
         )
+    check_link(pathlib.Path(inside), pathlib.Path(found))
     return inside
 
 
