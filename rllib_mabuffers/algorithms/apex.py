@@ -13,25 +13,18 @@ from ray.rllib.algorithms.dqn import DQN
 from ray.rllib.utils import metrics as keys
 from ray.util import placement_group, remove_placement_group
 
-from ..compat.algorithms import is_recurrent
-from ..compat.learners import (
-    ask_learner,
-    batch_arguments,
-    can_skip_connector,
-    module_spaces,
-    take_td_errors,
-)
+from ..compat.learners import ask_learner, batch_arguments, can_skip_connector, module_spaces
 from ..compat.metrics import aggregate_runners
 from ..compat.modules import StoredModules
-from ..core import backend_of
+from ..core import backend_of, options
 from ..shards.placement import this_node
 from ..shards.replay import ShardedReplay
-from .apex_flow import Feeders, Pace, Prefetcher
-from .apex_networks import learner_clock
+from .apex_flow import Feeders, Prefetcher
+from .apex_runner import HORIZONS
 from .apex_settings import NO_CONNECTORS, ApexSettings, replay_flag, shard_config
-from .checkpoints import ReplayInCheckpoints
-from .league import League
+from .pace import Pace
 from .reporting import report_replay
+from .run import Run
 from .settings import ReplayChanges
 
 logger = logging.getLogger(__name__)
@@ -40,7 +33,6 @@ _POLL_S = 0.02  # How long an idle driver waits for its runners at a time.
 _STEP_S = 1.0  # The longest that a training step waits for something to do.
 _PROBE_S = 2.0  # The time between checks for failed runners that have restarted.
 _STARVED_S = 30.0  # The time without any runner's report after which a warning is logged.
-_SAMPLED = (keys.ENV_RUNNER_RESULTS, keys.NUM_ENV_STEPS_SAMPLED_LIFETIME)
 _TRAINED = (keys.LEARNER_RESULTS, keys.ALL_MODULES, keys.NUM_ENV_STEPS_TRAINED_LIFETIME)
 
 
@@ -58,7 +50,7 @@ class ApexDQNConfig(ApexSettings):
         super().__init__(algo_class or ApexDQN)
 
 
-class ApexDQN(ReplayInCheckpoints, League, DQN):
+class ApexDQN(Run, DQN):
     """Ape-X: DQN whose env runners fill a sharded buffer while the learner trains from it.
 
     `local_replay_buffer` is the `ShardedReplay`. Runners add their transitions to it directly, and
@@ -88,23 +80,30 @@ class ApexDQN(ReplayInCheckpoints, League, DQN):
 
     def setup(self, config: Any) -> None:
         self._check_resources()
-        try:
-            super().setup(config)
-            if is_recurrent(self):
-                raise ValueError("Ape-X replays single transitions, so modules cannot be recurrent")
-            if not ask_learner(self.learner_group, can_skip_connector):
-                raise ValueError(NO_CONNECTORS)
-        except BaseException:
-            self.cleanup()
-            raise
+        super().setup(config)
         self._probed_at = self._fed_at = time.monotonic()
-        self._pace = self._new_pace(0)
+
+    def _prepare(self) -> None:
+        super()._prepare()
+        if any(own.length for own in self._draws.values()):
+            raise ValueError("Ape-X replays single transitions, so modules cannot be recurrent")
+        if not ask_learner(self.learner_group, can_skip_connector):
+            raise ValueError(NO_CONNECTORS)
 
     # These are made on first use, which may be by a callback at the end of RLlib's `setup`.
     @functools.cached_property
     def _feeders(self) -> Feeders:
         replay = self.local_replay_buffer
-        return Feeders(self.env_runner_group, replay, self.config, self._learner_weights)
+        return Feeders(self.env_runner_group, replay, self.config, self._weights_for_runners)
+
+    @functools.cached_property
+    def _pace(self) -> Pace:
+        config = self.config
+        envs = max(1, config.num_env_runners) * config.num_envs_per_env_runner
+        one_round = envs * config.get_rollout_fragment_length()
+        intensity = float(config.training_intensity or 0)
+        slack = 2 * config.total_train_batch_size + intensity * one_round
+        return Pace(int(config.num_steps_sampled_before_learning_starts), intensity, slack)
 
     @functools.cached_property
     def _prefetcher(self) -> Prefetcher:
@@ -139,7 +138,7 @@ class ApexDQN(ReplayInCheckpoints, League, DQN):
         pace, deadline = self._pace, time.monotonic() + _STEP_S
         reports = self._feeders.collect(0.0)
         while True:
-            pace.sampled += sum(report.steps for report in reports)
+            pace.count_sampled(sum(report.steps for report in reports))
             if pace.may_sample:
                 self._feeders.request()
             if reports or pace.may_train or time.monotonic() > deadline:
@@ -174,20 +173,6 @@ class ApexDQN(ReplayInCheckpoints, League, DQN):
             backend_of(self.local_replay_buffer).discard(module_id)
         return spec
 
-    def save_to_path(self, *args: Any, **kwargs: Any) -> str:
-        self._prefetcher.drain()
-        return super().save_to_path(*args, **kwargs)
-
-    def set_state(self, state: dict[str, Any]) -> None:
-        self._prefetcher.drain()
-        super().set_state(state)
-        self._resume()
-
-    def restore_from_path(self, path: Any, *args: Any, **kwargs: Any) -> None:
-        self._prefetcher.drain()
-        super().restore_from_path(path, *args, **kwargs)
-        self._resume()
-
     def cleanup(self) -> None:
         if "_prefetcher" in vars(self):
             self._prefetcher.close()
@@ -203,41 +188,46 @@ class ApexDQN(ReplayInCheckpoints, League, DQN):
         options = {"min_sample_size": config.total_train_batch_size, **shard_config(config)}
         return ShardedReplay(options, config.num_shards, actor_options=placement)
 
-    def _new_pace(self, sampled: int) -> Pace:
-        config = self.config
-        envs = max(1, config.num_env_runners) * config.num_envs_per_env_runner
-        one_round = envs * config.get_rollout_fragment_length()
-        intensity = float(config.training_intensity or 0)
-        slack = 2 * config.total_train_batch_size + intensity * one_round
-        start = int(config.num_steps_sampled_before_learning_starts)
-        return Pace(start, intensity, slack, min(sampled, start))
+    def _settle(self) -> None:
+        self._prefetcher.drain()
 
-    def _resume(self) -> None:
-        """Continue after a restore. If the shards are empty, learning waits until they refill."""
-        self._pace = self._new_pace(self.local_replay_buffer.num_added)
-        self._feeders.weights_changed(urgently=True)
+    def _stop_sampling(self) -> None:
+        self._feeders.discard_reports(_STARVED_S)
+        self._settle()
+
+    def _resume(self, state: dict[str, Any], has_replay: bool) -> None:
+        super()._resume(state, has_replay)
+        self.env_runner_group.foreach_env_runner(lambda runner: runner.forget_episodes())
+
+    def _weights_for_runners(self) -> dict[str, Any]:
+        horizons = {
+            module_id: (options.integer("n_step", own.n_step), own.gamma)
+            for module_id, own in self._draws.items()
+        }
+        return self._learner_weights() | {HORIZONS: horizons}
+
+    def _timesteps(self) -> dict[str, Any]:
+        trained = int(self.metrics.peek(_TRAINED, default=0))
+        return super()._timesteps() | {keys.NUM_ENV_STEPS_TRAINED_LIFETIME: trained}
 
     def _learn(self) -> None:
-        with self.metrics.log_time((keys.TIMERS, keys.REPLAY_BUFFER_SAMPLE_TIMER)):
-            batch, ids = self._prefetcher.next_batch()
+        with self._timed(keys.REPLAY_BUFFER_SAMPLE_TIMER):
+            beta = self._beta_now(backend_of(self.local_replay_buffer).settings.beta)
+            batch, ids = self._prefetcher.next_batch(beta)
         if not batch.count:  # The shards were lost, or nothing has been completed yet.
-            self._pace.start, self._pace.trained = self._pace.sampled + 1, 0
+            self._pace.wait_for_more()
             return
-        self._pace.trained += batch.count
-        if not (data := batch_arguments(self.learner_group, batch)):
-            return
-        sampled, trained = (int(self.metrics.peek(key, default=0)) for key in (_SAMPLED, _TRAINED))
-        with self.metrics.log_time((keys.TIMERS, keys.LEARNER_UPDATE_TIMER)):
-            clock = learner_clock(sampled, trained + batch.count)
-            results = self.learner_group.update(timesteps=clock, **data)
-        self._prefetcher.report(ids, take_td_errors(results))
-        self.metrics.aggregate(results, key=keys.LEARNER_RESULTS)
-        self._feeders.weights_changed()
+        self._pace.count_trained(batch.count)
+        if data := batch_arguments(self.learner_group, batch):
+            timesteps = self._timesteps()
+            timesteps[keys.NUM_ENV_STEPS_TRAINED_LIFETIME] += batch.count
+            self._prefetcher.report(ids, self._update_learners(data, timesteps))
+            self._feeders.weights_changed()
 
     def _modules_changed(self) -> None:
         super()._modules_changed()
         self._prefetcher.draw_for(self._trained_modules())
-        self._feeders.weights_changed()
+        self._feeders.weights_changed(urgently=True)
 
     def _check_stored_spaces(self) -> None:
         stored = StoredModules.parse(self.config.replay_buffer_config)

@@ -1,9 +1,9 @@
 """Keeps Ape-X's runners and learner both busy, and in step with each other."""
 
 import collections
+import time
 from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,34 +17,6 @@ from ..shards.replay import ShardedReplay
 from .apex_runner import Report
 
 _PREFETCHED = 2
-
-
-@dataclass
-class Pace:
-    """Decides whether the runners may sample and whether the learner may train.
-
-    The aim is ``trained == intensity * (sampled - start)``, all counted in steps. The learner gets
-    at most one batch ahead of that, and the runners pause once it is `slack` steps behind. Without
-    an `intensity`, neither waits for the other once `start` steps have been sampled.
-    """
-
-    start: int
-    intensity: float | None
-    slack: float
-    sampled: int = 0
-    trained: int = 0
-
-    @property
-    def may_train(self) -> bool:
-        return self.sampled >= self.start and self._training_backlog >= 0
-
-    @property
-    def may_sample(self) -> bool:
-        return self._training_backlog < self.slack
-
-    @property
-    def _training_backlog(self) -> float:
-        return self.intensity * (self.sampled - self.start) - self.trained if self.intensity else 0
 
 
 class Feeders:
@@ -103,6 +75,13 @@ class Feeders:
                 raise report.refusal
         return [report for report in reports if report.metrics is not None]
 
+    def discard_reports(self, timeout: float) -> None:
+        """Wait up to `timeout` seconds for the requests in flight, and drop their reports."""
+        deadline, healthy = time.monotonic() + timeout, self._group.healthy_env_runner_ids
+        self.collect(0.0)
+        while any(self._in_flight[runner] for runner in healthy()) and time.monotonic() < deadline:
+            self.collect(0.1)
+
     def _arguments(self, runner: int) -> dict[str, Any]:
         arguments: dict[str, Any] = {} if runner in self._weight_ages else {"replay": self._replay}
         if self._weight_ages.get(runner, self._max_age) >= self._max_age:
@@ -130,9 +109,9 @@ class Prefetcher:
             self.drain()
             self._modules = modules
 
-    def next_batch(self) -> tuple[MultiAgentBatch, dict[Hashable, Array]]:
+    def next_batch(self, beta: Any) -> tuple[MultiAgentBatch, dict[Hashable, Array]]:
         """A batch for the learner, and its ids. It has no policies while the shards are empty."""
-        request = backend_of(self._replay).sample, self._batch_size, None, lambda _: self._modules
+        request = backend_of(self._replay).sample, self._batch_size, beta, lambda _: self._modules
         while len(self._batches) <= _PREFETCHED:
             self._batches.append(self._thread.submit(*request))
         batches, ids = self._batches.popleft().result().policy_batches, {}

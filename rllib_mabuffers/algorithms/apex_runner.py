@@ -14,12 +14,16 @@ from ray.rllib.utils.schedules.scheduler import Scheduler
 
 from ..compat.metrics import successor
 from ..compat.modules import StoredModules
-from ..compat.runners import SelectivelyReporting, device_of, force_weights
+from ..compat.runners import SelectivelyReporting, device_of, force_weights, sample_once
 from ..compat.sample_batches import make_batch
 from ..compat.task_events import UnrecordedCalls, unrecorded
 from ..shards.replay import ShardedReplay
 from .apex_networks import td_errors
 from .apex_transitions import ApexTransitions
+from .pace import steps_in
+
+HORIZONS = "horizons"
+"""Beside the weights that `feed` gets: each module's `n_step` and `gamma`."""
 
 _TIMED_EACH_STEP = {
     keys.ENV_STEP_TIMER,
@@ -89,6 +93,7 @@ class ApexRunner(UnrecordedCalls, SelectivelyReporting):
             return Report()
         if weights is not None:
             force_weights(self, weights)  # They may be those of a restored, older checkpoint.
+            self._transitions.horizons = weights.get(HORIZONS, {})
         modules = dict(
             self.module.items()
             if self.config.is_multi_agent
@@ -97,20 +102,23 @@ class ApexRunner(UnrecordedCalls, SelectivelyReporting):
         for module in modules.values():
             if hasattr(module, "epsilon_schedule"):  # A module added later has its own schedule.
                 module.epsilon_schedule = self._epsilon
-        chunks, batches = self.sample(), {}
+        chunks, batches = sample_once(self), {}
         for module_id, rows in self._transitions.of(chunks).items():
             if isinstance(module := modules.get(module_id), QNetAPI):  # Not scripted, nor removed.
                 if self._prioritizes:
-                    rows["weights"] = td_errors(module, rows, self.config.gamma, device_of(self))
+                    _, gamma = self._transitions.horizon_of(module_id)
+                    rows["weights"] = td_errors(module, rows, gamma, device_of(self))
                 batches[module_id] = make_batch(rows, len(rows["rewards"]))
         env_steps = sum(chunk.env_steps() for chunk in chunks)
         try:
             self._replay.add(MultiAgentBatch(batches, env_steps))
         except ValueError as refusal:  # If it were raised, RLlib would restart us for ever.
             return Report(refusal=refusal)
-        if self.config.count_steps_by == "agent_steps":
-            return Report(sum(chunk.agent_steps() for chunk in chunks), self.get_metrics())
-        return Report(env_steps, self.get_metrics())
+        return Report(steps_in(chunks, self.config), self.get_metrics())
+
+    def forget_episodes(self) -> None:
+        """Drop the steps of a run that a restore has replaced."""
+        self._transitions.forget()
 
 
 class ApexSingleAgentRunner(ApexRunner, SingleAgentEnvRunner):

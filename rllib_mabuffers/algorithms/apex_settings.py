@@ -7,13 +7,13 @@ from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.utils.from_config import NotProvided
 
 from ..batches.prioritized import MultiAgentPrioritizedReplayBuffer
-from ..compat.algorithms import changes_learner_pipeline, extend_learner_class, is_frozen
+from ..compat.algorithms import changes_learner_pipeline, is_frozen
 from ..compat.modules import StoredModules
 from ..core import backend_of, options
 from ..shards.replay import batch_buffer_class
-from .apex_networks import ApexLearner, ApexModule, learner_class
+from .apex_networks import ApexLearner, ApexModule
 from .apex_runner import DEFAULT_RUNNERS, runner_class
-from .settings import CheckedConfig
+from .run_config import RunConfig
 
 NO_CONNECTORS = (
     "Ape-X replays finished transitions, so no learner connector runs. Prepare observations in "
@@ -32,8 +32,11 @@ _REPLAY = {
 }
 
 
-class ApexSettings(CheckedConfig, DQNConfig):
+class ApexSettings(RunConfig, DQNConfig):
     """All of `ApexDQNConfig` but the algorithm that it builds."""
+
+    _learner = ApexLearner
+    _shared_settings = frozenset({"burn_in_len", "epsilon"})
 
     def __init__(self, algo_class: Any) -> None:
         super().__init__(algo_class=algo_class)
@@ -92,7 +95,6 @@ class ApexSettings(CheckedConfig, DQNConfig):
         self._check_settings()
         self._validate_replay()
         options.integer("n_step", self.n_step)
-        options.number("training_intensity", self.training_intensity or 0)
         self._optimizer_option("max_weight_sync_delay")
         if changes_learner_pipeline(self):
             raise ValueError(NO_CONNECTORS)
@@ -104,15 +106,10 @@ class ApexSettings(CheckedConfig, DQNConfig):
             self.replay_buffer_config["type"] = given
         if not is_frozen(self):
             self.env_runner_cls: Any = runner_class(self.env_runner_cls, self.is_multi_agent)
-            extend_learner_class(self, learner_class)
 
     def get_default_rl_module_spec(self) -> Any:
         super().get_default_rl_module_spec()  # Refuses other frameworks than torch.
         return RLModuleSpec(module_class=ApexModule, model_config=self.model_config)
-
-    def get_default_learner_class(self) -> Any:
-        super().get_default_learner_class()  # Refuses other frameworks than torch.
-        return ApexLearner
 
     def _check_settings(self) -> None:
         super()._check_settings()

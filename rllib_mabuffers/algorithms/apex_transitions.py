@@ -1,4 +1,4 @@
-"""Turns a runner's episode chunks into the n-step transitions that RLlib's DQN learner takes."""
+"""Turns a runner's episode chunks into the n-step transitions that DQN's learner takes."""
 
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -21,8 +21,18 @@ class ApexTransitions:
         clip_rewards: bool | float | None = None,
         stored: StoredModules | None = None,
     ) -> None:
-        self._stream = TransitionStream(SCHEMA, n_step, gamma)
+        self.horizons: dict[Hashable, tuple[int, float]] = {}
+        """`n_step` and `gamma` by module, where they may differ from those given here."""
+        self._default = n_step, gamma
+        self.forget()
         self._clip, self._stored = clip_rewards, stored or StoredModules()
+
+    def horizon_of(self, module_id: Hashable) -> tuple[int, float]:
+        return self.horizons.get(module_id, self._default)
+
+    def forget(self) -> None:
+        """Drop the steps that are waiting for their episodes to go on."""
+        self._stream = TransitionStream(SCHEMA, self.horizon_of)
 
     def of(self, episodes: Sequence[Any]) -> dict[Hashable, Data]:
         """The transitions that one `sample` call's chunks complete, by the module storing them."""

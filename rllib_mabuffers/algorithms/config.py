@@ -10,10 +10,10 @@ from ..compat.frame_stacking import frames_stacked_by, leave_stacking_to_replay
 from ..core import backend_of, options
 from ..episodes.prioritized import MultiAgentPrioritizedEpisodeReplayBuffer
 from ..episodes.uniform import MultiAgentEpisodeReplayBuffer
-from .settings import CheckedConfig
+from .run_config import RunConfig
 
 
-class ReplayConfig(CheckedConfig):
+class ReplayConfig(RunConfig):
     """Makes a DQN or SAC config default to this package's buffers, and validate their options.
 
     It must come before RLlib's config among the bases.

@@ -4,9 +4,9 @@ from typing import Any
 
 from ray.rllib.algorithms import dqn as rllib
 
-from ..compat.dqn_learner import LeanDQNLearner
 from .config import ReplayConfig
 from .dqn_module import DQNModule
+from .learner import DQNLearner, OffPolicyLearner
 from .off_policy import OffPolicy
 
 
@@ -20,6 +20,8 @@ class DQNConfig(ReplayConfig, rllib.DQNConfig):
         'MultiAgentPrioritizedEpisodeReplayBuffer'
     """
 
+    _learner: type[OffPolicyLearner] = DQNLearner
+
     def __init__(self, algo_class: type | None = None) -> None:
         super().__init__(algo_class or DQN)
 
@@ -28,13 +30,9 @@ class DQNConfig(ReplayConfig, rllib.DQNConfig):
         spec.module_class = DQNModule
         return spec
 
-    def get_default_learner_class(self) -> Any:
-        super().get_default_learner_class()  # Refuses other frameworks than torch.
-        return LeanDQNLearner
-
 
 class DQN(OffPolicy, rllib.DQN):
-    """RLlib's `DQN`, with action masks, leagues, columnar replay and replay in checkpoints.
+    """RLlib's `DQN`, with our loss, action masks, leagues and whole checkpoints.
 
     Example:
         >>> algorithm = DQNConfig().environment("CartPole-v1").build_algo()  # doctest: +SKIP

@@ -1,104 +1,140 @@
-"""RLlib's DQN module, with action masks. Checkpoints name these classes by this module's path."""
+"""DQN's networks. Checkpoints name these classes by this module's path."""
 
 from typing import Any
 
 import numpy as np
 import torch
+import tree
+from ray.rllib.algorithms.dqn import dqn_learner as keys
 from ray.rllib.algorithms.dqn.dqn_catalog import DQNCatalog
-from ray.rllib.algorithms.dqn.dqn_learner import ATOMS, QF_PREDS, QF_PROBS
+from ray.rllib.algorithms.dqn.torch.default_dqn_torch_rl_module import DefaultDQNTorchRLModule
 from ray.rllib.core.columns import Columns
+from ray.rllib.core.models.base import ENCODER_OUT
+from torch import Tensor
 
-from ..compat.dqn import DQNModuleHooks
-from .observations import MASK, NetworkInput, check_mask, has_goals, has_member
+from ..compat.columns import BURN_IN
+from .model_versions import is_first_version
+from .observations import MASK, STATE, OwnInput, has_goals, has_member
+from .returns import Batch
 
-Batch = dict[str, Any]
-
-
-class MaskedCatalog(DQNCatalog):
-    """Builds the networks for an observation without its `action_mask` and `state` members."""
-
-    def __init__(self, observation_space: Any, action_space: Any, model_config_dict: Any) -> None:
-        config = model_config_dict
-        filters = config.get("conv_filters") if isinstance(config, dict) else config.conv_filters
-        if has_member(observation_space, MASK):
-            check_mask(observation_space, action_space)
-        self.network_input = NetworkInput(observation_space, filters)
-        super().__init__(self.network_input.space, action_space, config)
+OBS, STATE_IN, STATE_OUT = Columns.OBS, Columns.STATE_IN, Columns.STATE_OUT
 
 
-class DQNModule(DQNModuleHooks):
-    """Gives masked actions the value -inf, so that they are neither taken nor bootstrapped from.
+class MaskedCatalog(OwnInput, DQNCatalog):
+    """Builds the networks for an observation without its `action_mask`."""
 
-    Where every action is masked, all have the value 0. Without a mask or goals in its
-    observations, or with a catalog of the user's, it is RLlib's module.
+    @staticmethod
+    def unseen(space: Any, model_config: Any) -> tuple[str, ...]:
+        # Goal-based envs are not teams, and may well call what the agent sees its state.
+        hides_state = model_config.get("hides_state") or is_first_version(model_config)
+        return (MASK, STATE) if hides_state and not has_goals(space) else (MASK,)
+
+
+class DQNModule(DefaultDQNTorchRLModule):
+    """RLlib's encoder and heads, with Q-values and outputs as the papers have them.
+
+    A masked action has the value -inf, so that it is neither taken nor bootstrapped from. Where
+    every action is masked, all have the value 0. With a catalog of the user's, observations go to
+    its encoder as they are.
     """
 
     _takes_any_observation = False
     """Use `MaskedCatalog` without a mask too, so that observations need no flattening connector."""
 
     def __init__(self, *args: Any, catalog_class: Any = None, **kwargs: Any) -> None:
-        if catalog_class in (None, DQNCatalog, MaskedCatalog):
+        self.finds_masks = catalog_class in (None, DQNCatalog, MaskedCatalog)
+        if self.finds_masks:
             space = kwargs.get("observation_space")
             masked = has_member(space, MASK) or has_goals(space)
             catalog_class = MaskedCatalog if masked or self._takes_any_observation else DQNCatalog
         super().__init__(*args, catalog_class=catalog_class, **kwargs)
 
-    @property
-    def _has_own_input(self) -> bool:
-        return isinstance(self.catalog, MaskedCatalog)
-
-    @property
-    def _masked(self) -> bool:
-        return self._has_own_input and has_member(self.observation_space, MASK)
-
-    def forward_target(self, batch: Batch) -> Batch:
-        outputs: Batch = super().forward_target(batch)
-        if self._masked and QF_PROBS in outputs:
-            all_masked = ~batch[Columns.OBS][MASK].bool().any(-1)[..., None, None]
-            outputs[QF_PROBS] = torch.where(
-                all_masked, _point_mass_at_zero(outputs[ATOMS]), outputs[QF_PROBS]
-            )
-        return outputs
+    def setup(self) -> None:
+        if isinstance(self.catalog, DQNCatalog) and not is_first_version(self.model_config):
+            self.catalog.vf_head_config.output_layer_dim = self.catalog.num_atoms
+        super().setup()
 
     def _forward_exploration(self, batch: Batch, t: int = 0) -> Batch:
-        # RLlib takes any action whose value is 0 for a masked one.
-        explore = self._explore if self._has_own_input else super()._forward_exploration
-        outputs: Batch = explore(batch, t)
-        return outputs
-
-    def _explore(self, batch: Batch, t: int) -> Batch:
         """Epsilon-greedy actions, among those whose value is not -inf."""
-        self.epsilon_schedule.update(t)
-        outputs = self.compute_q_values(batch)
-        values = outputs[QF_PREDS].flatten(end_dim=-2)
+        epsilon = self.epsilon_schedule.update(t)
+        with torch.no_grad():
+            out = self.compute_q_values(batch)
+        values = out[keys.QF_PREDS].flatten(end_dim=-2)
         actions = values.argmax(-1)
         # The global generator is what RLlib seeds for each runner.
-        chances = np.random.random(len(values))  # noqa: NPY002
-        exploring = np.flatnonzero(chances < float(self.epsilon_schedule.get_current_value()))
+        exploring = np.flatnonzero(np.random.random(len(values)) < epsilon)  # noqa: NPY002
         if len(exploring):
             allowed = (values[exploring] != -torch.inf).float()
             actions[exploring] = torch.multinomial(allowed, 1)[:, 0]
-        states = {name: outputs[name] for name in outputs.keys() & {Columns.STATE_OUT}}
-        return {Columns.ACTIONS: actions.reshape(outputs[QF_PREDS].shape[:-1]), **states}
+        states = {name: out[name] for name in out.keys() & {STATE_OUT}}
+        return {Columns.ACTIONS: actions.reshape(out[keys.QF_PREDS].shape[:-1]), **states}
 
-    def _q_values(self, batch: Batch, encoder: Any, head: Any) -> Batch:
-        seen = batch
-        if self._has_own_input:
-            seen = {**batch, Columns.OBS: self.catalog.network_input(batch[Columns.OBS])}
-        if not self._masked:
-            return super()._q_values(seen, encoder, head)
-        allowed = batch[Columns.OBS][MASK].bool()
-        all_masked = ~allowed.any(-1, keepdim=True)
-        masked = ~(allowed | all_masked)
-        if self.uses_dueling and self.num_atoms == 1:
-            # RLlib centres the advantages on the mean of those that are not -inf.
-            advantages = head["af"]
-            head = head | {"af": lambda latent: advantages(latent).masked_fill(masked, -torch.inf)}
-        outputs = super()._q_values(seen, encoder, head)
-        outputs[QF_PREDS] = (
-            outputs[QF_PREDS].masked_fill(masked, -torch.inf).masked_fill(all_masked, 0)
+    def _forward_train(self, batch: Batch) -> Batch:
+        forward = self._over_sequences if STATE_IN in batch else self._over_transitions
+        out, next_q, target = forward(batch)
+        out[keys.QF_TARGET_NEXT_PREDS] = target[keys.QF_PREDS]
+        if keys.QF_PROBS in target:
+            out[keys.QF_TARGET_NEXT_PROBS] = target[keys.QF_PROBS]
+        return out if next_q is None else out | {keys.QF_NEXT_PREDS: next_q}
+
+    def _over_transitions(self, batch: Batch) -> tuple[Batch, Tensor | None, Batch]:
+        """The online outputs, the online values after each step, and the target's outputs there."""
+        following = {OBS: batch[Columns.NEXT_OBS]}
+        with torch.no_grad():
+            next_q = self.compute_q_values(following)[keys.QF_PREDS] if self.uses_double_q else None
+            target = self.forward_target(following)
+        return self.compute_q_values({OBS: batch[OBS]}), next_q, target
+
+    def _over_sequences(self, batch: Batch) -> tuple[Batch, Tensor | None, Batch]:
+        """As `_over_transitions`. Each network reads T + 1 observations from the stored state."""
+        seen = tree.map_structure(
+            lambda first, later: torch.cat([first[:, :1], later], 1),
+            batch[OBS],
+            batch[Columns.NEXT_OBS],
         )
-        return outputs
+        with torch.no_grad():
+            target = self.forward_target({OBS: seen, STATE_IN: batch[STATE_IN]})
+        online = self._unrolled(seen, batch[STATE_IN], batch.get(BURN_IN))
+        next_q = online[keys.QF_PREDS][:, 1:].detach() if self.uses_double_q else None
+        return _steps(online, slice(-1)), next_q, _steps(target, slice(1, None))
+
+    def _unrolled(self, seen: Any, state: Any, burn_in: Tensor | None) -> Batch:
+        """The online outputs. A burn-in only yields a state, so no gradient flows back into it."""
+        if burn_in is None or not (split := int(burn_in.sum(1).max())):
+            return dict(self.compute_q_values({OBS: seen, STATE_IN: state}))
+
+        def cut_off(own: Tensor) -> Tensor:
+            return own.detach().where(burn_in[:, 0].reshape(-1, *[1] * (own.ndim - 1)), own)
+
+        early = tree.map_structure(lambda own: own[:, :split], seen)
+        late = tree.map_structure(lambda own: own[:, split:], seen)
+        first = self.compute_q_values({OBS: early, STATE_IN: state})
+        state = tree.map_structure(cut_off, first[STATE_OUT])
+        rest: Batch = self.compute_q_values({OBS: late, STATE_IN: state})
+        return rest | {n: torch.cat([first[n], rest[n]], 1) for n in _BY_STEP & rest.keys()}
+
+    def _qf_forward_helper(self, batch: Batch, encoder: Any, head: Any) -> Batch:
+        """The outputs of the online or the target network. A dueling `head` is a dict of two."""
+        allowed = None
+        if isinstance(self.catalog, OwnInput):
+            allowed = self.catalog.allowed(batch[OBS])
+            batch = {**batch, OBS: self.catalog.network_input(batch[OBS])}
+        encoded = encoder(batch)
+        out = {name: encoded[name] for name in encoded.keys() & {STATE_OUT}}
+
+        # For each action, its value or the logits of its atoms.
+        advantage_head = head["af"] if self.uses_dueling else head
+        scores = advantage_head(encoded[ENCODER_OUT]).unflatten(-1, (-1, self.num_atoms))
+        if self.uses_dueling:
+            scores = _dueling(head["vf"](encoded[ENCODER_OUT]), scores, allowed)
+        if self.num_atoms == 1:
+            out[keys.QF_PREDS] = scores[..., 0]
+        else:
+            atoms = torch.linspace(self.v_min, self.v_max, self.num_atoms, device=scores.device)
+            probs = scores.softmax(-1)
+            out |= {keys.ATOMS: atoms, keys.QF_LOGITS: scores, keys.QF_PROBS: probs}
+            out[keys.QF_PREDS] = probs @ atoms
+        return out if allowed is None else _masked(out, allowed)
 
 
 class TeamMemberModule(DQNModule):
@@ -106,9 +142,43 @@ class TeamMemberModule(DQNModule):
 
     _takes_any_observation = True
 
+    def _over_sequences(self, batch: Batch) -> tuple[Batch, None, Batch]:
+        """A team's sequences have all T + 1 observations in `obs`."""
+        with torch.no_grad():
+            target = self.forward_target(batch)
+        return self.compute_q_values(batch), None, target
 
-def _point_mass_at_zero(atoms: torch.Tensor) -> torch.Tensor:
+
+_BY_STEP = {keys.QF_PREDS, keys.QF_LOGITS, keys.QF_PROBS}
+
+
+def _steps(out: Batch, steps: slice) -> Batch:
+    return out | {name: out[name][:, steps] for name in _BY_STEP & out.keys()}
+
+
+def _dueling(value: Tensor, advantages: Tensor, allowed: Tensor | None) -> Tensor:
+    """V + A - mean(A) over the allowed actions, for each atom (Wang et al., 2016)."""
+    if value.shape[-1] != advantages.shape[-1]:  # One value for all atoms cancels in the softmax.
+        return value[..., None] + advantages
+    if allowed is None:
+        mean = advantages.mean(-2, keepdim=True)
+    else:
+        total = advantages.where(allowed[..., None], 0.0).sum(-2, keepdim=True)
+        mean = total / allowed.sum(-1).clamp(min=1)[..., None, None]
+    return value[..., None, :] + advantages - mean
+
+
+def _masked(out: Batch, allowed: Tensor) -> Batch:
+    stuck = ~allowed.any(-1, keepdim=True)
+    out[keys.QF_PREDS] = out[keys.QF_PREDS].masked_fill(~allowed, -torch.inf).masked_fill(stuck, 0)
+    if keys.ATOMS in out:
+        zero = _point_mass_at_zero(out[keys.ATOMS])
+        out[keys.QF_PROBS] = zero.where(stuck[..., None], out[keys.QF_PROBS])
+    return out
+
+
+def _point_mass_at_zero(atoms: Tensor) -> Tensor:
     """The distribution over evenly spaced `atoms` that stands for a return of exactly 0."""
     nearest = atoms.new_zeros(()).clamp(atoms[0], atoms[-1])
-    weights: torch.Tensor = 1 - (atoms - nearest).abs() / (atoms[1] - atoms[0])
+    weights: Tensor = 1 - (atoms - nearest).abs() / (atoms[1] - atoms[0])
     return weights.clamp(min=0)

@@ -1,5 +1,6 @@
 """What a network sees of an observation, which may have an action mask and a global state."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -7,6 +8,7 @@ import gymnasium as gym
 import numpy as np
 import torch
 import tree
+from ray.rllib.core.models.catalog import Catalog
 from ray.rllib.models.utils import get_filter_config
 from ray.rllib.utils.spaces.space_utils import get_base_struct_from_space
 
@@ -23,15 +25,6 @@ def has_goals(space: Any) -> bool:
     return has_member(space, "achieved_goal") and has_member(space, "desired_goal")
 
 
-def check_mask(space: gym.spaces.Dict, actions: Any) -> None:
-    if not isinstance(actions, gym.spaces.Discrete) or space[MASK].shape != (actions.n,):
-        raise ValueError(
-            f"{MASK} must have one entry for each action of {actions}, but it is {space[MASK]}"
-        )
-    if actions.start:
-        raise ValueError(f"RLlib's DQN counts actions from 0, but the space is {actions}")
-
-
 class Flattener:
     """Joins the members of a value of `space` into one vector. Discrete ones become one-hot.
 
@@ -43,7 +36,8 @@ class Flattener:
         self._names = [name for name in space if name not in unseen] if is_dict else None
         self.leaves = self._leaves_of(get_base_struct_from_space(space))
         if not self.leaves or not all(isinstance(s, _FLAT + _ONE_HOT) for s in self.leaves):
-            besides = f"besides {MASK} and state, which the network never sees, " * bool(unseen)
+            hidden = " and ".join(unseen)
+            besides = f"besides {hidden}, which the network never sees, " * bool(unseen)
             raise ValueError(
                 f"{besides}the {'observation' if unseen else 'state'} must have Box, Discrete, "
                 f"MultiDiscrete or MultiBinary members, but it is {space}"
@@ -64,14 +58,13 @@ class Flattener:
 
 
 class NetworkInput:
-    """An observation, less its mask and `state`, as one tensor of floats.
+    """An observation, less its members `unseen`, as one tensor of floats.
 
     An image that is the only member stays one, if there are convolutions for it.
     """
 
-    def __init__(self, space: Any, conv_filters: Any) -> None:
-        # Goal-based envs are not teams, and may well call what the agent sees its state.
-        self._flatten = Flattener(space, (MASK,) if has_goals(space) else (MASK, STATE))
+    def __init__(self, space: Any, unseen: tuple[str, ...], conv_filters: Any) -> None:
+        self._flatten = Flattener(space, unseen)
         first, *others = self._flatten.leaves
         is_image = not others and _is_image(first, conv_filters)
         shape = first.shape if is_image else (self._flatten.width,)
@@ -80,6 +73,36 @@ class NetworkInput:
     def __call__(self, observations: Any) -> torch.Tensor:
         flat = self._flatten(observations)
         return flat.reshape(*flat.shape[:-1], *self.space.shape)
+
+
+class OwnInput(Catalog):
+    """A catalog whose networks take a `NetworkInput`. It comes before RLlib's among the bases."""
+
+    def __init__(self, observation_space: Any, action_space: Any, model_config_dict: Any) -> None:
+        config = model_config_dict
+        config = config if isinstance(config, dict) else dataclasses.asdict(config)
+        self._has_mask = has_member(observation_space, MASK)
+        if self._has_mask:
+            _check_mask(observation_space[MASK], action_space)
+        unseen = self.unseen(observation_space, config)
+        self.network_input = NetworkInput(observation_space, unseen, config.get("conv_filters"))
+        super().__init__(self.network_input.space, action_space, model_config_dict)
+
+    @staticmethod
+    def unseen(space: Any, model_config: Any) -> tuple[str, ...]:
+        """The members of a Dict observation that the networks do not see."""
+        return (MASK,)
+
+    def allowed(self, observations: Any) -> torch.Tensor | None:
+        """Which actions each observation allows, or None if there is no mask."""
+        return observations[MASK].bool() if self._has_mask else None
+
+
+def _check_mask(mask: Any, actions: Any) -> None:
+    if not isinstance(actions, gym.spaces.Discrete) or mask.shape != (actions.n,):
+        raise ValueError(
+            f"{MASK} must have one entry for each action of {actions}, but it is {mask}"
+        )
 
 
 def _is_image(space: Any, conv_filters: Any) -> bool:

@@ -1,15 +1,17 @@
 """What our DQN and SAC add to RLlib's."""
 
 import functools
+import logging
+import warnings
+from collections.abc import Callable, Hashable
 from typing import Any
 
-from ray.rllib.algorithms.dqn.dqn import calculate_rr_weights
-from ray.rllib.policy.sample_batch import DEFAULT_POLICY_ID
+from ray.rllib.core.columns import Columns
+from ray.rllib.policy.sample_batch import DEFAULT_POLICY_ID, MultiAgentBatch
 from ray.rllib.utils import metrics as names
 from ray.rllib.utils.from_config import from_config
 
 from ..batches.uniform import MultiAgentReplayBuffer
-from ..compat.algorithms import is_recurrent, sample_runners
 from ..compat.buffer_types import buffer_class
 from ..compat.frame_stacking import frames_left_to_replay, unstacked
 from ..compat.learners import (
@@ -18,47 +20,80 @@ from ..compat.learners import (
     can_skip_connector,
     episode_arguments,
     module_spaces,
-    take_td_errors,
     trained_policies,
 )
-from ..compat.metrics import keep_only
+from ..compat.metrics import aggregate_runners, detached, keep_only
+from ..compat.runners import force_weights, sample_once
 from ..core import backend_of, options, subclasses
 from ..episodes.prioritized import MultiAgentPrioritizedEpisodeReplayBuffer
 from ..episodes.uniform import MultiAgentEpisodeReplayBuffer
-from .checkpoints import ReplayInCheckpoints
+from .connector_checks import spoiled_demonstrations
 from .demonstrations import fitted
-from .league import League
+from .draws import Draw
+from .pace import steps_in
 from .reporting import report_replay
+from .run import Run
 from .settings import ReplayChanges
+
+logger = logging.getLogger(__name__)
 
 _BETA = ("beta", "prioritized_replay_beta")
 
 
-class OffPolicy(ReplayInCheckpoints, League):
+class OffPolicy(Run):
     """Builds the buffer, runs the training step on it, and reports its statistics.
 
     It must come before RLlib's algorithm among the bases. On the old API stack, and with a buffer
     that is not this package's, the training step is RLlib's.
     """
 
-    def setup(self, config: Any) -> None:
-        super().setup(config)
-        self._fit_replay_to_modules()
+    _has_own_demonstrations = False
+    _missing_demonstrations: FileNotFoundError | None = None
 
-    def _fit_replay_to_modules(self) -> None:
+    def _prepare(self) -> None:
+        super()._prepare()
+        if self.config.get("burn_in_len") and not any(own.length for own in self._draws.values()):
+            name = type(self.config).__name__
+            warnings.warn(f"{name} ignores burn_in_len, as no module is recurrent.", stacklevel=2)
+        buffer, given = self.local_replay_buffer, self.config.replay_buffer_config
+        if not isinstance(buffer, MultiAgentEpisodeReplayBuffer):
+            return
+        self._check_draws()
+        if given.get("demonstrations") is not None:
+            self._demonstrate(given["demonstrations"])
+
+    def _check_draws(self) -> None:
+        is_synchronized = (
+            backend_of(self.local_replay_buffer).options["replay_mode"] != "independent"
+        )
+        if is_synchronized and len({own for own in self._draws.values() if not own.length}) > 1:
+            self.config.refuse(
+                "Synchronized replay sums all modules' returns alike, so with n_step above 1 no "
+                "module can override gamma or n_step. Use replay_mode='independent'"
+            )
+
+    def _demonstrate(self, source: Any) -> None:
         """RLlib builds the buffer before it knows the spaces, which demonstrations need."""
-        source = self.config.replay_buffer_config.get("demonstrations")
-        if source is not None and isinstance(
-            self.local_replay_buffer, MultiAgentEpisodeReplayBuffer
-        ):
-            spaces = {
-                module: (unstacked(seen, self._stacked_frames), actions)
-                for module, (seen, actions) in ask_learner(
-                    self.learner_group, module_spaces
-                ).items()
-            }
-            fit = functools.partial(fitted, spaces, self.config.normalize_actions)
+        for problem in spoiled_demonstrations(self._env_to_module):
+            self.config.refuse(problem)
+        spaces = {
+            module: (unstacked(seen, self._stacked_frames), actions)
+            for module, (seen, actions) in ask_learner(self.learner_group, module_spaces).items()
+        }
+        fit = functools.partial(fitted, spaces, self.config.normalize_actions)
+        try:
             backend_of(self.local_replay_buffer).demonstrate(source, fit)
+            self._has_own_demonstrations = True
+        except FileNotFoundError as error:  # A checkpoint may yet bring them.
+            self._missing_demonstrations = error
+            logger.warning("%s. Training needs a checkpoint that has the demonstrations.", error)
+
+    def _restore_replay(self, restore: Callable[[Any], None]) -> None:
+        if not self._has_own_demonstrations:
+            super()._restore_replay(restore)
+            return
+        with backend_of(self.local_replay_buffer).keeping_demonstrations():
+            super()._restore_replay(restore)
 
     def _build_replay(self, config: Any, **derived: Any) -> Any:
         """`derived` are options that follow from something other than the config."""
@@ -110,35 +145,48 @@ class OffPolicy(ReplayInCheckpoints, League):
                 return super().training_step()
         if not isinstance(buffer, MultiAgentEpisodeReplayBuffer):
             return super().training_step()
-        rollouts, updates = calculate_rr_weights(self.config)
-        for _ in range(rollouts):
-            self._collect()
-        sampled = {
-            key: self.metrics.peek((names.ENV_RUNNER_RESULTS, key), default=default)
-            for key, default in [
-                (names.NUM_ENV_STEPS_SAMPLED_LIFETIME, 0),
-                (names.NUM_AGENT_STEPS_SAMPLED_LIFETIME, {}),
-            ]
-        }
-        steps, agent_steps = sampled.values()
-        if self.config.count_steps_by == "agent_steps":
-            steps = sum(agent_steps.values())
-        if steps < self.config.num_steps_sampled_before_learning_starts:
-            return None
+        if self._missing_demonstrations and backend_of(buffer).sources.shown is None:
+            raise self._missing_demonstrations
+        self._collect()
+        if self._pace.may_train:
+            self._train()
+        return None
+
+    def _collect(self) -> None:
+        """Add one round of all runners' episodes to replay."""
+        runners, sample = self.env_runner_group, functools.partial(_sample, steps=self._env_steps)
+        with self._timed(names.ENV_RUNNER_SAMPLING_TIMER):
+            answers = runners.foreach_env_runner(
+                sample,
+                local_env_runner=not runners.num_remote_env_runners(),
+                timeout_seconds=self.config.sample_timeout_s,
+            )
+        if not answers:
+            logger.warning("No env runner has sampled. If they are slow, raise sample_timeout_s.")
+        aggregate_runners(self.metrics, [results for _, results in answers])
+        episodes = [episode for own, _ in answers for episode in own]
+        with self._timed(names.REPLAY_BUFFER_ADD_DATA_TIMER):
+            self.local_replay_buffer.add(episodes)
+        self._pace.count_sampled(steps_in(episodes, self.config))
+
+    def _train(self) -> None:
+        """Make the updates that are due. Without a `training_intensity`, that is one."""
         # Other modules' rows stay until they are evicted, but the learner has no use for them.
-        held = buffer.get_module_ids()
-        if not (modules := [module for module in self._trained_modules() if module in held]):
-            return None
-        for _ in range(updates):
-            self._learn(modules, sampled)
+        held, pace = self.local_replay_buffer.get_module_ids(), self._pace
+        modules = [module for module in self._trained_modules() if module in held]
+        while pace.may_train:
+            pace.count_trained(self.config.total_train_batch_size)
+            if modules:
+                self._learn(modules)
+            if not pace.intensity:
+                break
         with self._timed(names.SYNCH_WORKER_WEIGHTS_TIMER):
             self._send_weights()
-        return None
 
     @functools.cached_property
     def _takes_columns(self) -> bool:
         """Whether the learner can take `sample_batch`'s columns instead of `sample`'s episodes."""
-        if is_recurrent(self) or subclasses.overrides(type(self.local_replay_buffer), "sample"):
+        if subclasses.overrides(type(self.local_replay_buffer), "sample"):
             return False
         return ask_learner(self.learner_group, can_skip_connector)
 
@@ -153,64 +201,61 @@ class OffPolicy(ReplayInCheckpoints, League):
                 from_worker_or_learner_group=self.learner_group, inference_only=True
             )
         else:  # RLlib would put the weights into Ray's object store, for nobody.
-            self.env_runner.set_state(self._learner_weights())
+            force_weights(self.env_runner, self._learner_weights())
 
-    def _timed(self, timer: str) -> Any:
-        return self.metrics.log_time((names.TIMERS, timer))
-
-    def _collect(self) -> None:
-        with self._timed(names.ENV_RUNNER_SAMPLING_TIMER):
-            episodes, results = sample_runners(self)
-        self.metrics.aggregate(results, key=names.ENV_RUNNER_RESULTS)
-        with self._timed(names.REPLAY_BUFFER_ADD_DATA_TIMER):
-            self.local_replay_buffer.add(episodes)
-
-    def _learn(self, modules: list[Any], sampled: dict[str, Any]) -> None:
+    def _learn(self, modules: list[Hashable]) -> None:
         """One update of `modules` from replay."""
         buffer = self.local_replay_buffer
-        with (
-            self._timed(names.REPLAY_BUFFER_SAMPLE_TIMER),
-            backend_of(buffer).sampling_for_learner(modules, self._stacked_frames),
-        ):
+        with self._timed(names.REPLAY_BUFFER_SAMPLE_TIMER):
             if self._takes_columns:
-                batch = buffer.sample_batch(**self._sample_arguments())
-                batch.count = batch.agent_steps()  # As the learner counts episodes.
-                for rows in batch.policy_batches.values():
-                    del rows["batch_indexes"]
-                data = batch_arguments(self.learner_group, batch)
+                data = batch_arguments(self.learner_group, self._sample_columns(modules))
             else:
-                data = episode_arguments(
-                    self.learner_group, buffer.sample(**self._sample_arguments())
-                )
-        errors = self._update_learners(data, sampled) if data else {}
+                episodes = [each for own in self._samples(modules, buffer.sample) for each in own]
+                data = episode_arguments(self.learner_group, episodes)
+        errors = self._update_learners(data, self._timesteps()) if data else {}
         if isinstance(buffer, MultiAgentPrioritizedEpisodeReplayBuffer):
             with self._timed(names.REPLAY_BUFFER_UPDATE_PRIOS_TIMER):
                 for module, values in errors.items():
                     buffer.update_priorities(values, module)
 
-    def _update_learners(self, data: dict[str, Any], sampled: dict[str, Any]) -> dict[Any, Any]:
-        """Train on `data`, the arguments of the learner group's `update`. Returns the TD errors."""
-        with self._timed(names.LEARNER_UPDATE_TIMER):
-            results = self.learner_group.update(timesteps=sampled, **data)
-            errors = take_td_errors(results)
-            self.metrics.aggregate(results, key=names.LEARNER_RESULTS)
-        return errors
+    def _sample_columns(self, modules: list[Hashable]) -> MultiAgentBatch:
+        samples = self._samples(modules, self.local_replay_buffer.sample_batch)
+        batches = {module: rows for own in samples for module, rows in own.policy_batches.items()}
+        for rows in batches.values():
+            for name in rows.keys() & {"batch_indexes", Columns.STATE_OUT}:
+                del rows[name]
+        return MultiAgentBatch(batches, sum(map(len, batches.values())))  # As episodes are counted.
+
+    def _samples(self, modules: list[Hashable], sample: Callable[..., Any]) -> list[Any]:
+        """What `sample` gives for each set of `modules` that are drawn alike."""
+        alike: dict[Draw, list[Hashable]] = {}
+        for module in modules:
+            alike.setdefault(self._draws[module], []).append(module)
+        backend, samples = backend_of(self.local_replay_buffer), []
+        for draw, own in alike.items():
+            with backend.sampling_for_learner(own, self._stacked_frames):
+                samples.append(sample(**self._sample_arguments(draw)))
+        return samples
 
     def _beta(self) -> Any:
         """As in RLlib, a callback may anneal beta by changing the config."""
         betas = map(self.config.replay_buffer_config.get, _BETA)
-        return next((beta for beta in betas if beta is not None), None)
+        return self._beta_now(next((beta for beta in betas if beta is not None), None))
 
-    def _sample_arguments(self) -> dict[str, Any]:
+    def _sample_arguments(self, draw: Draw) -> dict[str, Any]:
         """The keywords that RLlib passes, which a subclass's `sample` may have spelled out."""
-        config, recurrent = self.config, is_recurrent(self)
+        one_sequence_each = draw.length * max(1, self.config.num_learners or 1)
         return {
-            "num_items": config.total_train_batch_size,
-            "n_step": config.n_step,
-            "batch_length_T": config.model_config.get("max_seq_len", 0) if recurrent else 0,
-            "lookback": int(recurrent),
-            "min_batch_length_T": getattr(config, "burn_in_len", 0) if recurrent else 0,
-            "gamma": config.gamma,
+            "num_items": max(self.config.total_train_batch_size, one_sequence_each),
+            "n_step": draw.n_step,
+            "batch_length_T": draw.length,
+            "lookback": int(draw.length > 0),
+            "min_batch_length_T": draw.burn_in,
+            "gamma": draw.gamma,
             "beta": self._beta(),
             "sample_episodes": True,
         }
+
+
+def _sample(runner: Any, steps: int) -> tuple[list[Any], dict[str, Any]]:
+    return sample_once(runner, steps), detached(runner.get_metrics())

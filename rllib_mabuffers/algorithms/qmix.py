@@ -1,7 +1,6 @@
 """QMIX and VDN. Checkpoints name these classes by this module's path."""
 
 import functools
-import warnings
 from collections.abc import Hashable, Iterable
 from typing import Any, NoReturn, Self
 
@@ -12,7 +11,7 @@ from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.utils import metrics as names
 from ray.rllib.utils.from_config import NotProvided
 
-from ..compat.algorithms import changes_learner_pipeline, uses_lstm
+from ..compat.algorithms import changes_learner_pipeline
 from ..compat.learners import ask_learner, initial_states, module_spaces, part_arguments
 from ..core import JointSample, Window, backend_of, options
 from ..episodes.prioritized import MultiAgentPrioritizedEpisodeReplayBuffer
@@ -21,7 +20,7 @@ from ..episodes.uniform import MultiAgentEpisodeReplayBuffer
 from .dqn import DQN, DQNConfig
 from .dqn_module import TeamMemberModule
 from .mixer import MIXER, Mixer
-from .observations import STATE
+from .observations import MASK, STATE
 from .qmix_learner import QMIXLearner
 from .team_batches import AgentsByModule, TeamBatches
 from .team_spaces import TeamSpaces
@@ -40,6 +39,11 @@ class QMIXConfig(DQNConfig):
         >>> config.replay_buffer_config["replay_mode"]
         'synchronized'
     """
+
+    _learner = QMIXLearner
+    _shared_settings = frozenset(
+        {"burn_in_len", "double_q", "gamma", "n_step", "num_atoms", "td_error_loss_fn"}
+    )
 
     def __init__(self, algo_class: type | None = None) -> None:
         super().__init__(algo_class or QMIX)
@@ -74,15 +78,12 @@ class QMIXConfig(DQNConfig):
         trained = self.policies_to_train
         if trained is not None and (callable(trained) or set(self.policies) - set(trained)):
             raise ValueError(f"{_ONE_TEAM}, so leave policies_to_train unset")
-        if self.num_atoms != 1:
-            raise ValueError(f"QMIX mixes plain values, so num_atoms must be 1: {self.num_atoms}")
+        if (atoms := self.model_config["num_atoms"]) != 1:
+            raise ValueError(f"QMIX mixes plain values, so num_atoms must be 1: {atoms}")
         if changes_learner_pipeline(self):
             raise ValueError("QMIX runs no learner connector; use env_to_module_connector")
         self._validate_replay(self.replay_buffer_config)
         options.integer("mixing_embed_dim", self.mixing_embed_dim)
-
-    def get_default_learner_class(self) -> type:
-        return QMIXLearner
 
     def get_default_rl_module_spec(self) -> Any:
         spec = super().get_default_rl_module_spec()
@@ -112,9 +113,7 @@ class QMIXConfig(DQNConfig):
 
     @property
     def _model_config_auto_includes(self) -> dict[str, Any]:
-        included: dict[str, Any] = super()._model_config_auto_includes
-        # A recurrent network's one pass over a sequence gives its next values too.
-        return included | {"double_q": self.double_q and not uses_lstm(self)}
+        return super()._model_config_auto_includes | {"hides_state": True}
 
     def _ignored_settings(self) -> dict[str, str]:
         unused = {} if _has_mixer(self) else {"mixing_embed_dim": "VDN has no mixing network."}
@@ -142,25 +141,22 @@ class QMIX(DQN):
         >>> algorithm.stop()  # doctest: +SKIP
     """
 
+    _needed_members = (MASK, STATE)
+
     @classmethod
     def get_default_config(cls) -> QMIXConfig:
         return QMIXConfig()
 
-    def _fit_replay_to_modules(self) -> None:
+    def _prepare(self) -> None:
         by_module = ask_learner(self.learner_group, module_spaces)
         by_module.pop(MIXER, None)
         self._team = TeamSpaces(self.env_runner_group.get_spaces(), by_module)
         if self._team.flatten_state:
             self.local_replay_buffer = self._build_replay(self.config, state_key=STATE)
-        super()._fit_replay_to_modules()
-
-    def setup(self, config: Any) -> None:
-        super().setup(config)
+        super()._prepare()
         states = ask_learner(self.learner_group, initial_states)
         if states and (states.keys() != set(self.config.policies) or self.config.n_step != 1):
             raise ValueError("if one module is recurrent, QMIX needs all to be, and n_step=1")
-        if self.config.burn_in_len and not states:
-            warnings.warn("QMIX ignores burn_in_len, as no module is recurrent.", stacklevel=2)
         self._batches = TeamBatches(self._team, states, _has_mixer(self.config))
 
     def add_module(self, *args: Any, **kwargs: Any) -> NoReturn:
@@ -175,7 +171,7 @@ class QMIX(DQN):
         restored = MIXER if _has_mixer(self.config) else None
         return super()._warn_of_missing(module for module in saved if module != restored)
 
-    def _learn(self, modules: list[Any], sampled: dict[str, Any]) -> None:
+    def _learn(self, modules: list[Hashable]) -> None:
         buffer, learners = self.local_replay_buffer, max(1, self.config.num_learners or 1)
         with self._timed(names.REPLAY_BUFFER_SAMPLE_TIMER):
             each = self._entries_per_learner()
@@ -183,15 +179,18 @@ class QMIX(DQN):
                 return
             make = functools.partial(self._batches.make, *drawn, self.config.gamma)
             parts = [make(slice(n * each, (n + 1) * each)) for n in range(learners)]
-        errors = self._update_learners(part_arguments(self.learner_group, parts), sampled)
+        errors = self._update_learners(part_arguments(self.learner_group, parts), self._timesteps())
         if isinstance(buffer, MultiAgentPrioritizedEpisodeReplayBuffer):
             with self._timed(names.REPLAY_BUFFER_UPDATE_PRIOS_TIMER):
                 own = errors[ALL_MODULES]
                 buffer.update_priorities(drawn[0].ids, own if own.shape[1] > 1 else own[:, 0])
 
     def _entries_per_learner(self) -> int:
-        steps = self.config.model_config["max_seq_len"] if self._batches.is_recurrent else 1
-        return int(-(-self.config.train_batch_size_per_learner // steps))
+        return int(-(-self.config.train_batch_size_per_learner // max(1, self._max_seq_len)))
+
+    @property
+    def _max_seq_len(self) -> int:
+        return max(own.length for own in self._draws.values())
 
     def _sample(self, count: int) -> tuple[JointSample, AgentsByModule] | None:
         """`count` sequences and the agents in their slots, or None if none can be drawn yet."""
@@ -202,8 +201,7 @@ class QMIX(DQN):
                 length = int(backend.rng.integers(low, high + 1))
                 window = Window(length=length, starts_at_draw=True)
             elif config.burn_in_len:
-                length = config.model_config["max_seq_len"]
-                window = Window(length=length, burn_in=config.burn_in_len)
+                window = Window(length=self._max_seq_len, burn_in=config.burn_in_len)
             elif backend.has_whole_episode():
                 window = Window()
             else:

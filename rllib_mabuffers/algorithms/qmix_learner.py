@@ -5,19 +5,18 @@ from typing import Any
 
 import torch
 from ray.rllib.algorithms.dqn import dqn_learner as keys
-from ray.rllib.algorithms.dqn.torch.dqn_torch_learner import DQNTorchLearner
 from ray.rllib.core import ALL_MODULES
 from ray.rllib.core.columns import Columns
 from ray.rllib.core.rl_module.apis import TargetNetworkAPI
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..compat.learners import log_td_errors
+from .dqn_loss import TD_LOSSES, value_figures
+from .learner import OffPolicyLearner
 from .mixer import MIXER
+from .returns import Loss, of_actions
 
-_LOSSES: dict[str, Any] = {"mse": nn.functional.mse_loss, "huber": nn.functional.huber_loss}
 
-
-class QMIXLearner(DQNTorchLearner):
+class QMIXLearner(OffPolicyLearner):
     """Trains all modules on one loss. `team_batches.py` describes the batch."""
 
     @classmethod
@@ -41,10 +40,10 @@ class QMIXLearner(DQNTorchLearner):
         y_tot = team["rewards"] + team["discounts"] * team["next_alive"].any(-1) * next_q_tot
 
         mask, weights = team["loss_mask"], team["weights"][:, None]
-        losses = _LOSSES[self.config.td_error_loss_fn](q_tot, y_tot.detach(), reduction="none")
-        loss = (weights * losses)[mask].mean()
-        self._report(loss.detach(), q_tot.detach(), (q_tot - y_tot).detach().abs(), mask)
-        return {ALL_MODULES: loss}
+        losses = TD_LOSSES[self.config.td_error_loss_fn](q_tot, y_tot.detach(), reduction="none")
+        parts, errors = {keys.QF_LOSS_KEY: (weights * losses)[mask].mean()}, (q_tot - y_tot).abs()
+        loss = Loss(parts, errors.detach(), value_figures(q_tot[mask], errors[mask]))
+        return {ALL_MODULES: self.report(ALL_MODULES, loss)}
 
     def _values(self, out: dict[str, Tensor], rows: dict[str, Any]) -> tuple[Tensor, Tensor]:
         """Each agent's value of its action, and the target network's of its best next action.
@@ -58,20 +57,8 @@ class QMIXLearner(DQNTorchLearner):
         else:
             next_q = out.get(keys.QF_NEXT_PREDS, next_target_q)
             q, next_q, next_target_q = q[:, None], next_q[:, None], next_target_q[:, None]
-        best = (next_q if self.config.double_q else next_target_q).argmax(-1, keepdim=True)
-        taken = rows[Columns.ACTIONS].long()[..., None]
-        return q.gather(-1, taken)[..., 0], next_target_q.gather(-1, best)[..., 0]
-
-    def _report(self, loss: Tensor, q_tot: Tensor, errors: Tensor, mask: Tensor) -> None:
-        log_td_errors(self, ALL_MODULES, errors)
-        figures = {
-            keys.QF_LOSS_KEY: loss,
-            keys.QF_MEAN_KEY: q_tot[mask].mean(),
-            keys.QF_MAX_KEY: q_tot[mask].max(),
-            keys.QF_MIN_KEY: q_tot[mask].min(),
-            keys.TD_ERROR_MEAN_KEY: errors[mask].mean(),
-        }
-        self.metrics.log_dict(figures, key=ALL_MODULES, window=1)
+        best = (next_q if self.config.double_q else next_target_q).argmax(-1)
+        return of_actions(q, rows[Columns.ACTIONS]), of_actions(next_target_q, best)
 
 
 def _sum(values: Tensor) -> Tensor:

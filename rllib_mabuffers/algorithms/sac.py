@@ -4,9 +4,9 @@ from typing import Any
 
 from ray.rllib.algorithms import sac as rllib
 
-from ..compat.sac import LeagueSACLearner
 from .config import ReplayConfig
 from .off_policy import OffPolicy
+from .sac_learner import SACLearner
 from .sac_module import SACModule
 
 
@@ -20,21 +20,24 @@ class SACConfig(ReplayConfig, rllib.SACConfig):
         'rllib_mabuffers.episodes.uniform'
     """
 
+    _learner = SACLearner
+
     def __init__(self, algo_class: type | None = None) -> None:
         super().__init__(algo_class or SAC)
+        self.train_batch_size_per_learner = None  # RLlib's 256 would override `train_batch_size`.
 
     def get_default_rl_module_spec(self) -> Any:
         spec = super().get_default_rl_module_spec()
         spec.module_class = SACModule
         return spec
 
-    def get_default_learner_class(self) -> Any:
-        super().get_default_learner_class()  # Refuses other frameworks than torch.
-        return LeagueSACLearner
+    @property
+    def _model_config_auto_includes(self) -> dict[str, Any]:
+        return super()._model_config_auto_includes | {"normalize_actions": self.normalize_actions}
 
 
 class SAC(OffPolicy, rllib.SAC):
-    """RLlib's `SAC`, with leagues, columnar replay and replay in checkpoints.
+    """RLlib's `SAC`, with our losses, action masks, leagues and whole checkpoints.
 
     Example:
         >>> algorithm = SACConfig().environment("Pendulum-v1").build_algo()  # doctest: +SKIP

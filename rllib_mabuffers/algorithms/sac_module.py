@@ -1,44 +1,181 @@
-"""RLlib's SAC module, for observations with goals. Checkpoints name these classes by this path."""
+"""SAC's networks. Checkpoints name these classes by this module's path."""
 
-from collections.abc import Mapping
+import contextlib
+import math
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+import gymnasium as gym
+import torch
+from ray.rllib.algorithms.sac import sac_learner as keys
 from ray.rllib.algorithms.sac.sac_catalog import SACCatalog
 from ray.rllib.algorithms.sac.torch.default_sac_torch_rl_module import DefaultSACTorchRLModule
 from ray.rllib.core.columns import Columns
+from ray.rllib.core.distribution.torch import torch_distribution as rllib
+from ray.rllib.core.models.base import ENCODER_OUT
+from torch import Tensor, nn
 
-from .observations import NetworkInput, has_goals
+from .model_versions import is_first_version
+from .observations import MASK, OwnInput, has_goals, has_member
+from .returns import Batch
+from .sac_loss import ALLOWED, NEXT_ALLOWED
 
-Batch = dict[str, Any]
+OBS, ACTIONS = Columns.OBS, Columns.ACTIONS
+
+_MASKED_LOGIT = -1e9  # Its probability is exactly 0, and unlike -inf it gives no NaN.
 
 
-class GoalCatalog(SACCatalog):
-    """Builds the networks for a Dict observation's members, joined into one vector."""
+class GoalCatalog(OwnInput, SACCatalog):
+    """Builds the networks for a Dict observation with goals or an action mask."""
 
-    def __init__(self, observation_space: Any, action_space: Any, model_config_dict: Any) -> None:
-        self.network_input = NetworkInput(observation_space, None)
-        super().__init__(self.network_input.space, action_space, model_config_dict)
+
+class SquashedGaussian(rllib.TorchSquashedGaussian):
+    """Actions are ``centre + radius * tanh(u)``, for a Gaussian u.
+
+    Densities are those of tanh(u), so that a target entropy means the same whatever the bounds.
+    """
+
+    centre: Any = 0.0
+    radius: Any = 1.0
+
+    @classmethod
+    def within(cls, space: gym.spaces.Box) -> type["SquashedGaussian"]:
+        bounds = {"centre": (space.high + space.low) / 2, "radius": (space.high - space.low) / 2}
+        return type(cls.__name__, (cls,), bounds)
+
+    @classmethod
+    def to_unit(cls, actions: Tensor) -> Tensor:
+        return (actions - actions.new_tensor(cls.centre)) / actions.new_tensor(cls.radius)
+
+    def to_deterministic(self) -> Any:
+        return rllib.TorchDeterministic(self._squash(self.loc))
+
+    def rsample_and_logp(self, *, sample_shape: Any = None) -> tuple[Tensor, Tensor]:
+        u = self._dist.rsample(sample_shape or ())
+        log_slope = 2 * (math.log(2) - u - nn.functional.softplus(-2 * u))  # ln(1 - tanh(u) ** 2)
+        return self._squash(u), (self._dist.log_prob(u) - log_slope).sum(-1)
+
+    def _squash(self, sample: Tensor) -> Tensor:
+        return sample.new_tensor(self.centre) + sample.new_tensor(self.radius) * sample.tanh()
+
+    def _unsquash(self, sample: Tensor) -> Tensor:
+        return self.to_unit(sample).clamp(-1 + 1e-6, 1 - 1e-6).atanh()
 
 
 class SACModule(DefaultSACTorchRLModule):
-    """Flattens observations with goals itself, so that the buffer keeps their members apart.
+    """RLlib's encoders and heads, with the outputs that `sac_loss` takes.
 
-    With other observations, or with a catalog of the user's, it is RLlib's module.
+    It flattens observations with goals or masks itself, so that the buffer keeps their members
+    apart. With a catalog of the user's, observations go to its encoders as they are.
     """
 
+    _bounded: type[SquashedGaussian] | None = None
+    """The distribution, if it scales actions to their bounds. Usually RLlib's runners do that."""
+
     def __init__(self, *args: Any, catalog_class: Any = None, **kwargs: Any) -> None:
-        if catalog_class in (None, SACCatalog) and has_goals(kwargs.get("observation_space")):
+        is_ours = catalog_class in (None, SACCatalog, GoalCatalog)
+        self.finds_masks = is_ours and isinstance(kwargs.get("action_space"), gym.spaces.Discrete)
+        space = kwargs.get("observation_space")
+        if is_ours and (has_goals(space) or has_member(space, MASK)):
             catalog_class = GoalCatalog
         super().__init__(*args, catalog_class=catalog_class, **kwargs)
 
-    def _forward_inference(self, batch: Batch) -> Any:
-        return super()._forward_inference(self._flat(batch))
+    def setup(self) -> None:
+        super().setup()
+        if self.model_config.get("use_lstm") and not self.get_initial_state():
+            raise ValueError("SAC's networks cannot be recurrent: remove use_lstm, or stack frames")
+        if self.action_dist_cls is rllib.TorchSquashedGaussian:
+            config, space = self.model_config, self.action_space
+            is_scaled = config.get("normalize_actions", True) or is_first_version(config)
+            if not is_scaled and space.is_bounded():
+                self._bounded = SquashedGaussian.within(space)
+            self.action_dist_cls: Any = self._bounded or SquashedGaussian
 
-    def _forward_train(self, batch: Batch) -> Any:
-        return super()._forward_train(self._flat(batch))
+    def _forward_inference(self, batch: Batch) -> Batch:
+        return {Columns.ACTION_DIST_INPUTS: self._policy(batch)}
+
+    def _forward_train(self, batch: Batch) -> Batch:
+        now, after = {OBS: batch[OBS]}, {OBS: batch[Columns.NEXT_OBS]}
+        if isinstance(self.action_space, gym.spaces.Discrete):
+            return self._for_all_actions(now, after)
+        inputs = self._policy(now)
+        actions, log_probs = self._draw(inputs)
+        with self._fixed_critics():
+            q = self.compute_q_values(now | {ACTIONS: actions})
+        with torch.no_grad():
+            next_inputs = self._policy(after)
+            next_actions, next_log_probs = self._draw(next_inputs)
+            next_q = self.forward_target(after | {ACTIONS: next_actions})
+        return self._critics(now | {ACTIONS: batch[ACTIONS]}) | {
+            Columns.ACTION_DIST_INPUTS: inputs,
+            keys.ACTION_DIST_INPUTS_NEXT: next_inputs,
+            "q_curr": q,
+            "logp_resampled": log_probs,
+            keys.QF_TARGET_NEXT: next_q,
+            "logp_next_resampled": next_log_probs,
+        }
+
+    def _for_all_actions(self, now: Batch, after: Batch) -> Batch:
+        log_probs = self._policy(now).log_softmax(-1)
+        with torch.no_grad():
+            next_log_probs = self._policy(after).log_softmax(-1)
+            next_q = self.forward_target(after, squeeze=False)
+        out = self._critics(now, squeeze=False) | {
+            keys.ACTION_PROBS: log_probs.exp(),
+            keys.ACTION_LOG_PROBS: log_probs,
+            keys.ACTION_PROBS_NEXT: next_log_probs.exp(),
+            keys.ACTION_LOG_PROBS_NEXT: next_log_probs,
+            keys.QF_TARGET_NEXT: next_q,
+        }
+        if (allowed := self._allowed(now)) is not None:
+            out |= {ALLOWED: allowed, NEXT_ALLOWED: self._allowed(after)}
+        return out
+
+    def _policy(self, batch: Batch) -> Tensor:
+        """The inputs of the action distribution. Where no action is allowed, all are as likely."""
+        inputs: Tensor = self.pi(self.pi_encoder(self._flat(batch))[ENCODER_OUT])
+        allowed = self._allowed(batch)
+        return inputs if allowed is None else inputs.masked_fill(~allowed, _MASKED_LOGIT)
+
+    def _draw(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        """Actions that gradients flow through, and their log-densities."""
+        distribution = self.get_train_action_dist_cls().from_logits(inputs)
+        if isinstance(distribution, SquashedGaussian):
+            return distribution.rsample_and_logp()
+        actions = distribution.rsample()
+        return actions, distribution.logp(actions)
+
+    def _critics(self, batch: Batch, squeeze: bool = True) -> Batch:
+        networks = {keys.QF_PREDS: (self.qf_encoder, self.qf)}
+        if self.twin_q:
+            networks[keys.QF_TWIN_PREDS] = self.qf_twin_encoder, self.qf_twin
+        return {
+            name: self._qf_forward_train_helper(batch, *own, squeeze=squeeze)
+            for name, own in networks.items()
+        }
+
+    def _qf_forward_train_helper(self, batch: Batch, *args: Any, **kwargs: Any) -> Any:
+        batch = self._flat(batch)
+        if self._bounded is not None:
+            batch = {**batch, ACTIONS: self._bounded.to_unit(batch[ACTIONS])}
+        return super()._qf_forward_train_helper(batch, *args, **kwargs)
+
+    @contextlib.contextmanager
+    def _fixed_critics(self) -> Iterator[None]:
+        """Within the block, gradients pass through the critics without reaching their weights."""
+        critics = nn.ModuleList(online for online, _ in self.get_target_network_pairs())
+        trained = [weights for weights in critics.parameters() if weights.requires_grad]
+        critics.requires_grad_(False)
+        try:
+            yield
+        finally:
+            for weights in trained:
+                weights.requires_grad_(True)
 
     def _flat(self, batch: Batch) -> Batch:
-        if not (isinstance(self.catalog, GoalCatalog) and isinstance(batch[Columns.OBS], Mapping)):
+        if not (isinstance(self.catalog, OwnInput) and isinstance(batch[OBS], Mapping)):
             return batch
-        names = batch.keys() & {Columns.OBS, Columns.NEXT_OBS}
-        return {**batch, **{name: self.catalog.network_input(batch[name]) for name in names}}
+        return {**batch, OBS: self.catalog.network_input(batch[OBS])}
+
+    def _allowed(self, batch: Batch) -> Tensor | None:
+        return self.catalog.allowed(batch[OBS]) if isinstance(self.catalog, OwnInput) else None

@@ -28,6 +28,19 @@ class CheckedConfig(AlgorithmConfig):
         restore_types(self, self._defaults())
         return self
 
+    def get_state(self) -> dict[str, Any]:
+        """As RLlib's, which drops every -1 as a retired setting, such as `v_min=-1`."""
+        state: dict[str, Any] = super().get_state()
+        defaults = vars(self._defaults())
+        for name in vars(self).keys() - state.keys() - {"algo_class", "_is_frozen"}:
+            if not unread_settings.is_retired(defaults.get(name)):
+                state[name] = vars(self)[name]
+        return state
+
+    def _known_settings(self) -> set[str]:
+        """This package's settings, without those that a subclass adds."""
+        return set(vars(_default_config(subclasses.own_class(type(self)))))
+
     def _defaults(self) -> Any:
         kind: type = type(self)
         return _default_config(kind)

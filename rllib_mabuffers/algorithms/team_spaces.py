@@ -20,8 +20,8 @@ class TeamSpaces:
     def __init__(self, of_env: Mapping[str, Any], by_module: Mapping[Hashable, Any]) -> None:
         self.agents = sorted(of_env[INPUT_ENV_SINGLE_SPACES][1].keys(), key=repr)
         for module, (_, actions) in by_module.items():
-            if not isinstance(actions, gym.spaces.Discrete) or actions.start:
-                raise ValueError(f"QMIX needs Discrete actions from 0 on; {module!r} has {actions}")
+            if not isinstance(actions, gym.spaces.Discrete):
+                raise ValueError(f"QMIX needs Discrete actions; {module!r} has {actions}")
         seen = {module: own[0] for module, own in by_module.items()}
         states = {
             m: space[STATE] if has_member(space, STATE) else None for m, space in seen.items()

@@ -1,10 +1,15 @@
 """The private steps and attributes of RLlib's algorithms and configs that ours depend on."""
 
-from collections.abc import Callable
 from typing import Any
 
 from ray.rllib.algorithms.algorithm import Algorithm
-from ray.rllib.execution.rollout_ops import synchronous_parallel_sample
+from ray.rllib.core import COMPONENT_ENV_TO_MODULE_CONNECTOR, COMPONENT_MODULE_TO_ENV_CONNECTOR
+
+# How the names of a Tune `Trainable`'s own attributes start.
+_OF_THE_TRIAL = (
+    "_episodes_total", "_iteration", "_logdir", "_result_logger", "_stderr_", "_stdout_",
+    "_time_since_", "_time_total", "_timesteps_since_", "_timesteps_total", "_trial_info",
+)  # fmt: skip
 
 
 class AlgorithmHooks(Algorithm):
@@ -26,24 +31,32 @@ class AlgorithmHooks(Algorithm):
         return results, context
 
 
-def is_recurrent(algorithm: Any) -> bool:
-    return bool(algorithm._module_is_stateful)
-
-
 def wants_component(algorithm: Any, name: str, components: Any, not_components: Any) -> bool:
     """Whether those arguments of `get_state` ask for the component `name`."""
     return bool(algorithm._check_component(name, components, not_components))
 
 
-def sample_runners(algorithm: Any) -> tuple[list[Any], list[dict[str, Any]]]:
-    """The episodes and the metrics of one round of all runners."""
-    episodes, metrics = synchronous_parallel_sample(
-        worker_set=algorithm.env_runner_group,
-        sample_timeout_s=algorithm.config.sample_timeout_s,
-        _uses_new_env_runners=True,
-        _return_metrics=True,
-    )
-    return episodes, metrics
+def connectors_of(algorithm: Any) -> dict[str, Any]:
+    """The driver's env-to-module and module-to-env pipelines, named as in a runner's state."""
+    pipelines = algorithm.env_to_module_connector, algorithm.module_to_env_connector
+    if (runner := algorithm.env_runner) is not None:
+        pipelines = getattr(runner, "_env_to_module", None), getattr(runner, "_module_to_env", None)
+    names = COMPONENT_ENV_TO_MODULE_CONNECTOR, COMPONENT_MODULE_TO_ENV_CONNECTOR
+    return {name: own for name, own in zip(names, pipelines, strict=True) if own is not None}
+
+
+def rebuild(algorithm: Any, config: Any) -> None:
+    """Make `algorithm` a new one for `config`. It keeps only what Tune has set up for its trial."""
+    kept = {name: own for name, own in vars(algorithm).items() if name.startswith(_OF_THE_TRIAL)}
+    arguments = {"storage": algorithm._storage}
+    if "_result_logger" in kept:  # Ray 2.49 would start another logger.
+        arguments["logger_creator"] = lambda _: kept["_result_logger"]
+    if hasattr(algorithm, "_monitor"):  # It is missing until `setup` has returned.
+        algorithm._monitor.stop()
+    algorithm.cleanup()
+    vars(algorithm).clear()
+    algorithm.__init__(config=config, **arguments)
+    vars(algorithm).update(kept)
 
 
 def is_frozen(config: Any) -> bool:
@@ -58,18 +71,6 @@ def replace_mapping(config: Any, mapping: Any) -> None:
 
 def changes_learner_pipeline(config: Any) -> bool:
     return bool(config._learner_connector or not config.add_default_connectors_to_learner_pipeline)
-
-
-def uses_lstm(config: Any) -> bool:
-    """Whether the user's model config, a dict or a `DefaultModelConfig`, asks for an LSTM."""
-    given = config._model_config
-    return bool(given.get("use_lstm") if isinstance(given, dict) else given.use_lstm)
-
-
-def extend_learner_class(config: Any, extend: Callable[[Any], Any]) -> None:
-    """Replace the learner class that the user has given, if any, with `extend` of it."""
-    if config._learner_class is not None:
-        config._learner_class = extend(config._learner_class)
 
 
 def attribute_for(config: Any, key: str) -> str:

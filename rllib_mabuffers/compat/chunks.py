@@ -1,6 +1,6 @@
 """Reads RLlib's episode chunks as arrays, agent by agent."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Mapping, Set
 from typing import Any
 
 import numpy as np
@@ -26,12 +26,12 @@ def label(module: Hashable) -> str:
 
 
 def read_chunks(episodes: Any, stored: StoredModules) -> list[EpisodeChunk]:
-    """What `add` was given, an episode or a list of them, less the agents that are not stored.
+    """What `add` was given, an episode or several, less the agents that are not stored.
 
     Each agent's group is its own module. `StoredModules.rehomed` applies `store_others_as`.
     """
     chunks = []
-    for episode in episodes if isinstance(episodes, list | tuple) else [episodes]:
+    for episode in _in_order(episodes):
         if isinstance(episode, SingleAgentEpisode):
             agents, whole = [(episode, episode.agent_id, episode.module_id)], None
         elif isinstance(episode, MultiAgentEpisode):
@@ -55,6 +55,18 @@ def read_chunks(episodes: Any, stored: StoredModules) -> list[EpisodeChunk]:
         ending = episode.is_done, bool(episode.is_terminated) and not timed_out
         chunks.append(EpisodeChunk(episode.id_, max(0, len(episode)), *ending, kept))
     return chunks
+
+
+def _in_order(episodes: Any) -> Iterable[Any]:
+    """A set, which RLlib's offline algorithms pass, is ordered so that an episode's chunks join."""
+    if isinstance(episodes, Set):
+        return sorted(episodes, key=_start_of)
+    is_one = isinstance(episodes, SingleAgentEpisode | MultiAgentEpisode | Mapping | str)
+    return episodes if isinstance(episodes, Iterable) and not is_one else [episodes]
+
+
+def _start_of(episode: Any) -> int:
+    return int(getattr(episode, "env_t_started", getattr(episode, "t_started", 0)))
 
 
 def _module_of(episode: MultiAgentEpisode, agent: Hashable) -> Hashable:

@@ -17,6 +17,9 @@ SCHEMA = Schema(
     ones=("weights", "n_step"),  # A zero would silence the row in the loss.
 )
 
+BURN_IN, STARTS_EPISODE = "is_burn_in", "starts_episode"
+"""Flags for each step of the sequences that our algorithms draw for their learners."""
+
 
 def weights_as_priorities(weights: Any) -> Array | None:
     """A `weights` column as priorities, unless it is RLlib's placeholder of all ones."""

@@ -1,34 +1,141 @@
-"""RLlib's DQN learner, with a cheaper optimizer step that gives the same weights."""
+"""How a learner steps, saves and restores its optimizers, in RLlib's private attributes.
 
+Checkpoints name the class by this module's path.
+"""
+
+import copy
+import logging
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import torch
 from ray.rllib.algorithms.dqn.torch.dqn_torch_learner import DQNTorchLearner
+from ray.rllib.core import ALL_MODULES, COMPONENT_OPTIMIZER
+from ray.rllib.utils.metrics import WEIGHTS_SEQ_NO
+
+logger = logging.getLogger(__name__)
+
+_RUN = "run"
 
 
 class LeanDQNLearner(DQNTorchLearner):
-    """Checks all gradients for finiteness at once, and steps Adam on all tensors together.
+    """A learner whose state, whenever it has the optimizers, also has `get_run_state()`.
 
-    RLlib checks each gradient twice. Anything but the plain case is left to it.
+    After a restore the optimizers go on with the saved moments but with the config's settings,
+    which PBT may have changed.
     """
 
+    steps_sampled = 0
+    """The clock of the learning rates' schedules."""
+
+    @property
+    def num_updates(self) -> int:
+        return int(self._weights_seq_no)
+
+    def register_optimizer(self, *, optimizer: Any, **kwargs: Any) -> None:
+        super().register_optimizer(optimizer=optimizer, **kwargs)
+        self._follow_schedule(optimizer)
+        for group in optimizer.param_groups:
+            is_plain = not (group.get("fused") or torch.is_tensor(group["lr"]))
+            if is_plain and group.get("foreach", False) is None:
+                group["foreach"] = True  # One call for all tensors. The weights are the same.
+        # RLlib makes these in the first update, too late for a restore, and keeps one a module.
+        if kinds := self._lr_scheduler_classes:
+            module_id = kwargs.get("module_id", ALL_MODULES)
+            name = self._module_optimizers[module_id][-1]
+            kinds = kinds[module_id] if isinstance(kinds, dict) else kinds
+            self._lr_schedulers.setdefault(module_id, {})[name] = [k(optimizer) for k in kinds]
+
+    def remove_module(self, module_id: Hashable, **kwargs: Any) -> Any:
+        spec = super().remove_module(module_id, **kwargs)
+        self._lr_schedulers.pop(module_id, None)
+        self.config._per_module_overrides.pop(module_id, None)  # A successor would inherit them.
+        return spec
+
     def apply_gradients(self, gradients_dict: dict[Any, Any]) -> None:
-        for optimizer in self._named_optimizers.values():
-            for group in optimizer.param_groups:
-                # Ray 2.49 restores the settings as tensors, with which torch refuses `foreach`.
-                settings = group["lr"], *group.get("betas", ())
-                group["foreach"] = not any(map(torch.is_tensor, settings))
-        gradients = list(gradients_dict.values())
-        plain = self._lr_scheduler_classes is None and self._grad_scalers is None
-        if not (plain and gradients and _are_finite(gradients)):
+        """Step the optimizers. RLlib's test for `torch_skip_nan_gradients` is inverted."""
+        if self._grad_scalers is not None:
             super().apply_gradients(gradients_dict)
             return
         for reference, gradient in gradients_dict.items():
             self._params[reference].grad = gradient
-        for optimizer in self._named_optimizers.values():
-            optimizer.step()
+        for module_id, names in self._module_optimizers.items():
+            optimizers = [self._named_optimizers[name] for name in names]
+            weights = (own for each in optimizers for own in self._optimizer_parameters[each])
+            gradients = [own.grad for own in weights if own.grad is not None]
+            if gradients and self._made_finite(module_id, gradients):
+                for optimizer in optimizers:
+                    optimizer.step()
 
+    def get_state(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        state: dict[str, Any] = super().get_state(*args, **kwargs)
+        if COMPONENT_OPTIMIZER in state:
+            state[_RUN] = copy.deepcopy(self.get_run_state())
+        return state
 
-def _are_finite(tensors: list[Any]) -> bool:
-    """A sum that overflows gives False too, which only costs RLlib's own check."""
-    return bool(torch.stack([tensor.sum() for tensor in tensors]).sum().isfinite())
+    def set_state(self, state: dict[str, Any]) -> None:
+        # RLlib passes over weights whose number is not higher than its own.
+        if WEIGHTS_SEQ_NO in state:
+            self._weights_seq_no = 0
+        # Optimizers and metrics would go on in the caller's arrays.
+        state = copy.deepcopy(state)
+        super().set_state(state)
+        if _RUN in state:
+            self.set_run_state(state[_RUN])
+
+    def get_run_state(self) -> dict[str, Any]:
+        """What the next update depends on and RLlib's state lacks, as plain values."""
+        connector = self._learner_connector
+        return {
+            "steps_sampled": self.steps_sampled,
+            "connector": {} if connector is None else connector.get_state(),
+            "lr_schedulers": {
+                name: [scheduler.state_dict() for scheduler in own]
+                for name, own in self._torch_schedulers().items()
+            },
+            "grad_scalers": {m: own.state_dict() for m, own in (self._grad_scalers or {}).items()},
+        }
+
+    def set_run_state(self, state: Mapping[str, Any]) -> None:
+        self.steps_sampled = state["steps_sampled"]
+        if self._learner_connector is not None:
+            self._learner_connector.set_state(state["connector"])
+        for name, own in self._torch_schedulers().items():
+            for scheduler, saved in zip(own, state["lr_schedulers"].get(name, ()), strict=False):
+                scheduler.load_state_dict(saved)
+        for module_id, saved in state["grad_scalers"].items():
+            if self._grad_scalers is not None:
+                self._grad_scalers[module_id].load_state_dict(saved)
+        for optimizer in () if self._lr_schedulers else self._named_optimizers.values():
+            self._follow_schedule(optimizer)
+
+    def _set_optimizer_state(self, state: dict[str, Any]) -> None:
+        groups = {name: own.param_groups for name, own in self._named_optimizers.items()}
+        super()._set_optimizer_state(state)
+        for name in groups.keys() & state.keys():
+            self._named_optimizers[name].param_groups = groups[name]
+            for group, saved in zip(
+                groups[name], state[name]["state"]["param_groups"], strict=True
+            ):
+                group["lr"] = float(saved["lr"])
+
+    def _follow_schedule(self, optimizer: Any) -> None:
+        if (schedule := self._optimizer_lr_schedules.get(optimizer)) is not None:
+            self._set_optimizer_lr(optimizer, schedule.update(self.steps_sampled))
+
+    def _torch_schedulers(self) -> dict[str, list[Any]]:
+        return {name: own for each in self._lr_schedulers.values() for name, own in each.items()}
+
+    def _made_finite(self, module_id: Hashable, gradients: list[torch.Tensor]) -> bool:
+        """Whether to apply `gradients`. Unless the config says to skip them, NaN becomes 0."""
+        # The sum is the cheap test, but it may overflow.
+        if torch.stack([own.sum() for own in gradients]).sum().isfinite() or all(
+            own.isfinite().all() for own in gradients
+        ):
+            return True
+        skips = self.config.get_config_for_module(module_id).torch_skip_nan_gradients
+        outcome = "The update is skipped" if skips else "NaN is taken for 0"
+        logger.warning("Module %r has gradients that are not finite. %s.", module_id, outcome)
+        for gradient in () if skips else gradients:
+            gradient.nan_to_num_()
+        return not skips

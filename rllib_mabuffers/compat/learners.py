@@ -9,13 +9,14 @@ import numpy as np
 import ray
 from ray.rllib.connectors import learner as connectors
 from ray.rllib.policy.sample_batch import MultiAgentBatch
-from ray.rllib.utils.metrics import LAST_TARGET_UPDATE_TS, TD_ERROR_KEY, stats
+from ray.rllib.utils.metrics import LAST_TARGET_UPDATE_TS, NUM_TARGET_UPDATES, TD_ERROR_KEY, stats
 from ray.rllib.utils.minibatch_utils import ShardEpisodesIterator
 from ray.rllib.utils.numpy import convert_to_numpy
 from ray.rllib.utils.torch_utils import convert_to_torch_tensor
 
 from ..core import Array
 from .frame_stacking import StackedByReplay
+from .sample_batches import entries_of
 from .versions import RAY
 
 T = TypeVar("T")
@@ -54,15 +55,11 @@ def log_td_errors(learner: Any, key: Hashable, errors: Any) -> None:
     learner.metrics.log_value((key, TD_ERROR_KEY), errors, **whole)
 
 
-def rewind_target_updates(learner: Any, now: int) -> None:
-    """Make a DQN learner count every target update that it dates after `now` as made at `now`."""
-    for module_id in learner.module.keys():  # noqa: SIM118
-        key = (module_id, LAST_TARGET_UPDATE_TS)
-        if hasattr(learner, "last_update_ts_by_mid"):
-            times = learner.last_update_ts_by_mid
-            times[module_id] = min(times[module_id], now)
-        elif learner.metrics.peek(key, default=0) > now:  # Ray 2.49 keeps the time as a metric.
-            learner.metrics.log_value(key, now, window=1)
+def log_target_update(learner: Any, module_id: Hashable, now: int) -> None:
+    """Count an update of a module's target networks, as RLlib's DQN learner does."""
+    total, latest = ("lifetime_sum", {"reduce": "max"}) if _HAS_SERIES else ("sum", {"window": 1})
+    learner.metrics.log_value((module_id, NUM_TARGET_UPDATES), 1, reduce=total)
+    learner.metrics.log_value((module_id, LAST_TARGET_UPDATE_TS), now, **latest)
 
 
 def trained_modules(learner: Any) -> list[Hashable]:
@@ -118,11 +115,16 @@ def ask_learner(group: Any, question: Callable[[Any], T]) -> T:
     return cast(T, answer)
 
 
-def can_skip_connector(learner: Any) -> bool:
-    """Whether the connector that `learner` has built is RLlib's default, which columns may skip.
+def tell_learners(group: Any, order: Callable[[Any], None]) -> None:
+    """Call `order` on all learners. Unlike RLlib's `foreach_learner`, this raises their errors."""
+    if group.is_local:
+        order(group._learner)
+    else:
+        group._get_results(group.foreach_learner(order))
 
-    Recurrent modules need episodes in any case.
-    """
+
+def can_skip_connector(learner: Any) -> bool:
+    """Whether the connector that `learner` has built is RLlib's default, which columns may skip."""
     pieces = {type(piece) for piece in learner._learner_connector.connectors}
     return pieces - {connectors.AgentToModuleMapping, StackedByReplay} == _DEFAULT_PIECES
 
@@ -130,24 +132,16 @@ def can_skip_connector(learner: Any) -> bool:
 def batch_arguments(group: Any, batch: MultiAgentBatch) -> dict[str, Any]:
     """The arguments that give `batch` to `group.update`. Empty if no module can be trained on it.
 
-    Learners wait for each other's gradients, so they hang unless all have rows of the same
-    modules. A module with fewer rows than there are learners is therefore left out. The others
-    are divided here, since RLlib may leave a part empty and counts only one module's rows in each.
+    It is divided here: RLlib may leave a part empty, and counts only one module's rows in each.
     """
     if group.is_local:
-        return part_arguments(group, [batch])
-    learners = len(group)
-    kept = {key: rows for key, rows in batch.policy_batches.items() if len(rows) >= learners}
-    steps = batch.count * sum(map(len, kept.values())) // max(1, batch.agent_steps())
-
-    def part(index: int) -> MultiAgentBatch:
-        def bounds(total: int) -> tuple[int, int]:
-            return total * index // learners, total * (index + 1) // learners
-
-        own = {key: rows[slice(*bounds(len(rows)))] for key, rows in kept.items()}
-        return MultiAgentBatch(own, len(range(*bounds(steps))))
-
-    return part_arguments(group, list(map(part, range(learners)))) if kept else {}
+        return part_arguments(group, [batch]) if batch.policy_batches else {}
+    by_module = batch.policy_batches
+    shares = _shares({key: len(rows["rewards"]) for key, rows in by_module.items()}, len(group))
+    parts = [{key: entries_of(by_module[key], own[key]) for key in own} for own in shares]
+    rows = np.cumsum([0, *(sum(map(len, part.values())) for part in parts)])
+    steps = np.diff(rows * batch.count // max(1, batch.agent_steps())).tolist()
+    return part_arguments(group, list(map(MultiAgentBatch, parts, steps))) if parts else {}
 
 
 def part_arguments(group: Any, parts: list[MultiAgentBatch]) -> dict[str, Any]:
@@ -157,22 +151,28 @@ def part_arguments(group: Any, parts: list[MultiAgentBatch]) -> dict[str, Any]:
 
 
 def episode_arguments(group: Any, episodes: list[Any]) -> dict[str, Any]:
-    """The arguments that give `episodes` to `group.update`. Empty if nothing can be trained.
+    """As `batch_arguments`, for episodes. RLlib would cut them, and mix up their errors' order."""
+    if group.is_local or len(group) == 1:
+        return {"episodes": episodes} if episodes else {}
+    by_module: dict[Hashable, list[Any]] = {}
+    for episode in episodes:
+        by_module.setdefault(episode.module_id, []).append(episode)
+    shares = _shares({key: len(own) for key, own in by_module.items()}, len(group))
+    parts = [[each for key in own for each in by_module[key][own[key]]] for own in shares]
+    return {"episodes_refs": list(map(ray.put, parts))} if parts else {}
 
-    As in `batch_arguments`, a module is left out unless RLlib's split gives every learner some of
-    its steps.
+
+def _shares(entries: dict[Hashable, int], learners: int) -> list[dict[Hashable, slice]]:
+    """Which of each module's `entries` each learner gets. Empty if no module has enough.
+
+    Learners wait for each other's gradients, so they hang unless all have entries of the same
+    modules. A module with fewer entries than there are learners is therefore left out.
     """
-    if not group.is_local and len(group) > 1:
-        by_learner = _deal(list(map(len, episodes)), len(group))
-        modules = [{episodes[piece.index].module_id for piece in share} for share in by_learner]
-        if (everywhere := set.intersection(*modules)) != set.union(*modules):
-            # Keep RLlib's split for the remaining episodes, so that their errors keep their order.
-            by_learner = ShardEpisodesIterator(
-                episodes, len(group), group.config.episode_lookback_horizon
-            )
-            kept = [[own for own in share if own.module_id in everywhere] for share in by_learner]
-            return {"episodes_refs": list(map(ray.put, kept))} if everywhere else {}
-    return {"episodes": episodes} if episodes else {}
+    kept = {key: count for key, count in entries.items() if count >= learners}
+    return [
+        {key: slice(n * i // learners, n * (i + 1) // learners) for key, n in kept.items()}
+        for i in range(learners if kept else 0)
+    ]
 
 
 def _keeping_count(batch: MultiAgentBatch) -> MultiAgentBatch:
@@ -224,11 +224,6 @@ def dealt(lengths: Sequence[int], num_learners: int) -> tuple[Array, Array]:
 
     Returns each piece's episode index and length, in the order in which errors come back.
     """
-    pieces = [piece for share in _deal(lengths, num_learners) for piece in share]
-    return np.array([piece.index for piece in pieces]), np.array([len(piece) for piece in pieces])
-
-
-def _deal(lengths: Sequence[int], num_learners: int) -> Any:
-    """The pieces that RLlib would give each learner of episodes with these lengths."""
     episodes = [_EpisodeStub(index, range(length)) for index, length in enumerate(lengths)]
-    return list(ShardEpisodesIterator(episodes, num_learners))
+    pieces = [piece for share in ShardEpisodesIterator(episodes, num_learners) for piece in share]
+    return np.array([piece.index for piece in pieces]), np.array([len(piece) for piece in pieces])

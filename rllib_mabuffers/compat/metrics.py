@@ -1,7 +1,7 @@
 """Workarounds for RLlib's metrics loggers."""
 
 import copy
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from typing import Any
 
 import numpy as np
@@ -46,6 +46,17 @@ def aggregate_runners(logger: Any, reports: list[dict[str, Any]]) -> None:
     logger.aggregate(reports, key=keys.ENV_RUNNER_RESULTS)
     for key, total in totals.items():
         logger.set_value(key, total, reduce="sum")
+
+
+def last_results(state: dict[str, Any], key: str) -> dict[str, dict[str, float]]:
+    """The latest value of each figure under ``key/<module id>``, in the `state` of a logger."""
+    found: dict[str, dict[str, float]] = {}
+    for path, stats in state["stats"].items():
+        first, *rest = path.split("--")
+        values = stats.get("latest_merged") or stats.get("values")  # Ray 2.49 has only the latter.
+        if first == key and len(rest) == 2 and isinstance(values, Sequence) and values:
+            found.setdefault(rest[0], {})[rest[1]] = values[-1]
+    return found
 
 
 def detached(figures: Any) -> Any:

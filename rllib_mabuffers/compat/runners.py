@@ -1,8 +1,12 @@
 """What RLlib's env runners and their group offer only privately, or not in every release."""
 
+import copy
 from typing import Any
 
+import numpy as np
 from ray.rllib.env.env_runner import EnvRunner
+from ray.rllib.utils.debug import update_global_seed_if_necessary
+from ray.rllib.utils.metrics import NUM_ENV_STEPS_SAMPLED_LIFETIME as _CLOCK
 
 from .versions import RAY
 
@@ -30,6 +34,34 @@ def force_weights(runner: Any, weights: dict[str, Any]) -> None:
     """Set a runner's weights, even if they are no newer than its own, which it would ignore."""
     runner._weights_seq_no = 0
     runner.set_state(weights)
+
+
+def sample_once(runner: Any, steps: int | None = None) -> list[Any]:
+    """A runner's next episodes, given the `steps` that the whole run has sampled.
+
+    Ray 2.61 moves the clock of a runner's epsilon only between iterations. And RLlib seeds the envs
+    again whenever it resets them all, which for complete episodes is before every sample.
+    """
+    if steps is not None and hasattr(runner, _CLOCK):
+        setattr(runner, _CLOCK, steps)
+    episodes: list[Any] = runner.sample()
+    runner._seed = None
+    return episodes
+
+
+def start_afresh(runner: Any, steps: int, connectors: dict[str, Any]) -> None:
+    """Have a runner go on with new episodes, from a run that has sampled `steps` steps.
+
+    A seeded runner gets a seed that follows from those steps, or it would replay the run's start.
+    """
+    # Ray 2.49's runners count only their own steps.
+    own = steps if hasattr(runner, _CLOCK) else steps // max(1, runner.config.num_env_runners)
+    runner.set_state(copy.deepcopy(connectors) | {_CLOCK: own})
+    runner._needs_initial_reset = True
+    if runner.config.seed is not None:
+        sequence = np.random.SeedSequence([runner.config.seed, runner.worker_index or 0, steps])
+        runner._seed = sequence.generate_state(1).item() // 2
+        update_global_seed_if_necessary(runner.config.framework_str, runner._seed)
 
 
 def device_of(runner: Any) -> Any:

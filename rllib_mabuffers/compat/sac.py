@@ -1,16 +1,19 @@
-"""RLlib's SAC learner, mended for modules that are added, removed or left out of a batch."""
+"""The insides of RLlib's SAC learner. Checkpoints name the class by this module's path."""
 
+from collections.abc import Hashable, Mapping
 from typing import Any
 
+import torch
 from ray.rllib.algorithms.sac.sac_learner import SACLearner
 from ray.rllib.algorithms.sac.torch.sac_torch_learner import SACTorchLearner
 
 
 class LeagueSACLearner(SACTorchLearner):
-    """Skips `SACLearner`'s own `add_module` and `remove_module`, which are both faulty.
+    """Mends SAC for modules that come and go, and for several learners.
 
-    The first returns no spec, so that checkpoints lack the module, and replaces the temperature
-    that the optimizer was given. The second does not take the arguments that it is called with.
+    It skips `SACLearner`'s own `add_module` and `remove_module`, which are both faulty. The first
+    returns no spec, so that checkpoints lack the module, and replaces the temperature that the
+    optimizer was given. The second does not take the arguments that it is called with.
     """
 
     def add_module(self, **kwargs: Any) -> Any:
@@ -22,9 +25,21 @@ class LeagueSACLearner(SACTorchLearner):
         self.target_entropy.pop(module_id, None)
         return spec
 
+    def minimise(self, module_id: Hashable, losses: Mapping[str, torch.Tensor]) -> None:
+        """Put a module's losses where RLlib's SAC has them, since users' subclasses edit them."""
+        self._temp_losses.update({(module_id, name): loss for name, loss in losses.items()})
+
     def compute_gradients(self, loss_per_module: Any, **kwargs: Any) -> Any:
-        # RLlib steps every optimizer, but clears only the gradients of modules in the batch. A
-        # frozen module would follow its last gradient for ever.
-        for optimizer in self._optimizer_parameters:
-            optimizer.zero_grad(set_to_none=True)
-        return super().compute_gradients(loss_per_module, **kwargs)
+        """One backward pass for all optimizers, where RLlib makes one for each."""
+        totals: dict[Hashable, Any] = {}
+        for (module_id, _), loss in self._temp_losses.items():
+            totals[module_id] = totals.get(module_id, 0) + loss
+        self._temp_losses.clear()
+        gradients = super(SACTorchLearner, self).compute_gradients(
+            loss_per_module | totals, **kwargs
+        )
+        # A temperature is no part of its module, so torch does not average its gradient.
+        for module_id in sorted(totals, key=str) if self.distributed else ():
+            if (gradient := self.curr_log_alpha[module_id].grad) is not None:
+                torch.distributed.all_reduce(gradient.div_(self.config.num_learners))
+        return gradients

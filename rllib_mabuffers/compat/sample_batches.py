@@ -54,3 +54,10 @@ def make_batch(data: Data, count: int) -> SampleBatch:
     if "seq_lens" in data and count:
         batch.max_seq_len = int(data["seq_lens"].max())
     return batch
+
+
+def entries_of(batch: SampleBatch, entries: slice) -> SampleBatch:
+    """Some of a batch's transitions, or of its padded sequences."""
+    data = nests.select(dict(dict.items(batch)), entries)
+    steps = data["seq_lens"].sum() if "seq_lens" in data else len(data["rewards"])
+    return make_batch(data, int(steps))

@@ -24,6 +24,7 @@ from .runs.reader import RunReader
 from .runs.shared_state import StateReader, with_state_apart
 from .runs.stacks import StackReader, with_whole_stacks
 from .runs.starts import Starts, draw_starts, rows_in
+from .runs.tiles import tiles_at
 from .runs.window import Window
 from .selection.priorities import PriorityRule, mean_priorities
 from .table import Table
@@ -244,7 +245,11 @@ class Trajectories:
         table, samples = self.table, {}
         chosen = {key: own for key, own in table.groups.items() if groups is None or key in groups}
         chosen.pop(STATE, None)
-        for key, starts in draw_starts(table, chosen, self._synchronized, rng, steps, beta, window):
+        plan = window._replace(length=0) if window.tiled else window
+        drawn = draw_starts(table, chosen, self._synchronized, rng, steps, beta, plan)
+        if window.tiled:
+            drawn = tiles_at(chosen, dict(drawn), window, rng)
+        for key, starts in drawn:
             reader = self._reader(key)
             if window.stack > 1:
                 reader = StackReader(reader, window.stack)

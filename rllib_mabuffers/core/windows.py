@@ -43,6 +43,8 @@ class WindowSample(NamedTuple):
     """The `ABOUT` record of each entry's run."""
     endings: Array
     """The `TERMINATED` and `TRUNCATED` bits, or 0 if the entry stops before its run's end."""
+    burn_ins: Array | None = None
+    """For sequences, how many of each one's steps are burn-in."""
 
     @property
     def terminated(self) -> Array:
@@ -117,7 +119,7 @@ def read_windows(
     """The windows at `starts`, less any sequence that would be all burn-in."""
     if window.length:
         return _sequences(reader, starts, window)
-    rows, (positions, weights, draws, ids) = reader.rows, starts
+    rows, (positions, weights, draws, ids, *_) = reader.rows, starts
     reward, (low, high) = rows.schema.reward, window.n_step
     horizons = np.full(len(positions), low)
     if high > low:
@@ -146,18 +148,25 @@ def read_windows(
 
 def _sequences(reader: RunReader, starts: Starts, window: Window) -> WindowSample:
     grid, lengths = sequence_grid(reader.rows, window, starts.rows)
-    grid, lengths, _, weights, draws, ids = (each[lengths > 0] for each in (grid, lengths, *starts))
+    if starts.lengths is None:
+        starts = starts._replace(burn_ins=np.full(len(grid), window.burn_in))
+    else:
+        lengths = starts.lengths
+    _, weights, draws, ids, burn_ins, _ = starts.where(kept := lengths > 0)
+    grid, lengths = grid[kept, : window.lookback + lengths.max(initial=0) + 1], lengths[kept]
     entries = np.arange(len(grid))
     ends = entries * grid.shape[1] + window.lookback + lengths
     after = grid.ravel()[ends]
-    grid[entries, window.lookback + lengths] = -1
+    grid[np.arange(grid.shape[1]) >= window.lookback + lengths[:, None]] = -1
     data = _read_grid(reader, window, grid)
     links = data.pop(LINKS)[window.lookback :: grid.shape[1]]
     following, about, endings = read_following(reader, window, after, links[:, RUN])
     for name, values in following.items():
         data[name] = overlaid(data[name], ends, values)
     data, ones = _in_grid(data, len(grid)), np.ones(len(ids), np.int64)
-    return WindowSample(data, {}, None, ids, weights, draws, lengths, ones, links, about, endings)
+    return WindowSample(
+        data, {}, None, ids, weights, draws, lengths, ones, links, about, endings, burn_ins
+    )
 
 
 def _names(rows: Rows, window: Window) -> list[str]:

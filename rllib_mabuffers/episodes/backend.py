@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..compat.chunks import OUTPUT, label
-from ..compat.columns import SCHEMA, weights_as_priorities
+from ..compat.columns import BURN_IN, SCHEMA, STARTS_EPISODE, weights_as_priorities
 from ..compat.modules import StoredModules
 from ..compat.replay_options import given_weight
 from ..core import (
@@ -79,7 +79,8 @@ class EpisodeBackend(TrajectoryBackend):
     def sampling_for_learner(self, modules: Collection[Hashable], stack: int) -> Iterator[None]:
         """Within the block, a sample that names no modules has only the rows of `modules`.
 
-        Its observations are stacks of `stack` stored ones. Other threads wait until the block ends.
+        Its observations are stacks of `stack` stored ones, and its sequences are tiled and flagged
+        for our learners, whose errors come back in order. Other threads wait until the block ends.
         """
         with self.guard.lock:
             self._wanted, self.stack = modules, stack
@@ -91,7 +92,8 @@ class EpisodeBackend(TrajectoryBackend):
     def sample(self, request: Request, num_learners: int) -> dict[Hashable, WindowSample]:
         sources = self.sources
         window = self.with_hindsight(request.window, request.window.length > 0)
-        window = window._replace(stack=self.stack)
+        is_ours = self._wanted is not None
+        window = window._replace(stack=self.stack, tiled=is_ours and window.length > 0)
         for module in request.modules or ():
             self.check_known(module)
         modules = self._wanted if request.modules is None else request.modules
@@ -103,10 +105,12 @@ class EpisodeBackend(TrajectoryBackend):
                 _add_outputs(sample, window, agent_id=agents, t=sample.t, eps_id=sample.episodes)
             if sources.shown is not None:
                 _add_outputs(sample, window, is_demonstration=is_demonstration(sample.ids))
+            if window.tiled:
+                _flag_steps(sample, window)
         self.metrics.count(own)
         self.samples += 1
         if self._prioritized:
-            self.latest.note(samples, window, num_learners, sources.spaces)
+            self.latest.note(samples, window, 1 if is_ours else num_learners, sources.spaces)
         return samples
 
     def update(self, updates: Mapping[Hashable, Any]) -> None:
@@ -254,6 +258,14 @@ class EpisodeBackend(TrajectoryBackend):
 
 def _label(group: Hashable) -> str:
     return "the state" if group == STATE else label(group)
+
+
+def _flag_steps(sample: WindowSample, window: Window) -> None:
+    """Mark the burn-in and the episodes' first steps, as extra model outputs of the sequences."""
+    offsets = np.arange(sample.data["rewards"].shape[1]) - window.lookback
+    assert sample.burn_ins is not None
+    sample.data[OUTPUT + BURN_IN] = offsets < sample.burn_ins[:, None]
+    sample.data[OUTPUT + STARTS_EPISODE] = sample.t[:, None] + offsets == 0
 
 
 def _add_outputs(sample: WindowSample, window: Window, **by_entry: Array) -> None:

@@ -68,13 +68,14 @@ def _padded(sample: WindowSample, window: Window) -> tuple[Data, Data]:
         "truncateds": sample.truncated[:, None] & last,
         "weights": sample.weights[:, None] * real,
         "n_step": real.astype(np.int64),
-        "batch_indexes": id_grid(sample.ids, sample.lengths, window.burn_in, window.length),
+        "batch_indexes": id_grid(sample.ids, sample.lengths, sample.burn_ins, window.length),
         "loss_mask": real,
         "seq_lens": sample.lengths.astype(np.int32),
     }
 
 
-def id_grid(ids: Array, lengths: Array, burn_in: int, width: int) -> Array:
+def id_grid(ids: Array, lengths: Array, burn_ins: Any, width: int) -> Array:
     """Each sequence's id at its steps, with -1 on burn-in and padding."""
     offsets = np.arange(width)
-    return np.where((offsets >= burn_in) & (offsets < lengths[:, None]), ids[:, None], -1)
+    counted = (offsets >= burn_ins[:, None]) & (offsets < lengths[:, None])
+    return np.where(counted, ids[:, None], -1)

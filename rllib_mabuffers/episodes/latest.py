@@ -42,13 +42,14 @@ class LatestSamples:
             entries, piece_lengths = dealt(everything.tolist(), num_learners)
         first = 0
         for module, sample in samples.items():
-            ids, lengths = sample.ids.copy(), sample.lengths
+            order, lengths = np.arange(len(sample.ids)), sample.lengths
             if num_learners > 1:
-                own = (entries >= first) & (entries < first + len(ids))
-                ids, lengths = ids[entries[own] - first], piece_lengths[own]
+                own = (entries >= first) & (entries < first + len(order))
+                order, lengths = entries[own] - first, piece_lengths[own]
             first += len(sample.ids)
-            if window.length:
-                ids = id_grid(ids, lengths, window.burn_in, lengths.max(initial=0))
+            ids = sample.ids[order]
+            if sample.burn_ins is not None:
+                ids = id_grid(ids, lengths, sample.burn_ins[order], lengths.max(initial=0))
             self.by_module[module] = _Latest(ids, lengths, window.length)
 
     def with_ids(self, module: Hashable, errors: Array) -> tuple[Array, Any]:

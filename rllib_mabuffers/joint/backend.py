@@ -1,9 +1,12 @@
 """What the backends of `StepReplay` and the episode buffers share."""
 
+import contextlib
 import itertools
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
+
+import numpy as np
 
 from ..core import (
     Array,
@@ -15,6 +18,7 @@ from ..core import (
     Trajectories,
     Window,
     is_demonstration,
+    nests,
 )
 from ..datasets import importing, sources
 from ..datasets.contents import Contents, ModuleRows, has_unit_actions, rows_per_block, step_rows
@@ -130,6 +134,15 @@ class TrajectoryBackend(ExportingBackend):
         with self.guard:
             self._hold(self.trajectories, shown)
 
+    @contextlib.contextmanager
+    def keeping_demonstrations(self) -> Iterator[None]:
+        """Undo a restore's replacing of the demonstrations, unless it only set their priorities."""
+        own = self.sources.shown
+        yield
+        with self.guard:
+            if own is not None and not _have_same_steps(own, self.sources.shown or own):
+                self._hold(self.trajectories, own)
+
     def contents(self) -> Contents:
         trajectories, order = self.trajectories, self.trajectories.episode_order()
         layouts = {rows.module: rows.table for rows in self._flat_rows(order.ids(0, 0))}
@@ -240,3 +253,28 @@ class TrajectoryBackend(ExportingBackend):
     def _named(self, data: Data) -> Data:
         """Stored columns under their public names."""
         return data
+
+
+def _have_same_steps(first: Trajectories, second: Trajectories) -> bool:
+    """Whether both hold the same observations, actions, rewards and ends of episodes."""
+
+    def values(trajectories: Trajectories, ids: Array) -> list[Array]:
+        schema = trajectories.factory.schema
+        names = schema.observation, schema.action, schema.reward
+        return [
+            leaf
+            for own in trajectories.read_steps(ids).values()
+            for nest in (*map(own.data.get, names), own.following[names[0]], own.endings)
+            for leaf in nests.leaves(nest)
+        ]
+
+    ids = first.table.ids
+    if ids != second.table.ids or first.held_groups != second.held_groups:
+        return False
+    size = rows_per_block(first.table.layout())
+    for start in ids[::size]:
+        block = np.arange(start, min(start + size, ids.stop))
+        pairs = itertools.zip_longest(values(first, block), values(second, block))
+        if not all(np.array_equal(*pair) for pair in pairs):
+            return False
+    return True

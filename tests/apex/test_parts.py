@@ -8,9 +8,8 @@ from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 
 from rllib_mabuffers import ApexDQNConfig, MultiAgentPrioritizedReplayBuffer
-from rllib_mabuffers.algorithms.apex_flow import Pace
-from rllib_mabuffers.algorithms.apex_networks import learner_clock
 from rllib_mabuffers.algorithms.apex_transitions import ApexTransitions
+from rllib_mabuffers.algorithms.pace import Pace
 from tests.apex.helpers import small, two_agents
 from tests.batches.helpers import P
 from tests.episodes.helpers import chunk
@@ -191,13 +190,17 @@ def test_steps_of_an_episode_that_is_given_up_are_kept_and_rewards_are_clipped()
 
 @pytest.mark.parametrize(("sampled_a_turn", "trained_a_turn"), [(1, 500), (500, 1)])
 def test_the_pace_holds_back_whichever_side_is_faster(sampled_a_turn, trained_a_turn):
-    pace = Pace(start=100, intensity=4, slack=600)
+    pace, sampled, trained = Pace(start=100, intensity=4, slack=600), 0, 0
     for _ in range(20_000):
-        pace.sampled += sampled_a_turn * pace.may_sample
-        pace.trained += trained_a_turn * pace.may_train
+        if pace.may_sample:
+            pace.count_sampled(sampled_a_turn)
+            sampled += sampled_a_turn
+        if pace.may_train:
+            pace.count_trained(trained_a_turn)
+            trained += trained_a_turn
         assert pace.may_sample or pace.may_train
-        assert -500 <= 4 * max(0, pace.sampled - 100) - pace.trained <= 600 + 4 * 500
-    assert pace.trained >= 19_000
+        assert -500 <= 4 * max(0, sampled - 100) - trained <= 600 + 4 * 500
+    assert trained >= 19_000
 
 
 def test_targets_follow_trained_steps_and_learning_rates_sampled_steps():
@@ -205,6 +208,10 @@ def test_targets_follow_trained_steps_and_learning_rates_sampled_steps():
     one = runner(config, 0)
     learner = config.build_learner_group(spaces=one.get_spaces())._learner
     for sampled, trained, updates in [(10, 320, 1), (50, 639, 1), (51, 640, 2)]:
-        learner.after_gradient_based_update(timesteps=learner_clock(sampled, trained))
+        clocks = {
+            "num_env_steps_sampled_lifetime": sampled,
+            "num_env_steps_trained_lifetime": trained,
+        }
+        learner.after_gradient_based_update(timesteps=clocks)
         assert learner.metrics.peek((P, "num_target_updates")) == updates
         assert learner.get_optimizer().param_groups[0]["lr"] == pytest.approx(1 - sampled / 100)

@@ -48,7 +48,7 @@ def with_whole_stacks(rows: Rows, window: Window, starts: Starts) -> Starts:
         firsts = sequence_grid(rows, window, firsts)[0][:, window.lookback]
     needed = np.minimum(rows.array(LINKS)[firsts % rows.size, STEP], window.stack - 1) + 1
     whole = (_history(rows, firsts, window.stack) >= 0).sum(axis=1) == needed
-    return Starts._make(each[whole] for each in starts)
+    return starts.where(whole)
 
 
 def _history(rows: Rows, positions: Array, count: int) -> Array:

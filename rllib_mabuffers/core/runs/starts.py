@@ -25,6 +25,12 @@ class Starts(NamedTuple):
     """Which draw each row is from. Synchronized groups share draws."""
     ids: Array
     """The ids for a priority update: the rows' positions, or the drawn env steps' ids."""
+    burn_ins: Array | None = None
+    lengths: Array | None = None
+    """With `burn_ins`, the extent of each tiled sequence. Its first row is then in `rows`."""
+
+    def where(self, kept: Array) -> "Starts":
+        return Starts._make(each if each is None else each[kept] for each in self)
 
 
 def draw_starts(
@@ -58,8 +64,9 @@ def sequence_grid(rows: Rows, window: Window, drawn: Array) -> tuple[Array, Arra
 
     A sequence that would be all burn-in starts earlier if it can, and otherwise counts as having
     no steps. Synchronized sequences are not moved here: `_common_starts` has moved them together.
+    Tiled ones have been placed already too.
     """
-    least = 1 if window.synchronized else window.burn_in + 1
+    least = 1 if window.synchronized or window.tiled else window.burn_in + 1
     shape = window.length, least, window.lookback
     grid, lengths = kernels.sequences(rows.array(LINKS), rows.head, drawn, *shape)
     return grid, lengths * (lengths > window.burn_in)

@@ -1,6 +1,6 @@
 """Turns episode chunks into n-step transitions as they arrive, without storing them."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,10 +47,13 @@ class TransitionStream:
 
     A transition that reaches a chunk's last observation is held back until the episode's next
     chunk. That chunk may have no step, and only say that the agent has ended.
+
+    Args:
+        horizon_of: Gives a group's `n_step` and `gamma`.
     """
 
-    def __init__(self, schema: Schema, n_step: int, gamma: float) -> None:
-        self._schema, self._n_step, self._gamma = schema, n_step, float(gamma)
+    def __init__(self, schema: Schema, horizon_of: Callable[[Hashable], tuple[int, float]]) -> None:
+        self._schema, self._horizon_of = schema, horizon_of
         self._waiting: dict[tuple[Hashable, Hashable], _Waiting] = {}
 
     def advance(self, chunks: Sequence[EpisodeChunk]) -> Iterator[Transitions]:
@@ -84,7 +87,8 @@ class TransitionStream:
                     yield self._first(earlier, len(earlier.rewards), False)
         if run is None:
             return
-        count = max(0, len(run.rewards) - (0 if steps.ending or chunk.done else self._n_step))
+        held_back = 0 if steps.ending or chunk.done else self._horizon_of(run.group)[0]
+        count = max(0, len(run.rewards) - held_back)
         if count:
             yield self._first(run, count, steps.terminated if steps.ending else chunk.terminated)
         if count < len(run.rewards):
@@ -92,11 +96,14 @@ class TransitionStream:
 
     def _first(self, run: _Waiting, count: int, terminated: bool) -> Transitions:
         """The first `count` transitions of `run`."""
-        starts = np.arange(count)
+        starts, (n_step, gamma) = np.arange(count), self._horizon_of(run.group)
         returns, horizons, after = kernels.n_step_returns(
-            chain(len(run.rewards)), run.rewards.copy(), starts, np.full(count, self._n_step),
-            self._gamma,
-        )  # fmt: skip
+            chain(len(run.rewards)),
+            run.rewards.copy(),
+            starts,
+            np.full(count, n_step),
+            float(gamma),
+        )
         observations, actions = select((run.observations, run.actions), slice(count))
         following, ended = select(run.observations, starts + horizons), (after < 0) & terminated
         return Transitions(run.group, observations, actions, returns, following, horizons, ended)

@@ -25,6 +25,8 @@ class Window(NamedTuple):
     """Says which of the columns other than observation, action and reward are wanted."""
     starts_at_draw: bool = False
     """In a joint sequence, the drawn step is the first with a loss, and not any of them."""
+    tiled: bool = False
+    """Place sequences as `tiles.py` does: every step gets a loss, and a run's start no burn-in."""
     hindsight: "Hindsight | None" = None
     """Relabels transitions."""
     stack: int = 1

@@ -1,0 +1,75 @@
+"""What the losses share: a batch's n-step returns, and which of its steps count.
+
+A batch has transitions, shaped (B, ...), whose returns replay has summed. Or it has padded
+sequences, shaped (B, T, ...), with a reward a step.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from ray.rllib.core.columns import Columns
+from torch import Tensor
+
+from ..compat.columns import BURN_IN
+
+Batch = dict[str, Any]
+
+
+class Loss(NamedTuple):
+    parts: dict[str, Tensor]
+    """The terms whose sum is minimised, under the names that results give them."""
+    errors: Tensor
+    """Each step's error, from which replay sets its priority."""
+    figures: dict[str, Tensor]
+
+
+class Returns(NamedTuple):
+    """A step's target is ``rewards + discounts * later(next_values)``."""
+
+    rewards: Tensor
+    discounts: Tensor
+    """gamma ** n, or 0 where the agent terminates within the n steps."""
+    last_steps: Tensor | None = None
+    """In sequences, the column of the last step of each return."""
+    loss_mask: Tensor | None = None
+    """In sequences, the steps that are neither padding nor burn-in."""
+
+    def later(self, next_values: Tensor) -> Tensor:
+        """Each step's value after its n steps, given the value after each single step."""
+        if self.last_steps is None:
+            return next_values
+        return next_values[torch.arange(len(next_values))[:, None], self.last_steps]
+
+    def targets(self, next_values: Tensor) -> Tensor:
+        future = self.later(next_values).where(self.discounts > 0, 0.0)
+        return (self.rewards + self.discounts * future).detach()
+
+    def counted(self, values: Tensor) -> Tensor:
+        """The `values` of the steps that get a loss."""
+        return values if self.loss_mask is None else values[self.loss_mask]
+
+
+def n_step_returns(batch: Batch, gamma: float, n_step: int | tuple[int, int]) -> Returns:
+    """A return stops at its sequence's end. A range of `n_step` gives each sequence its own n."""
+    rewards, continues = batch[Columns.REWARDS], ~batch[Columns.TERMINATEDS].bool()
+    if Columns.LOSS_MASK not in batch:
+        return Returns(rewards, gamma ** batch["n_step"] * continues)
+    real = batch[Columns.LOSS_MASK].bool()
+    (count, width), device = real.shape, real.device
+    low, high = n_step if isinstance(n_step, tuple) else (n_step, n_step)
+    horizons = torch.randint(low, high + 1, (count, 1), device=device)
+    columns = torch.arange(width, device=device)
+    steps = (real.sum(1, keepdim=True) - columns).minimum(horizons).clamp(min=1)
+    returns = torch.zeros_like(rewards)
+    for k in range(min(high, width)):
+        returns += gamma**k * rewards.roll(-k, 1).where(k < steps, 0.0)
+    last_steps = columns + steps - 1
+    discounts = gamma**steps * continues.gather(1, last_steps)
+    return Returns(returns, discounts, last_steps, real & ~batch[BURN_IN])
+
+
+def of_actions(values: Tensor, actions: Tensor) -> Tensor:
+    """The entries of `values` for `actions`, whose axis follows those of the batch."""
+    axis = actions.ndim
+    index = actions.long().reshape(*actions.shape, *[1] * (values.ndim - axis))
+    return values.take_along_dim(index, axis).squeeze(axis)

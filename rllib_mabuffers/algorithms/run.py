@@ -1,0 +1,283 @@
+"""The run state: all that the next update or action depends on, through every way of restoring.
+
+The learner's part is in `learner.py`, and the league's in `league.py`. This file has the buffer,
+the pace and the connectors' statistics, and starts the runners again after a restore.
+"""
+
+import contextlib
+import copy
+import functools
+import json
+import warnings
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from ray.rllib.core import COMPONENT_METRICS_LOGGER
+from ray.rllib.utils import metrics as names
+
+from ..compat.algorithms import AlgorithmHooks, connectors_of, rebuild, wants_component
+from ..compat.learners import ask_learner, take_td_errors, tell_learners
+from ..compat.metrics import last_results
+from ..compat.runners import start_afresh
+from ..core import Buffer, options
+from .checkpoints import ReplayFile, locate
+from .connector_checks import spoiled_members
+from .draws import Draw, draws_of
+from .league import League
+from .learner import OffPolicyLearner
+from .model_versions import MODEL_VERSION, depends_on_version
+from .observations import MASK
+from .pace import Pace
+
+_RUN, _REPLAY = "run", "replay_buffer"
+
+
+@dataclass
+class _Restore:
+    """What a restore that is under way has found."""
+
+    state: dict[str, Any] | None = None
+    has_replay: bool = False
+
+
+class Run(League, AlgorithmHooks):
+    """An algorithm that resumes as it stopped. It comes before RLlib's among the bases.
+
+    Envs alone start afresh. On the old API stack, states and checkpoints are RLlib's.
+    """
+
+    _needed_members: tuple[str, ...] = (MASK,)
+    """The members of a Dict observation that our modules must get as they are."""
+
+    _restore: _Restore | None = None
+    _writing_checkpoint = _has_restored_replay = _is_prepared = False
+
+    # Building.
+
+    def setup(self, config: Any) -> None:
+        try:
+            super().setup(config)
+            self._prepare_once()
+        except BaseException:
+            self.cleanup()
+            raise
+
+    def reset_config(self, new_config: dict[str, Any]) -> bool:
+        """Lets Tune reuse the actor for another trial, of which only the process is kept."""
+        rebuild(self, new_config)
+        return True
+
+    def add_module(self, module_id: Any, module_spec: Any, **kwargs: Any) -> Any:
+        spec = self.config.for_added_module(module_id, module_spec, kwargs.get("config_overrides"))
+        return super().add_module(module_id, spec, **kwargs)
+
+    def _prepare_once(self) -> None:
+        """A restore calls this too, since a callback may make one at the end of RLlib's `setup`."""
+        if self.config.enable_rl_module_and_learner and not self._is_prepared:
+            self._is_prepared = True
+            self._prepare()
+
+    def _prepare(self) -> None:
+        """Check and complete what RLlib has built, now that the modules are known."""
+        if ask_learner(self.learner_group, _finds_masks):
+            for problem in spoiled_members(self._env_to_module, self._needed_members):
+                self.config.refuse(problem)
+
+    @property
+    def _env_to_module(self) -> Any:
+        return next(iter(connectors_of(self).values()))
+
+    # What a training step goes by.
+
+    @functools.cached_property
+    def _pace(self) -> Pace:
+        start = int(self.config.num_steps_sampled_before_learning_starts)
+        return Pace(start, float(self.config.training_intensity or 0))
+
+    @functools.cached_property
+    def _draws(self) -> dict[Hashable, Draw]:
+        return ask_learner(self.learner_group, draws_of)
+
+    def _modules_changed(self) -> None:
+        self.__dict__.pop("_draws", None)
+        super()._modules_changed()
+
+    @property
+    def _env_steps(self) -> int:
+        key = names.ENV_RUNNER_RESULTS, names.NUM_ENV_STEPS_SAMPLED_LIFETIME
+        return int(self.metrics.peek(key, default=0))
+
+    def _timesteps(self) -> dict[str, Any]:
+        """The clocks that the learners' updates are given."""
+        by_agent = names.NUM_AGENT_STEPS_SAMPLED_LIFETIME
+        return {
+            names.NUM_ENV_STEPS_SAMPLED_LIFETIME: self._env_steps,
+            by_agent: self.metrics.peek((names.ENV_RUNNER_RESULTS, by_agent), default={}),
+        }
+
+    def _beta_now(self, beta: Any) -> Any:
+        """A schedule follows the run's steps, since a buffer's own start again without its rows."""
+        if isinstance(beta, list | tuple):
+            return options.value_at(options.schedule("beta", beta), self._env_steps)
+        return beta
+
+    def _timed(self, timer: str) -> Any:
+        return self.metrics.log_time((names.TIMERS, timer))
+
+    def _update_learners(self, data: dict[str, Any], timesteps: dict[str, Any]) -> dict[Any, Any]:
+        """Train on `data`, the arguments of the learner group's `update`. Returns the TD errors."""
+        with self._timed(names.LEARNER_UPDATE_TIMER):
+            results = self.learner_group.update(timesteps=timesteps, **data)
+            errors = take_td_errors(results)
+            self.metrics.aggregate(results, key=names.LEARNER_RESULTS)
+        return errors
+
+    # Saving.
+
+    def get_state(
+        self, components: Any = None, *, not_components: Any = None, **kwargs: Any
+    ) -> dict[str, Any]:
+        state: dict[str, Any] = super().get_state(
+            components, not_components=not_components, **kwargs
+        )
+        state[_RUN] = {
+            MODEL_VERSION: self.config.model_config[MODEL_VERSION],
+            "pace": [self._pace.collected, self._pace.backlog],
+            "connectors": {name: own.get_state() for name, own in connectors_of(self).items()},
+        }
+        for name in (_RUN, COMPONENT_METRICS_LOGGER):  # They refer to arrays and lists in use.
+            state[name] = copy.deepcopy(state[name])
+        wanted = wants_component(self, _REPLAY, components, not_components)
+        if wanted and self._stores_replay and not self._writing_checkpoint:
+            self._settle()
+            state[_REPLAY] = self.local_replay_buffer.get_state()
+        return state
+
+    def get_metadata(self) -> dict[str, Any]:
+        metadata: dict[str, Any] = super().get_metadata()
+        return metadata | {MODEL_VERSION: self.config.model_config[MODEL_VERSION]}
+
+    def save_to_path(
+        self, path: Any = None, *, state: Any = None, filesystem: Any = None, **kwargs: Any
+    ) -> str:
+        self._settle()
+        given, self._writing_checkpoint = bool(state), True
+        try:
+            written = str(super().save_to_path(path, state=state, filesystem=filesystem, **kwargs))
+        finally:
+            self._writing_checkpoint = False
+        file = ReplayFile(path or written, filesystem)
+        # A run that has come from a checkpoint with a buffer does not take the buffer out of one.
+        if not given and (self._stores_replay or (self._has_restored_replay and file.exists())):
+            file.write(self.local_replay_buffer)
+        else:
+            file.delete()
+        if self.config.store_buffer_in_checkpoints and not self._stores_replay:
+            warnings.warn("Only rllib_mabuffers' buffers are kept in checkpoints.", stacklevel=2)
+        return written
+
+    @property
+    def _stores_replay(self) -> bool:
+        is_ours = isinstance(self.local_replay_buffer, Buffer)
+        return is_ours and bool(self.config.store_buffer_in_checkpoints)
+
+    def _settle(self) -> None:
+        """Finish whatever is being done to the buffer in the background."""
+
+    # Restoring.
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        """As RLlib's. A state without the step counts, such as some weights, is no restore."""
+        if COMPONENT_METRICS_LOGGER not in state and _REPLAY not in state:
+            super().set_state(state)
+            return
+        with self._restoring(state.get(_RUN, {})) as restore:
+            if COMPONENT_METRICS_LOGGER in state:
+                restore.state = state
+                state = state | {
+                    COMPONENT_METRICS_LOGGER: copy.deepcopy(state[COMPONENT_METRICS_LOGGER])
+                }
+            super().set_state(state)  # First, since it may remove modules, and their rows too.
+            if _REPLAY in state:
+                self._restore_replay(lambda buffer: buffer.set_state(state[_REPLAY]))
+
+    def restore_from_path(self, path: Any, *args: Any, **kwargs: Any) -> None:
+        if kwargs.get("component") is not None:
+            super().restore_from_path(path, *args, **kwargs)
+            return
+        filesystem = kwargs.get("filesystem")
+        files, metadata = locate(path, filesystem, self.METADATA_FILE_NAME)
+        with files.open_input_stream(metadata) as stream:
+            saved = json.loads(stream.read())
+        with self._restoring(saved) as restore:
+            super().restore_from_path(path, *args, **kwargs)  # It calls `set_state`.
+            if (file := ReplayFile(path, filesystem)).exists():
+                self._restore_replay(file.read_into)
+            if self._stores_replay and not (restore.has_replay or len(self.local_replay_buffer)):
+                warnings.warn(f"The checkpoint {path} holds no replay buffer.", stacklevel=2)
+
+    def restore_env_runners(self, env_runner_group: Any) -> list[int]:
+        restored = list(super().restore_env_runners(env_runner_group))
+        is_training = env_runner_group is self.env_runner_group
+        if restored and is_training and self.config.enable_rl_module_and_learner:
+            env_runner_group.foreach_env_runner(
+                functools.partial(start_afresh, steps=self._env_steps, connectors={}),
+                local_env_runner=False,
+                remote_worker_ids=restored,
+            )
+        return restored
+
+    @contextlib.contextmanager
+    def _restoring(self, saved: dict[str, Any]) -> Iterator[_Restore]:
+        """Wraps a restore, of which an inner one is part. `saved` has the model's version."""
+        if self._restore is not None:
+            yield self._restore
+            return
+        self._prepare_once()
+        version = saved.get(MODEL_VERSION, 1)
+        differs = version != self.config.model_config[MODEL_VERSION]
+        if differs and ask_learner(self.learner_group, depends_on_version):
+            rebuild(self, self.config.with_model_version(version))
+        self._stop_sampling()
+        restore = self._restore = _Restore()
+        try:
+            yield restore
+        finally:
+            self._restore = None
+        if restore.state is not None:
+            self._resume(restore.state, restore.has_replay)
+
+    def _stop_sampling(self) -> None:
+        """Wait for whatever runners are still sampling for the run that a restore replaces."""
+
+    def _restore_replay(self, restore: Callable[[Any], None]) -> None:
+        if isinstance(self.local_replay_buffer, Buffer):
+            assert self._restore is not None
+            restore(self.local_replay_buffer)
+            self._restore.has_replay = self._has_restored_replay = True
+
+    def _resume(self, state: dict[str, Any], has_replay: bool) -> None:
+        """Set what RLlib's restore leaves out, or overwrites with what the runners had before."""
+        run, pace = state.get(_RUN), self._pace
+        if run is None:
+            results = last_results(state[COMPONENT_METRICS_LOGGER], names.LEARNER_RESULTS)
+            infer = functools.partial(_infer_run_state, self._timesteps(), results)
+            tell_learners(self.learner_group, infer)
+            run = {"pace": [self._env_steps, 0.0], "connectors": {}}
+        # Without the saved buffer, the warm-up goes on from what this one has been given.
+        pace.collected, pace.backlog = run["pace"] if has_replay else (pace.collected, 0.0)
+        for name, own in connectors_of(self).items():
+            own.set_state(copy.deepcopy(run["connectors"].get(name, {})))
+        self.env_runner_group.foreach_env_runner(
+            functools.partial(start_afresh, steps=self._env_steps, connectors=run["connectors"])
+        )
+
+
+def _finds_masks(learner: Any) -> bool:
+    return any(getattr(own.unwrapped(), "finds_masks", False) for own in learner.module.values())
+
+
+def _infer_run_state(timesteps: dict[str, Any], results: dict[Any, Any], learner: Any) -> None:
+    if isinstance(learner, OffPolicyLearner):
+        learner.infer_run_state(timesteps, results)

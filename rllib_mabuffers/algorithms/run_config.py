@@ -1,0 +1,151 @@
+"""What all our configs share on the default API stack: their learner, and their modules' specs."""
+
+import dataclasses
+import warnings
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+from ray.rllib.core import DEFAULT_MODULE_ID
+from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
+
+from ..compat.algorithms import attribute_for
+from ..core import options
+from .actions import shift_where_needed
+from .learner import OffPolicyLearner, extended
+from .model_versions import MODEL_VERSION, NEWEST
+from .settings import CheckedConfig
+
+_BY_MODULE = frozenset({
+    "_model_config", "actor_lr", "adam_epsilon", "alpha_lr", "burn_in_len", "critic_lr", "double_q",
+    "dueling", "epsilon", "gamma", "grad_clip", "grad_clip_by", "initial_alpha",
+    "learner_config_dict", "log_gradients", "lr", "n_step", "num_atoms", "target_entropy",
+    "target_network_update_freq", "tau", "td_error_loss_fn", "torch_skip_nan_gradients", "twin_q",
+    "v_max", "v_min",
+})  # fmt: skip
+
+
+class RunConfig(CheckedConfig):
+    """It must come before RLlib's config among the bases."""
+
+    _learner: type[OffPolicyLearner]
+    """The default learner class, whose behaviour a user's own is given too."""
+
+    _shared_settings: frozenset[str] = frozenset()
+    """The settings that a module may override in our other algorithms, but not in this one."""
+
+    _model_version = 1
+    """The version of a config that 0.1 or 0.2 pickled. See `model_versions.py`."""
+
+    def __init__(self, algo_class: type | None = None) -> None:
+        super().__init__(algo_class=algo_class)
+        self._model_version = NEWEST
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> Any:
+        return super().from_state({"_model_version": RunConfig._model_version} | state)
+
+    def get_default_learner_class(self) -> Any:
+        super().get_default_learner_class()  # Refuses other frameworks than torch.
+        return self._learner
+
+    @property
+    def learner_class(self) -> Any:
+        ours: type = self._learner
+        return extended(super().learner_class, ours)
+
+    def build_module_to_env_connector(self, *args: Any, **kwargs: Any) -> Any:
+        pipeline = super().build_module_to_env_connector(*args, **kwargs)
+        if self.add_default_connectors_to_module_to_env_pipeline:
+            shift_where_needed(pipeline)
+        return pipeline
+
+    def get_rl_module_spec(self, *args: Any, **kwargs: Any) -> Any:
+        return self._fitted(DEFAULT_MODULE_ID, super().get_rl_module_spec(*args, **kwargs))
+
+    def get_multi_rl_module_spec(self, **kwargs: Any) -> Any:
+        spec = super().get_multi_rl_module_spec(**kwargs)
+        for module_id, own in spec.rl_module_specs.items():
+            spec.rl_module_specs[module_id] = self._fitted(module_id, own)
+        return spec
+
+    def with_model_version(self, version: int) -> Any:
+        config = self.copy(copy_frozen=False)
+        vars(config)["_model_version"] = version
+        return config
+
+    def for_added_module(self, module_id: Hashable, spec: Any, overrides: Any) -> Any:
+        """`spec` as it is built under `overrides`, which are checked."""
+        self._check_overrides(module_id, overrides or {})
+        if not isinstance(spec.model_config, dict):
+            return spec
+        # The spec of a module from an older checkpoint has no version, and must not get ours.
+        return self._fitted(module_id, spec, overrides or {})
+
+    def model_overrides(self, module_id: Hashable, overrides: Any = None) -> dict[str, Any]:
+        """The entries of `model_config` that a module's overrides change."""
+        if overrides is None:
+            overrides = self.algorithm_config_overrides_per_module.get(module_id)
+        if not overrides:
+            return {}
+        common, own = self.model_config, self._overridden(overrides).model_config
+        return {name: value for name, value in own.items() if value != common.get(name)}
+
+    def refuse(self, problem: str) -> None:
+        """Raise for what 0.2 accepted. In one of its checkpoints, which must open, only warn."""
+        if self._model_version == NEWEST:
+            raise ValueError(problem)
+        warnings.warn(problem, stacklevel=2)
+
+    @property
+    def _model_config_auto_includes(self) -> dict[str, Any]:
+        included: dict[str, Any] = super()._model_config_auto_includes
+        return included | {MODEL_VERSION: self._model_version}
+
+    def _check_settings(self) -> None:
+        super()._check_settings()
+        if self.in_evaluation or not self.enable_rl_module_and_learner:
+            return
+        self._check_values()
+        if self.num_aggregator_actors_per_learner:
+            raise ValueError(
+                "num_aggregator_actors_per_learner must be 0: replay makes the batches"
+            )
+        for module_id, overrides in self.algorithm_config_overrides_per_module.items():
+            self._check_overrides(module_id, overrides)
+
+    def _check_values(self) -> None:
+        """Refuse the numbers with which RLlib would train, but not as the settings say."""
+        for name in ("gamma", "tau"):
+            options.number(name, self[name], 0, 1)
+        options.number("training_intensity", self.training_intensity or 0)
+        options.integer("burn_in_len", self.get("burn_in_len", 0), 0)
+        model = self.model_config
+        atoms = options.integer("num_atoms", model.get("num_atoms", 1))
+        if atoms > 1 and not model["v_min"] < model["v_max"]:
+            raise ValueError(f"v_min must be less than v_max={model['v_max']}")
+        if not self.get("initial_alpha", 1) > 0:
+            raise ValueError(f"initial_alpha must be above 0, got {self.initial_alpha}")
+
+    def _check_overrides(self, module_id: Hashable, overrides: Mapping[str, Any]) -> None:
+        """Names that are none of our settings pass, since a user's learner may read them."""
+        ours = self._known_settings() - (_BY_MODULE - self._shared_settings)
+        ours |= {name.lstrip("_") for name in ours}
+        if names := [name for name in overrides if attribute_for(self, name) in ours]:
+            self.refuse(
+                f"The module {module_id!r} cannot override {names}: under {type(self).__name__} "
+                "they hold for the whole run"
+            )
+        elif overrides:
+            RunConfig._check_values(self._overridden(overrides))
+
+    def _overridden(self, overrides: Mapping[str, Any]) -> Any:
+        return self.copy(copy_frozen=False).update_from_dict(dict(overrides))
+
+    def _fitted(self, module_id: Hashable, spec: Any, overrides: Any = None) -> Any:
+        model = dict(spec.model_config)
+        model[MODEL_VERSION] = min(model.get(MODEL_VERSION, 1), self._model_version)
+        if self._model_version > 1:
+            model |= self.model_overrides(module_id, overrides)
+        if model.get("use_lstm"):  # A dict need not have it, unlike a DefaultModelConfig.
+            model.setdefault("max_seq_len", DefaultModelConfig.max_seq_len)
+        return dataclasses.replace(spec, model_config=model)
