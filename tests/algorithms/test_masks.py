@@ -126,7 +126,7 @@ def test_random_actions_are_even_among_the_legal_ones():
     ("members", "obs", "seen"),
     [
         ({"observation": spaces.Box(0, 9, (1, 2, 1), np.int8)}, [[[[4], [5]]]], [4, 5]),
-        ({"a": spaces.Discrete(3, start=1), "state": spaces.Discrete(2)}, [2, 1], [0, 1, 0]),
+        ({"a": spaces.Discrete(3, start=1), "state": spaces.Discrete(2)}, [2, 1], [0, 1, 0, 0, 1]),
         (
             {"a": spaces.Tuple([spaces.MultiDiscrete([2, 2]), spaces.Box(0, 9, ())])},
             [(np.array([1, 0]), np.float32(7))],
@@ -134,7 +134,7 @@ def test_random_actions_are_even_among_the_legal_ones():
         ),
     ],
 )
-def test_the_network_sees_the_other_members_except_the_state(members, obs, seen):
+def test_the_network_sees_all_other_members(members, obs, seen):
     module = learner_of(DQNConfig(), spaces.Dict(action_mask=MASK, **members)).module[P]
     given = {
         n: o if isinstance(o, tuple) else np.array(o) for n, o in zip(members, obs, strict=True)
@@ -159,7 +159,7 @@ def test_an_image_gets_convolutions(shape, model):
     ("members", "message"),
     [
         ({"action_mask": spaces.MultiBinary(3), "obs": MASK}, "one entry for each action"),
-        ({"action_mask": MASK, "state": MASK}, "besides action_mask and state"),
+        ({"action_mask": MASK}, "besides action_mask, which"),
     ],
 )
 def test_an_observation_that_cannot_work_is_refused(members, message):

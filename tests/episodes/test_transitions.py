@@ -272,3 +272,14 @@ def test_getters_and_metrics_agree_with_rllibs():
     ours.add(team([95]))
     evicted = ours.get_metrics()["num_module_steps_evicted"]
     assert {module: count.peek() for module, count in evicted.items()} == {"m0": 2, "m1": 2}
+
+
+@pytest.mark.parametrize("collect", [set, iter, lambda own: dict.fromkeys(own).keys()])
+def test_any_collection_of_chunks_is_added_and_joined(collect):
+    """RLlib's offline algorithms pass a set."""
+    whole = SingleAgentEpisode(
+        observations=list(range(9)), actions=[0] * 8, rewards=[1.0] * 8, len_lookback_buffer=0
+    )
+    buffer = prioritized()
+    buffer.add(collect([whole[t : t + 1] for t in range(8)]))
+    assert buffer.sample_batch(200, n_step=8)["default_policy"]["n_step"].max() == 8

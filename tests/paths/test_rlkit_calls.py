@@ -54,7 +54,7 @@ def test_save_buffer_and_load_buffer(make, tmp_path):
     expected = buffer.random_batch(20)
     buffer.add_path(path(3, 6))
     pickle.loads(pickle.dumps(buffer)).save_buffer(-1)
-    assert held(load(tmp_path / "run" / "buffer" / "4.zip")) == [0, 1, 2]
+    assert held(load(tmp_path / "run" / "buffer" / "4.zip", log_dir=None)) == [0, 1, 2]
     for each in (buffer, other):
         each.load_buffer(4)
         assert_same(each.random_batch(20), expected)

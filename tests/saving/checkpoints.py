@@ -51,9 +51,11 @@ def tiny(config, env):
 CONFIGS = {
     "dqn": lambda: tiny(DQNConfig(), Turns),
     "dqn_masks": lambda: tiny(DQNConfig(), Strict),
+    "dqn_c51": lambda: tiny(DQNConfig(), "CartPole-v1").training(num_atoms=5),
     "dqn_league": lambda: tiny(DQNConfig(), Turns),
     "dqn_old_stack": lambda: tiny(old_stack(DQNConfig()), "CartPole-v1"),
     "sac": lambda: tiny(SACConfig(), "Pendulum-v1"),
+    "sac_bounds": lambda: tiny(SACConfig(), "Pendulum-v1").environment(normalize_actions=False),
     "sac_old_stack": lambda: tiny(old_stack(SACConfig()), "Pendulum-v1"),
     "qmix": lambda: squad(store_buffer_in_checkpoints=True, mixing_embed_dim=2),
     "apex": lambda: (

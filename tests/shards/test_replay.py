@@ -263,7 +263,7 @@ def test_frames_on_disk_survive_resharding(tmp_path):
     for part in np.split(np.arange(20), 2):
         replay.add(SampleBatch({"obs": stacks[part], "actions": part}))
     replay.save(tmp_path / "replay")
-    rows = load(tmp_path / "replay", num_shards=3).sample(500)[P]
+    rows = load(tmp_path / "replay", num_shards=3, storage_dir=tmp_path).sample(500)[P]
     assert len(set(rows["actions"])) == 20
     assert_same(rows["obs"], stacks[rows["actions"]])
 

@@ -197,7 +197,7 @@ def test_frames_are_stored_once_and_on_disk(tmp_path):
     assert replay.stats()["est_size_bytes"] < 150 * 400
     assert list((tmp_path / "files").iterdir())
     replay.save(tmp_path / "replay")
-    batch = load(tmp_path / "replay").sample(500, n_step=2)
+    batch = load(tmp_path / "replay", storage_dir=tmp_path / "files").sample(500, n_step=2)
     assert (batch["obs"] == obs[batch["actions"]]).all()
     assert (batch["new_obs"] == obs[batch["actions"] + batch["n_step"]]).all()
 
