@@ -12,6 +12,7 @@ import torch
 from ray.rllib.algorithms.dqn.torch.dqn_torch_learner import DQNTorchLearner
 from ray.rllib.core import ALL_MODULES, COMPONENT_OPTIMIZER
 from ray.rllib.utils.metrics import WEIGHTS_SEQ_NO
+from ray.rllib.utils.torch_utils import convert_to_torch_tensor
 
 logger = logging.getLogger(__name__)
 
@@ -110,14 +111,13 @@ class LeanDQNLearner(DQNTorchLearner):
             self._follow_schedule(optimizer)
 
     def _set_optimizer_state(self, state: dict[str, Any]) -> None:
-        groups = {name: own.param_groups for name, own in self._named_optimizers.items()}
-        super()._set_optimizer_state(state)
-        for name in groups.keys() & state.keys():
-            self._named_optimizers[name].param_groups = groups[name]
-            for group, saved in zip(
-                groups[name], state[name]["state"]["param_groups"], strict=True
-            ):
-                group["lr"] = float(saved["lr"])
+        """Ray 2.49 would turn the weights' numbers into tensors, and so lose all their moments."""
+        for name in self._named_optimizers.keys() & state.keys():
+            optimizer, saved = self._named_optimizers[name], state[name]["state"]
+            pairs = zip(optimizer.state_dict()["param_groups"], saved["param_groups"], strict=True)
+            groups = [own | {"lr": float(old["lr"]), "params": old["params"]} for own, old in pairs]
+            moments = convert_to_torch_tensor(saved["state"])  # torch moves them to the weights.
+            optimizer.load_state_dict({"state": moments, "param_groups": groups})
 
     def _follow_schedule(self, optimizer: Any) -> None:
         if (schedule := self._optimizer_lr_schedules.get(optimizer)) is not None:

@@ -365,7 +365,7 @@ def test_a_callback_may_restore_as_the_algorithm_is_built(tmp_path):
 def test_a_reset_algorithm_is_as_a_new_one(config):
     other = config().training(gamma=0.5).debugging(seed=1)
     with trained(config()) as (algo, _):
-        assert algo.reset(other.to_dict())
+        assert algo.reset_config(other.to_dict())
         assert (algo.config.gamma, len(algo.local_replay_buffer)) == (0.5, 0)
         reset = learners(algo)
         assert algo.train()["num_env_steps_sampled_lifetime"] == 30
@@ -399,9 +399,8 @@ def test_pbt_gives_the_whole_run_to_the_exploiting_trial(reuse_actors, tmp_path)
     ).fit()
     assert not results.errors
     for result in results:
-        *_, before, last = result.metrics_dataframe["log_alpha"]
         assert (result.metrics["score"], result.metrics["held"]) == (0.9, 90)
-        assert last < before < -0.5
+        assert result.metrics["log_alpha"] < -0.9  # One iteration lowers it by about 0.5.
 
 
 @pytest.mark.slow

@@ -54,7 +54,8 @@ def test_a_game_takes_little_also_in_files_and_after_turning_over(depth, dtype, 
     (policy,) = inspection.inspect(tmp_path / "buffer").summary["policies"].values()
     assert policy["bytes"] / 300 == pytest.approx(bytes_a_step(replay), rel=0.05)
     assert max(bytes_a_step(replay), (tmp_path / "buffer").stat().st_size / 300) < most
-    for own in (replay, load(tmp_path / "buffer"), load(tmp_path / "buffer", compress=False)):
+    loaded = (load(tmp_path / "buffer", compress=on, storage_dir=tmp_path) for on in (True, False))
+    for own in (replay, *loaded):
         assert (next(own.iter_episodes())["new_obs"] == stacks[-300:]).all()
 
 
