@@ -193,7 +193,6 @@ class ApexDQN(Run, DQN):
 
     def _stop_sampling(self) -> None:
         self._feeders.discard_reports(_STARVED_S)
-        self._settle()
 
     def _resume(self, state: dict[str, Any], has_replay: bool) -> None:
         super()._resume(state, has_replay)

@@ -19,9 +19,9 @@ _DEFAULT_PIECES = {
 }
 
 
-def spoiled_members(pipeline: Any, names: tuple[str, ...]) -> Iterator[str]:
+def spoiled_members(pieces: list[Any], names: tuple[str, ...]) -> Iterator[str]:
     """A message for each piece that hides one of the observations' members `names`."""
-    for piece in _added_pieces(pipeline):
+    for piece in _added(pieces):
         for name in names:
             before = _count(piece.input_observation_space, name)
             rescales = name == MASK and isinstance(piece, rllib.MeanStdFilter)
@@ -32,9 +32,9 @@ def spoiled_members(pipeline: Any, names: tuple[str, ...]) -> Iterator[str]:
                 )
 
 
-def spoiled_demonstrations(pipeline: Any) -> Iterator[str]:
+def spoiled_demonstrations(pieces: list[Any]) -> Iterator[str]:
     """A message for each piece that may store observations on another scale than the env's."""
-    for piece in _added_pieces(pipeline):
+    for piece in _added(pieces):
         # Demonstrations that these have not reshaped are refused for their shape.
         if type(piece) not in (rllib.FlattenObservations, FrameStacking):
             yield (
@@ -44,8 +44,8 @@ def spoiled_demonstrations(pipeline: Any) -> Iterator[str]:
             )
 
 
-def _added_pieces(pipeline: Any) -> list[Any]:
-    return [piece for piece in pipeline.connectors if type(piece) not in _DEFAULT_PIECES]
+def _added(pieces: list[Any]) -> list[Any]:
+    return [piece for piece in pieces if type(piece) not in _DEFAULT_PIECES]
 
 
 def _count(space: Any, name: str) -> int:

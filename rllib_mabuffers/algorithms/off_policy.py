@@ -12,6 +12,7 @@ from ray.rllib.utils import metrics as names
 from ray.rllib.utils.from_config import from_config
 
 from ..batches.uniform import MultiAgentReplayBuffer
+from ..compat.algorithms import env_to_module_pieces
 from ..compat.buffer_types import buffer_class
 from ..compat.frame_stacking import frames_left_to_replay, unstacked
 from ..compat.learners import (
@@ -56,25 +57,13 @@ class OffPolicy(Run):
             name = type(self.config).__name__
             warnings.warn(f"{name} ignores burn_in_len, as no module is recurrent.", stacklevel=2)
         buffer, given = self.local_replay_buffer, self.config.replay_buffer_config
-        if not isinstance(buffer, MultiAgentEpisodeReplayBuffer):
-            return
-        self._check_draws()
-        if given.get("demonstrations") is not None:
-            self._demonstrate(given["demonstrations"])
-
-    def _check_draws(self) -> None:
-        is_synchronized = (
-            backend_of(self.local_replay_buffer).options["replay_mode"] != "independent"
-        )
-        if is_synchronized and len({own for own in self._draws.values() if not own.length}) > 1:
-            self.config.refuse(
-                "Synchronized replay sums all modules' returns alike, so with n_step above 1 no "
-                "module can override gamma or n_step. Use replay_mode='independent'"
-            )
+        source = given.get("demonstrations")
+        if source is not None and isinstance(buffer, MultiAgentEpisodeReplayBuffer):
+            self._demonstrate(source)
 
     def _demonstrate(self, source: Any) -> None:
         """RLlib builds the buffer before it knows the spaces, which demonstrations need."""
-        for problem in spoiled_demonstrations(self._env_to_module):
+        for problem in spoiled_demonstrations(env_to_module_pieces(self)):
             self.config.refuse(problem)
         spaces = {
             module: (unstacked(seen, self._stacked_frames), actions)
@@ -88,12 +77,11 @@ class OffPolicy(Run):
             self._missing_demonstrations = error
             logger.warning("%s. Training needs a checkpoint that has the demonstrations.", error)
 
-    def _restore_replay(self, restore: Callable[[Any], None]) -> None:
+    def _restore_replay(self, restore: Callable[[Any], None]) -> bool:
         if not self._has_own_demonstrations:
-            super()._restore_replay(restore)
-            return
+            return super()._restore_replay(restore)
         with backend_of(self.local_replay_buffer).keeping_demonstrations():
-            super()._restore_replay(restore)
+            return super()._restore_replay(restore)
 
     def _build_replay(self, config: Any, **derived: Any) -> Any:
         """`derived` are options that follow from something other than the config."""

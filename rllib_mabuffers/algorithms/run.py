@@ -10,13 +10,19 @@ import functools
 import json
 import warnings
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ray.rllib.core import COMPONENT_METRICS_LOGGER
 from ray.rllib.utils import metrics as names
 
-from ..compat.algorithms import AlgorithmHooks, connectors_of, rebuild, wants_component
+from ..compat.algorithms import (
+    AlgorithmHooks,
+    connectors_of,
+    env_to_module_pieces,
+    rebuild,
+    wants_component,
+)
 from ..compat.learners import ask_learner, take_td_errors, tell_learners
 from ..compat.metrics import last_results
 from ..compat.runners import start_afresh
@@ -37,7 +43,7 @@ _RUN, _REPLAY = "run", "replay_buffer"
 class _Restore:
     """What a restore that is under way has found."""
 
-    state: dict[str, Any] | None = None
+    state: dict[str, Any] = field(default_factory=dict)
     has_replay: bool = False
 
 
@@ -81,12 +87,8 @@ class Run(League, AlgorithmHooks):
     def _prepare(self) -> None:
         """Check and complete what RLlib has built, now that the modules are known."""
         if ask_learner(self.learner_group, _finds_masks):
-            for problem in spoiled_members(self._env_to_module, self._needed_members):
+            for problem in spoiled_members(env_to_module_pieces(self), self._needed_members):
                 self.config.refuse(problem)
-
-    @property
-    def _env_to_module(self) -> Any:
-        return next(iter(connectors_of(self).values()))
 
     # What a training step goes by.
 
@@ -189,18 +191,15 @@ class Run(League, AlgorithmHooks):
 
     def set_state(self, state: dict[str, Any]) -> None:
         """As RLlib's. A state without the step counts, such as some weights, is no restore."""
-        if COMPONENT_METRICS_LOGGER not in state and _REPLAY not in state:
+        if COMPONENT_METRICS_LOGGER not in state:
             super().set_state(state)
+            self._restore_replay_from(state)
             return
         with self._restoring(state.get(_RUN, {})) as restore:
-            if COMPONENT_METRICS_LOGGER in state:
-                restore.state = state
-                state = state | {
-                    COMPONENT_METRICS_LOGGER: copy.deepcopy(state[COMPONENT_METRICS_LOGGER])
-                }
-            super().set_state(state)  # First, since it may remove modules, and their rows too.
-            if _REPLAY in state:
-                self._restore_replay(lambda buffer: buffer.set_state(state[_REPLAY]))
+            restore.state, metrics = state, copy.deepcopy(state[COMPONENT_METRICS_LOGGER])
+            super().set_state(state | {COMPONENT_METRICS_LOGGER: metrics})
+            # This comes last, since RLlib may remove modules, and their rows with them.
+            restore.has_replay = self._restore_replay_from(state)
 
     def restore_from_path(self, path: Any, *args: Any, **kwargs: Any) -> None:
         if kwargs.get("component") is not None:
@@ -213,7 +212,7 @@ class Run(League, AlgorithmHooks):
         with self._restoring(saved) as restore:
             super().restore_from_path(path, *args, **kwargs)  # It calls `set_state`.
             if (file := ReplayFile(path, filesystem)).exists():
-                self._restore_replay(file.read_into)
+                restore.has_replay = self._restore_replay(file.read_into)
             if self._stores_replay and not (restore.has_replay or len(self.local_replay_buffer)):
                 warnings.warn(f"The checkpoint {path} holds no replay buffer.", stacklevel=2)
 
@@ -240,22 +239,28 @@ class Run(League, AlgorithmHooks):
         if differs and ask_learner(self.learner_group, depends_on_version):
             rebuild(self, self.config.with_model_version(version))
         self._stop_sampling()
+        self._settle()
         restore = self._restore = _Restore()
         try:
             yield restore
         finally:
             self._restore = None
-        if restore.state is not None:
-            self._resume(restore.state, restore.has_replay)
+        self._resume(restore.state, restore.has_replay)
 
     def _stop_sampling(self) -> None:
         """Wait for whatever runners are still sampling for the run that a restore replaces."""
 
-    def _restore_replay(self, restore: Callable[[Any], None]) -> None:
-        if isinstance(self.local_replay_buffer, Buffer):
-            assert self._restore is not None
-            restore(self.local_replay_buffer)
-            self._restore.has_replay = self._has_restored_replay = True
+    def _restore_replay_from(self, state: dict[str, Any]) -> bool:
+        return _REPLAY in state and self._restore_replay(lambda own: own.set_state(state[_REPLAY]))
+
+    def _restore_replay(self, restore: Callable[[Any], None]) -> bool:
+        """Call `restore` on the buffer, and say whether it is one of ours that can be restored."""
+        if not isinstance(self.local_replay_buffer, Buffer):
+            return False
+        self._settle()
+        restore(self.local_replay_buffer)
+        self._has_restored_replay = True
+        return True
 
     def _resume(self, state: dict[str, Any], has_replay: bool) -> None:
         """Set what RLlib's restore leaves out, or overwrites with what the runners had before."""

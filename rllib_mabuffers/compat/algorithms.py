@@ -45,6 +45,12 @@ def connectors_of(algorithm: Any) -> dict[str, Any]:
     return {name: own for name, own in zip(names, pipelines, strict=True) if own is not None}
 
 
+def env_to_module_pieces(algorithm: Any) -> list[Any]:
+    """Empty for a user's runner class that has no connectors."""
+    pipeline = connectors_of(algorithm).get(COMPONENT_ENV_TO_MODULE_CONNECTOR)
+    return [] if pipeline is None else list(pipeline.connectors)
+
+
 def rebuild(algorithm: Any, config: Any) -> None:
     """Make `algorithm` a new one for `config`. It keeps only what Tune has set up for its trial."""
     kept = {name: own for name, own in vars(algorithm).items() if name.startswith(_OF_THE_TRIAL)}

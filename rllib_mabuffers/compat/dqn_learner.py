@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from ray.rllib.algorithms.dqn.torch.dqn_torch_learner import DQNTorchLearner
-from ray.rllib.core import ALL_MODULES, COMPONENT_OPTIMIZER
+from ray.rllib.core import ALL_MODULES, COMPONENT_METRICS_LOGGER, COMPONENT_OPTIMIZER
 from ray.rllib.utils.metrics import WEIGHTS_SEQ_NO
 from ray.rllib.utils.torch_utils import convert_to_torch_tensor
 
@@ -78,8 +78,9 @@ class LeanDQNLearner(DQNTorchLearner):
         # RLlib passes over weights whose number is not higher than its own.
         if WEIGHTS_SEQ_NO in state:
             self._weights_seq_no = 0
-        # Optimizers and metrics would go on in the caller's arrays.
-        state = copy.deepcopy(state)
+        # These would go on in the caller's arrays and lists.
+        live = state.keys() & {COMPONENT_OPTIMIZER, COMPONENT_METRICS_LOGGER, _RUN}
+        state = state | {name: copy.deepcopy(state[name]) for name in live}
         super().set_state(state)
         if _RUN in state:
             self.set_run_state(state[_RUN])

@@ -109,9 +109,13 @@ def overriding(config, **overrides):
     return config.multi_agent(algorithm_config_overrides_per_module={"p1": overrides})
 
 
-@pytest.mark.parametrize("kind", [DQNConfig, SACConfig, ApexDQNConfig])
-def test_a_modules_returns_use_its_own_gamma_and_n_step(kind):
+@pytest.mark.parametrize(
+    ("kind", "mode"),
+    [(DQNConfig, "independent"), (SACConfig, "synchronized"), (ApexDQNConfig, "independent")],
+)
+def test_a_modules_returns_use_its_own_gamma_and_n_step(kind, mode):
     config = two_policies(noting(kind(), 2)).training(n_step=2, gamma=0.9)
+    config.training(replay_buffer_config={"replay_mode": mode})
     with trained(overriding(config, gamma=0.5, n_step=3)) as (algo, _):
         spec = RLModuleSpec.from_module(algo.get_module("p0"))
         algo.add_module(
@@ -186,12 +190,6 @@ def pair(kind=DQNConfig):
         (lambda: overriding(pair(), gamma=2), "gamma must be"),
         (lambda: overriding(pair(ApexDQNConfig), epsilon=0.1), "cannot override"),
         (lambda: overriding(squad(separate=True), gamma=0.5), "cannot override"),
-        (
-            lambda: overriding(pair(), n_step=2).training(
-                replay_buffer_config={"replay_mode": "synchronized"}
-            ),
-            "Synchronized replay",
-        ),
         (lambda: pair().training(tau=5), "tau must be"),
         (lambda: pair().training(num_atoms=3, v_min=2, v_max=2), "v_min must be"),
         (lambda: pair().learners(num_aggregator_actors_per_learner=1), "aggregator"),
