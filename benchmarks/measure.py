@@ -62,7 +62,7 @@ class Ratio(float):
 
 def cell(value: Any) -> str:
     if isinstance(value, float):
-        digits = f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+        digits = f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
         return digits + "x" * isinstance(value, Ratio)
     return "" if value is None else str(value)
 

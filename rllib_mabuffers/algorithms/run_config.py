@@ -115,16 +115,17 @@ class RunConfig(CheckedConfig):
 
     def _check_values(self) -> None:
         """Refuse the numbers with which RLlib would train, but not as the settings say."""
-        for name in ("gamma", "tau"):
-            options.number(name, self[name], 0, 1)
+        model, alpha = self.model_config, self.get("initial_alpha", 1)
         options.number("training_intensity", self.training_intensity or 0)
         options.integer("burn_in_len", self.get("burn_in_len", 0), 0)
-        model = self.model_config
         atoms = options.integer("num_atoms", model.get("num_atoms", 1))
+        for name in ("gamma", "tau"):
+            if options.number(name, self[name]) > 1:
+                self.refuse(f"{name} must be from 0 to 1, got {self[name]}")
         if atoms > 1 and not model["v_min"] < model["v_max"]:
-            raise ValueError(f"v_min must be less than v_max={model['v_max']}")
-        if not self.get("initial_alpha", 1) > 0:
-            raise ValueError(f"initial_alpha must be above 0, got {self.initial_alpha}")
+            self.refuse(f"v_min must be less than v_max={model['v_max']}")
+        if not alpha > 0:
+            self.refuse(f"initial_alpha must be above 0, got {alpha}")
 
     def _check_overrides(self, module_id: Hashable, overrides: Mapping[str, Any]) -> None:
         """Names that are none of our settings pass, since a user's learner may read them."""
