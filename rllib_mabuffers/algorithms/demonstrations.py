@@ -4,6 +4,7 @@ import functools
 from collections.abc import Hashable, Mapping
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 import tree
 from ray.rllib.utils.spaces.space_utils import get_base_struct_from_space, normalize_action
@@ -48,14 +49,17 @@ def _in_space(name: str, values: Any, space: Any) -> Any:
         cast = leaf.astype(member.dtype, copy=False)
         if member.dtype.kind != "f" and not np.array_equal(cast, leaf):
             raise ValueError
+        is_discrete = isinstance(member, gym.spaces.Discrete)
+        if is_discrete and ((cast < member.start) | (cast >= member.start + member.n)).any():
+            raise ValueError
         return cast.reshape(len(leaf), *member.shape)
 
     try:
         return tree.map_structure(fit, values, space, check_types=False)
     except (ValueError, TypeError):
         raise ValueError(
-            f"its {name}, with rows of shape {nests.row_shape(values)}, do not fit the module's "
-            f"space {space}"
+            f"its {name}, with rows of shape {nests.row_shape(values)}, do not fit the shape or "
+            f"the values of the module's space {space}"
         ) from None
 
 

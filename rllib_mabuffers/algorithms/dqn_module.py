@@ -13,7 +13,7 @@ from ray.rllib.core.models.base import ENCODER_OUT
 from torch import Tensor
 
 from ..compat.columns import BURN_IN
-from .model_versions import is_first_version
+from .model_versions import is_first_version, versioned
 from .observations import MASK, STATE, OwnInput, has_goals, has_member
 from .returns import Batch
 
@@ -47,6 +47,7 @@ class DQNModule(DefaultDQNTorchRLModule):
             space = kwargs.get("observation_space")
             masked = has_member(space, MASK) or has_goals(space)
             catalog_class = MaskedCatalog if masked or self._takes_any_observation else DQNCatalog
+        kwargs["model_config"] = versioned(kwargs.get("model_config"))
         super().__init__(*args, catalog_class=catalog_class, **kwargs)
 
     def setup(self) -> None:

@@ -22,6 +22,11 @@ def is_first_version(model_config: Mapping[str, Any]) -> bool:
     return bool(model_config.get(MODEL_VERSION, 1) == 1)
 
 
+def versioned(model_config: Any) -> Any:
+    """An older module's `model_config` with its version, which a spec made of the module keeps."""
+    return {MODEL_VERSION: 1} | model_config if isinstance(model_config, dict) else model_config
+
+
 def depends_on_version(learner: Any) -> bool:
     """Whether another version would give any of the learner's modules other networks."""
 

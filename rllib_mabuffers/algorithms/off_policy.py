@@ -49,7 +49,7 @@ class OffPolicy(Run):
     """
 
     _has_own_demonstrations = False
-    _missing_demonstrations: FileNotFoundError | None = None
+    _missing_demonstrations: Exception | None = None
 
     def _prepare(self) -> None:
         super()._prepare()
@@ -76,6 +76,9 @@ class OffPolicy(Run):
         except FileNotFoundError as error:  # A checkpoint may yet bring them.
             self._missing_demonstrations = error
             logger.warning("%s. Training needs a checkpoint that has the demonstrations.", error)
+        except ValueError as error:
+            self._missing_demonstrations = error
+            self.config.refuse(str(error))
 
     def _restore_replay(self, restore: Callable[[Any], None]) -> bool:
         if not self._has_own_demonstrations:

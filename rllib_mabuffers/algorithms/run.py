@@ -10,7 +10,7 @@ import functools
 import json
 import warnings
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ray.rllib.core import COMPONENT_METRICS_LOGGER
@@ -32,7 +32,7 @@ from .connector_checks import spoiled_members
 from .draws import Draw, draws_of
 from .league import League
 from .learner import OffPolicyLearner
-from .model_versions import MODEL_VERSION, depends_on_version
+from .model_versions import MODEL_VERSION, depends_on_version, versioned
 from .observations import MASK
 from .pace import Pace
 
@@ -75,7 +75,11 @@ class Run(League, AlgorithmHooks):
         return True
 
     def add_module(self, module_id: Any, module_spec: Any, **kwargs: Any) -> Any:
-        spec = self.config.for_added_module(module_id, module_spec, kwargs.get("config_overrides"))
+        if self._restore is None:
+            overrides = kwargs.get("config_overrides")
+            spec = self.config.for_added_module(module_id, module_spec, overrides)
+        else:  # It is a recorded call, and those of 0.2 do not say their model's version.
+            spec = replace(module_spec, model_config=versioned(module_spec.model_config))
         return super().add_module(module_id, spec, **kwargs)
 
     def _prepare_once(self) -> None:

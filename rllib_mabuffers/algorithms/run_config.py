@@ -3,7 +3,7 @@
 import dataclasses
 import warnings
 from collections.abc import Hashable, Mapping
-from typing import Any
+from typing import Any, Self
 
 from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
@@ -44,6 +44,14 @@ class RunConfig(CheckedConfig):
     def from_state(cls, state: dict[str, Any]) -> Any:
         return super().from_state({"_model_version": RunConfig._model_version} | state)
 
+    def update_from_dict(self, config_dict: Any) -> Self:
+        """As RLlib's. The entries of a `model_config` replace those that the config has."""
+        given = dict(config_dict)
+        if "model_config" in given:
+            model = _as_dict(given.get("_model_config", self._model_config))
+            given["_model_config"] = model | _as_dict(given.pop("model_config"))
+        return super().update_from_dict(given)
+
     def get_default_learner_class(self) -> Any:
         super().get_default_learner_class()  # Refuses other frameworks than torch.
         return self._learner
@@ -74,12 +82,12 @@ class RunConfig(CheckedConfig):
         return config
 
     def for_added_module(self, module_id: Hashable, spec: Any, overrides: Any) -> Any:
-        """`spec` as it is built under `overrides`, which are checked."""
+        """`spec` completed as the initial modules' specs are, under the checked `overrides`."""
         self._check_overrides(module_id, overrides or {})
-        if not isinstance(spec.model_config, dict):
-            return spec
-        # The spec of a module from an older checkpoint has no version, and must not get ours.
-        return self._fitted(module_id, spec, overrides or {})
+        model = self.model_config | _as_dict(spec.model_config)
+        return self._fitted(
+            module_id, dataclasses.replace(spec, model_config=model), overrides or {}
+        )
 
     def model_overrides(self, module_id: Hashable, overrides: Any = None) -> dict[str, Any]:
         """The entries of `model_config` that a module's overrides change."""
@@ -128,7 +136,7 @@ class RunConfig(CheckedConfig):
             self.refuse(f"initial_alpha must be above 0, got {alpha}")
 
     def _check_overrides(self, module_id: Hashable, overrides: Mapping[str, Any]) -> None:
-        """Names that are none of our settings pass, since a user's learner may read them."""
+        """A name that is none of our settings passes if a user's learner may read it."""
         ours = self._known_settings() - (_BY_MODULE - self._shared_settings)
         ours |= {name.lstrip("_") for name in ours}
         if names := [name for name in overrides if attribute_for(self, name) in ours]:
@@ -138,15 +146,28 @@ class RunConfig(CheckedConfig):
             )
         elif overrides:
             RunConfig._check_values(self._overridden(overrides))
+        if self.learner_class is self._learner:
+            for name, advice in self._ignored_settings().items():
+                if name in overrides:
+                    self._warn_of_ignored(name, advice)
+            known = {name.lstrip("_") for name in vars(self)}
+            options.warn_of_unknown(
+                f"The module {module_id!r}", [name.lstrip("_") for name in overrides], known
+            )
 
     def _overridden(self, overrides: Mapping[str, Any]) -> Any:
         return self.copy(copy_frozen=False).update_from_dict(dict(overrides))
 
     def _fitted(self, module_id: Hashable, spec: Any, overrides: Any = None) -> Any:
         model = dict(spec.model_config)
-        model[MODEL_VERSION] = min(model.get(MODEL_VERSION, 1), self._model_version)
+        model[MODEL_VERSION] = min(model[MODEL_VERSION], self._model_version)
         if self._model_version > 1:
             model |= self.model_overrides(module_id, overrides)
         if model.get("use_lstm"):  # A dict need not have it, unlike a DefaultModelConfig.
             model.setdefault("max_seq_len", DefaultModelConfig.max_seq_len)
         return dataclasses.replace(spec, model_config=model)
+
+
+def _as_dict(model_config: Any) -> dict[str, Any]:
+    is_plain = model_config is None or isinstance(model_config, Mapping)
+    return dict(model_config or {}) if is_plain else dataclasses.asdict(model_config)

@@ -15,7 +15,7 @@ from ray.rllib.core.distribution.torch import torch_distribution as rllib
 from ray.rllib.core.models.base import ENCODER_OUT
 from torch import Tensor, nn
 
-from .model_versions import is_first_version
+from .model_versions import is_first_version, versioned
 from .observations import MASK, OwnInput, has_goals, has_member
 from .returns import Batch
 from .sac_loss import ALLOWED, NEXT_ALLOWED
@@ -45,7 +45,8 @@ class SquashedGaussian(rllib.TorchSquashedGaussian):
 
     @classmethod
     def to_unit(cls, actions: Tensor) -> Tensor:
-        return (actions - actions.new_tensor(cls.centre)) / actions.new_tensor(cls.radius)
+        centre, radius = actions.new_tensor(cls.centre), actions.new_tensor(cls.radius)
+        return (actions - centre) / radius.where(radius > 0, 1.0)
 
     def to_deterministic(self) -> Any:
         return rllib.TorchDeterministic(self._squash(self.loc))
@@ -78,6 +79,7 @@ class SACModule(DefaultSACTorchRLModule):
         space = kwargs.get("observation_space")
         if is_ours and (has_goals(space) or has_member(space, MASK)):
             catalog_class = GoalCatalog
+        kwargs["model_config"] = versioned(kwargs.get("model_config"))
         super().__init__(*args, catalog_class=catalog_class, **kwargs)
 
     def setup(self) -> None:
@@ -85,10 +87,8 @@ class SACModule(DefaultSACTorchRLModule):
         if self.model_config.get("use_lstm") and not self.get_initial_state():
             raise ValueError("SAC's networks cannot be recurrent: remove use_lstm, or stack frames")
         if self.action_dist_cls is rllib.TorchSquashedGaussian:
-            config, space = self.model_config, self.action_space
-            is_scaled = config.get("normalize_actions", True) or is_first_version(config)
-            if not is_scaled and space.is_bounded():
-                self._bounded = SquashedGaussian.within(space)
+            if not is_first_version(self.model_config):
+                self._bounded = _for_bounds(self.action_space, self.model_config)
             self.action_dist_cls: Any = self._bounded or SquashedGaussian
 
     def _forward_inference(self, batch: Batch) -> Batch:
@@ -179,3 +179,16 @@ class SACModule(DefaultSACTorchRLModule):
 
     def _allowed(self, batch: Batch) -> Tensor | None:
         return self.catalog.allowed(batch[OBS]) if isinstance(self.catalog, OwnInput) else None
+
+
+def _for_bounds(space: gym.spaces.Box, model_config: Any) -> type[SquashedGaussian] | None:
+    """The distribution that scales actions to `space`, unless RLlib's runners do or none can."""
+    if space.is_bounded():
+        is_scaled_by_runners = model_config.get("normalize_actions", True)
+        return None if is_scaled_by_runners else SquashedGaussian.within(space)
+    if (space.low[space.bounded_below] != -1).any() or (space.high[space.bounded_above] != 1).any():
+        raise ValueError(
+            f"SAC would keep its actions in [-1, 1], since only some bounds of {space} are finite. "
+            "Give every action finite bounds"
+        )
+    return None

@@ -71,16 +71,14 @@ class LeanDQNLearner(DQNTorchLearner):
     def get_state(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         state: dict[str, Any] = super().get_state(*args, **kwargs)
         if COMPONENT_OPTIMIZER in state:
-            state[_RUN] = copy.deepcopy(self.get_run_state())
-        return state
+            state[_RUN] = self.get_run_state()
+        return _unshared(state, COMPONENT_METRICS_LOGGER, _RUN)
 
     def set_state(self, state: dict[str, Any]) -> None:
         # RLlib passes over weights whose number is not higher than its own.
         if WEIGHTS_SEQ_NO in state:
             self._weights_seq_no = 0
-        # These would go on in the caller's arrays and lists.
-        live = state.keys() & {COMPONENT_OPTIMIZER, COMPONENT_METRICS_LOGGER, _RUN}
-        state = state | {name: copy.deepcopy(state[name]) for name in live}
+        state = _unshared(state, COMPONENT_OPTIMIZER, COMPONENT_METRICS_LOGGER, _RUN)
         super().set_state(state)
         if _RUN in state:
             self.set_run_state(state[_RUN])
@@ -140,3 +138,8 @@ class LeanDQNLearner(DQNTorchLearner):
         for gradient in () if skips else gradients:
             gradient.nan_to_num_()
         return not skips
+
+
+def _unshared(state: dict[str, Any], *names: str) -> dict[str, Any]:
+    """`state` with copies of these parts, whose arrays and lists the learner would go on using."""
+    return state | {name: copy.deepcopy(state[name]) for name in state.keys() & names}

@@ -16,6 +16,11 @@ class LeagueSACLearner(SACTorchLearner):
     optimizer was given. The second does not take the arguments that it is called with.
     """
 
+    def build(self) -> None:
+        super().build()
+        self._unedited: dict[Any, Any] = {}
+        """The `grad_fn` of each loss that `minimise` was given, which any edit replaces."""
+
     def add_module(self, **kwargs: Any) -> Any:
         return super(SACLearner, self).add_module(**kwargs)
 
@@ -27,19 +32,26 @@ class LeagueSACLearner(SACTorchLearner):
 
     def minimise(self, module_id: Hashable, losses: Mapping[str, torch.Tensor]) -> None:
         """Put a module's losses where RLlib's SAC has them, since users' subclasses edit them."""
-        self._temp_losses.update({(module_id, name): loss for name, loss in losses.items()})
+        for name, loss in losses.items():
+            self._temp_losses[module_id, name] = loss
+            self._unedited[module_id, name] = loss.grad_fn
 
     def compute_gradients(self, loss_per_module: Any, **kwargs: Any) -> Any:
-        """One backward pass for all optimizers, where RLlib makes one for each."""
-        totals: dict[Hashable, Any] = {}
-        for (module_id, _), loss in self._temp_losses.items():
-            totals[module_id] = totals.get(module_id, 0) + loss
-        self._temp_losses.clear()
+        """One backward pass for all optimizers, where RLlib makes one for each.
+
+        A module's loss is the one that was returned, unless a subclass has set its parts.
+        """
+        parts, unedited = self._temp_losses, self._unedited
+        edited = {key[0] for key, loss in parts.items() if loss.grad_fn is not unedited.get(key)}
+        totals = {m: sum(loss for key, loss in parts.items() if key[0] == m) for m in edited}
+        parts.clear()
+        unedited.clear()
         gradients = super(SACTorchLearner, self).compute_gradients(
             loss_per_module | totals, **kwargs
         )
         # A temperature is no part of its module, so torch does not average its gradient.
-        for module_id in sorted(totals, key=str) if self.distributed else ():
+        tempered = loss_per_module.keys() & self.curr_log_alpha.keys() if self.distributed else ()
+        for module_id in sorted(tempered, key=str):
             if (gradient := self.curr_log_alpha[module_id].grad) is not None:
                 torch.distributed.all_reduce(gradient.div_(self.config.num_learners))
         return gradients

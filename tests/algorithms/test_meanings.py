@@ -84,18 +84,28 @@ def test_discrete_sac_takes_no_illegal_action_and_aims_at_an_entropy_within_reac
         assert np.isfinite(result["learners"][P]["total_loss"])
 
 
-def test_a_sac_learner_of_the_users_still_edits_rllibs_losses():
-    class Fixed(SACTorchLearner):
+@pytest.mark.parametrize("way", ["replaces a part", "adds to a part", "adds to the total"])
+def test_a_sac_learner_of_the_users_changes_the_loss(way):
+    class Heats(SACTorchLearner):
         def compute_loss_for_module(self, *, module_id, **kwargs):
             loss = super().compute_loss_for_module(module_id=module_id, **kwargs)
-            self._temp_losses[module_id, "alpha_loss"] = self.curr_log_alpha[module_id].sum() * 0
-            return loss
+            heat = -100 * self.curr_log_alpha[module_id].sum()
+            if way == "replaces a part":
+                self._temp_losses[module_id, "alpha_loss"] = heat
+            elif way == "adds to a part":
+                self._temp_losses[module_id, "alpha_loss"] += heat
+            return loss + heat * (way == "adds to the total")
 
-    config = noting(SACConfig()).training(learner_class=Fixed, initial_alpha=0.5)
-    with trained(config) as (algo, result):
+    with trained(noting(SACConfig()).training(learner_class=Heats)) as (algo, result):
         assert result["learners"][P]["target_entropy"] > 0
-        run = algo.get_state()["learner_group"]["learner"]["run"]
-        assert run["log_alphas"][P] == pytest.approx(math.log(0.5))
+        assert algo.get_state()["learner_group"]["learner"]["run"]["log_alphas"][P] > 0
+
+
+def test_sac_takes_an_action_whose_bounds_are_equal():
+    config = noting(SACConfig(), actions=spaces.Box(3, 3, (1,)))
+    with trained(config.environment(normalize_actions=False)) as (_, result):
+        assert set(Notes.taken) == {3}
+        assert np.isfinite(result["learners"][P]["total_loss"])
 
 
 def test_minus_one_is_a_value_like_any_other():
@@ -146,6 +156,19 @@ def test_a_modules_overrides_shape_its_networks():
             algo.add_module("new", RLModuleSpec.from_module(first), config_overrides={"explore": 0})
 
 
+def test_a_modules_model_config_is_laid_over_the_common_one():
+    config = overriding(pair().rl_module(model_config=SMALL), model_config={"fcnet_hiddens": [3]})
+    spec = config.get_multi_rl_module_spec(env=Counting())
+    assert [spec[m].model_config["fcnet_hiddens"] for m in ("p0", "p1")] == [[8], [3]]
+    assert spec["p1"].model_config["head_fcnet_hiddens"] == [8]
+
+
+@pytest.mark.parametrize("name", ["gama", "twin_q", "adam_epsilon"])
+def test_an_override_that_nothing_reads_is_named(name):
+    with pytest.warns(UserWarning, match=name):
+        overriding(pair(), **{name: 1}).validate()
+
+
 def flattened(config, multi_agent=False):
     return config.env_runners(
         env_to_module_connector=lambda *_: FlattenObservations(multi_agent=multi_agent)
@@ -190,6 +213,13 @@ def pair(kind=DQNConfig):
         (lambda: overriding(pair(), gamma=2), "gamma must be"),
         (lambda: overriding(pair(ApexDQNConfig), epsilon=0.1), "cannot override"),
         (lambda: overriding(squad(separate=True), gamma=0.5), "cannot override"),
+        (lambda: noting(SACConfig(), actions=spaces.Box(0, np.inf, (1,))), "only some bounds"),
+        (
+            lambda: brief(
+                DQNConfig(), "CartPole-v1", demonstrations=NEAR_1000 | {"actions": [1, 2]}
+            ),
+            r"values of the module's space Discrete\(2\)",
+        ),
         (lambda: pair().training(tau=5), "tau must be"),
         (lambda: pair().training(num_atoms=3, v_min=2, v_max=2), "v_min must be"),
         (lambda: pair().learners(num_aggregator_actors_per_learner=1), "aggregator"),

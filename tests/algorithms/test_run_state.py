@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import functools
 import re
 import shutil
@@ -14,7 +15,8 @@ import tree
 from ray import tune
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.connectors.env_to_module import MeanStdFilter
-from ray.rllib.core.rl_module.rl_module import RLModule
+from ray.rllib.core.rl_module.rl_module import RLModule, RLModuleSpec
+from ray.rllib.examples.envs.classes.multi_agent import MultiAgentCartPole
 from ray.tune.schedulers import PopulationBasedTraining
 
 from rllib_mabuffers import ApexDQNConfig, DQNConfig, EpisodeReplayBuffer, SACConfig
@@ -25,7 +27,7 @@ from ..batches.helpers import P
 from ..data.helpers import flat
 from ..saving.checkpoints import CONFIGS
 from ..saving.specimens import FIXTURES
-from .helpers import EchoLearner, brief, trained
+from .helpers import EchoLearner, brief, trained, two_policies
 from .teams import squad
 
 pytestmark = pytest.mark.usefixtures("ray_running")
@@ -113,6 +115,8 @@ def check_resumes(config, path, ways):
         for way in ways:
             algo.set_state(state) if way == "set_state" else algo.restore_from_path(path)
             check(algo)
+        algo.set_state(state)
+        assert algo.train()["training_iteration"] == 2
     with contextlib.ExitStack() as stack:
         stack.callback((new := Algorithm.from_checkpoint(str(path))).stop)
         check(new)
@@ -211,19 +215,21 @@ def test_a_forgotten_attribute_would_be_found(tmp_path):
 
 @pytest.mark.parametrize("config", [recurrent_dqn, sac, qmix])
 def test_a_rollback_goes_on_as_a_new_algorithm_does(config, tmp_path):
-    def goes_on(algo):
-        algo.restore_from_path(tmp_path)
+    def goes_on(algo, from_state):
+        algo.set_state(state) if from_state else algo.restore_from_path(tmp_path)
         result = algo.train()
         assert (result["training_iteration"], result["num_env_steps_sampled_lifetime"]) == (2, 60)
         return learners(algo), algo.local_replay_buffer.priorities()
 
     with trained(config()) as (algo, _):
         algo.save_to_path(tmp_path)
+        state = algo.get_state()
         algo.train()
-        rolled_back = goes_on(algo)
+        rolled_back = goes_on(algo, True)
+        assert_equal(goes_on(algo, False), rolled_back)
     with contextlib.ExitStack() as stack:
         stack.callback((new := config().build_algo()).stop)
-        assert_equal(goes_on(new), rolled_back)
+        assert_equal(goes_on(new, True), rolled_back)
 
 
 def test_targets_move_on_schedule_after_a_rollback_and_in_a_new_algorithm(tmp_path):
@@ -462,3 +468,18 @@ def test_a_released_checkpoint_keeps_its_model(name, tmp_path):
 def test_a_missing_checkpoint_is_named():
     with trained(dqn()) as (algo, _), pytest.raises(FileNotFoundError, match="nowhere"):
         algo.restore_from_path("/nowhere")
+
+
+@needs_new_ray
+def test_a_released_module_joins_a_new_league_as_it_was(tmp_path):
+    path = Path(released("v2/dqn_c51", tmp_path / "old"), "learner_group/learner/rl_module", P)
+    config = two_policies(whole(DQNConfig(), MultiAgentCartPole)).training(num_atoms=5)
+    with trained(config.environment(env_config={"num_agents": 2})) as (algo, _):
+        old = RLModuleSpec.from_module(RLModule.from_checkpoint(path))
+        algo.add_module("old", old)
+        algo.add_module("new", dataclasses.replace(old, model_config=SMALL))
+        algo.save_to_path(tmp_path / "new")
+    algo = Algorithm.from_checkpoint(str(tmp_path / "new"))
+    outputs = {m: len(list(algo.get_module(m).vf.parameters())[-1]) for m in ("p0", "old", "new")}
+    algo.stop()
+    assert outputs == {"p0": 5, "old": 1, "new": 5}
