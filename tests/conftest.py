@@ -1,5 +1,6 @@
 from examples import local_ray
 
+import inspect
 import random
 
 import numpy as np
@@ -10,6 +11,10 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck
 )
 settings.load_profile("seeded")
+
+# Each of RLlib's connectors inspects the call stack. A parallel worker's stack starts in code that
+# has no file, for which `inspect` would search all modules every time.
+inspect.modulesbyfile["<string>"] = "__main__"
 
 
 @pytest.fixture(autouse=True)

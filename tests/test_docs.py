@@ -65,7 +65,8 @@ def test_the_readme_lists_every_page_and_example():
 def arguments_of(function):
     parameters = inspect.signature(function).parameters.values()
     named = (own for own in parameters if own.kind not in (own.VAR_KEYWORD, own.VAR_POSITIONAL))
-    return {own.name for own in named} - {"self"}
+    # Ray adds an argument to a class's methods once a test in this process has made it an actor.
+    return {own.name for own in named} - {"self", "_ray_trace_ctx"}
 
 
 @pytest.mark.parametrize("name", rllib_mabuffers.__all__)

@@ -107,7 +107,7 @@ def brief(config, env, **buffer):
     config = (
         config.environment(env)
         .reporting(min_sample_timesteps_per_iteration=30, min_time_s_per_iteration=0)
-        .debugging(seed=0)
+        .debugging(seed=0, log_sys_usage=False)  # Its thread takes half a second to stop.
         .training(
             num_steps_sampled_before_learning_starts=20,
             train_batch_size=32,

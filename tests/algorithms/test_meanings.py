@@ -292,7 +292,11 @@ class PaysAction(Notes):
         return np.ones(1, np.float32), float(action), True, False, {}
 
 
-@pytest.mark.parametrize("config", [lambda: noting(DQNConfig()), small], ids=["dqn", "apex"])
+@pytest.mark.parametrize(
+    "config",
+    [lambda: noting(DQNConfig()), pytest.param(small, marks=pytest.mark.slow)],
+    ids=["dqn", "apex"],
+)
 def test_the_value_that_is_learned_is_that_of_the_action_taken(config):
     config = config().environment(PaysAction, env_config={"actions": spaces.Discrete(3, start=4)})
     config.training(lr=0.05, training_intensity=32, td_error_loss_fn="mse")

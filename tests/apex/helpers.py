@@ -21,7 +21,7 @@ def small(runners=0, shards=1, **replay):
         .rl_module(model_config={"fcnet_hiddens": [8], "head_fcnet_hiddens": [8]})
         .reporting(min_time_s_per_iteration=0, min_sample_timesteps_per_iteration=100)
         .resources(resource_timeout_s=120)
-        .debugging(seed=0)
+        .debugging(seed=0, log_sys_usage=False)
     )
 
 
