@@ -69,7 +69,7 @@ def test_rllibs_own_buffer_can_still_be_asked_for(kind):
     [
         (dqn.DQNConfig, 0, "independent"),
         (dqn.DQNConfig, 0, "synchronized"),
-        (dqn.DQNConfig, 2, "independent"),
+        pytest.param(dqn.DQNConfig, 2, "independent", marks=pytest.mark.slow),
         (DQNConfig, 0, "independent"),
         (DQNConfig, 2, "synchronized"),
     ],

@@ -163,7 +163,7 @@ class RandomLeague:
         (dqn, False, 0),
         (functools.partial(dqn, replay_mode="synchronized"), True, 1),
         (sac, True, 2),
-        (apex, True, 3),
+        pytest.param(apex, True, 3, marks=pytest.mark.slow),
     ],
     ids=["dqn", "dqn synchronized", "sac", "apex"],
 )
@@ -322,6 +322,7 @@ def test_a_state_brings_back_the_league():
         assert algo.local_replay_buffer.get_num_timesteps("new") > 0
 
 
+@pytest.mark.slow
 def test_runners_take_the_weights_of_an_earlier_checkpoint(tmp_path):
     with trained(dqn().env_runners(num_env_runners=1)) as (algo, _):
         algo.save_to_path(tmp_path)

@@ -51,7 +51,7 @@ def test_every_network_and_its_target_learns_and_priorities_follow(options):
         assert ("state" in buffer.stats()) == ("members" not in options)
 
 
-@pytest.mark.parametrize("learners", [0, 2])
+@pytest.mark.parametrize("learners", [0, pytest.param(2, marks=pytest.mark.slow)])
 def test_the_teams_error_lands_on_its_own_step(learners):
     """Every agent's value stays 0, so a step's error is the team's reward."""
     zeros = {"head_fcnet_kernel_initializer": "zeros_", "head_fcnet_bias_initializer": "zeros_"}
