@@ -41,7 +41,7 @@ def main() -> None:
     rows = [["random play", *random, float(np.mean(random)), None]]
     for index, setup in enumerate(SETUPS):
         points, color = np.array([runs[setup, seed, steps] for seed in SEEDS]), f"C{index}"
-        style = ":" if setup == "our DQNConfig" else "-"  # By steps, it covers our buffer's line.
+        style = ":" if setup == "our DQNConfig" else "-"  # By steps, it is near our buffer's line.
         for column, axes in enumerate(panels):
             x, y = points[..., column].T, points[..., 2].T
             axes.plot(x, y, color + style, linewidth=0.6, alpha=0.4)
