@@ -4,6 +4,7 @@ import contextlib
 import os
 import random
 import signal
+import sys
 import threading
 import time
 
@@ -91,6 +92,23 @@ def handling(number, handler):
         signal.signal(number, before)
 
 
+@contextlib.contextmanager
+def until_interrupted():
+    """Gives an iterator that runs until a `KeyboardInterrupt` ends the block.
+
+    Python drops an exception that is raised in a finalizer. Such an interrupt has still arrived.
+    """
+    dropped, deadline = [], time.monotonic() + 60
+
+    def goes_on():
+        assert time.monotonic() < deadline, "the interrupt never arrived"
+        return KeyboardInterrupt not in dropped
+
+    with pytest.MonkeyPatch.context() as patch, contextlib.suppress(KeyboardInterrupt):
+        patch.setattr(sys, "unraisablehook", lambda event: dropped.append(event.exc_type))
+        yield iter(goes_on, False)
+
+
 @pytest.mark.parametrize("name", KINDS)
 def test_every_snapshot_is_whole_after_an_interrupt_and_from_a_handler(name, tmp_path):
     """A timer's handler saves, and raises as Ctrl-C does. An undisturbed twin is the truth."""
@@ -106,9 +124,9 @@ def test_every_snapshot_is_whole_after_an_interrupt_and_from_a_handler(name, tmp
     with handling(signal.SIGALRM, save_and_interrupt):
         for _ in range(INTERRUPTS):
             first = done
-            with contextlib.suppress(KeyboardInterrupt):
+            with until_interrupted() as turns:
                 signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-5, 1e-3))
-                while True:
+                for _ in turns:
                     change(buffer, done + 1)
                     done += 1
             for n in range(first, done):
@@ -131,9 +149,9 @@ def test_ctrl_c_arrives_when_another_thread_takes_the_signal():
     with handling(signal.SIGINT, signal.default_int_handler):
         for _ in range(30):
             thread = threading.Thread(target=press, args=[rng.uniform(0, 1e-3)])
-            with contextlib.suppress(KeyboardInterrupt):
+            with until_interrupted() as turns:
                 thread.start()
-                while True:
+                for _ in turns:
                     change(buffer, buffer.get_added_timesteps() // 2)
     for n in range(buffer.get_added_timesteps() // 2):
         change(twin, n)

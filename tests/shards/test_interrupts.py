@@ -15,6 +15,7 @@ from rllib_mabuffers.core.common.guard import signals_waiting
 from rllib_mabuffers.core.mixture import ID_BITS
 from rllib_mabuffers.core.snapshot import snapshots as snapshot
 from tests.batches.helpers import P, held, prioritized
+from tests.faults.test_interrupts import until_interrupted
 from tests.shards.helpers import sharded
 
 OPTIONS = {"storage_unit": "episodes"}
@@ -48,15 +49,10 @@ def saved_shards(path):
 def interrupt(call, delay):
     """Repeat `call` until a real SIGINT ends it."""
     timer = threading.Timer(delay, os.kill, (os.getpid(), signal.SIGINT))
-
-    def repeat():
+    with until_interrupted() as turns:
         timer.start()
-        while timer.is_alive():
+        for _ in turns:
             call()
-        timer.join()
-
-    with pytest.raises(KeyboardInterrupt):
-        repeat()
     timer.join()
 
 
