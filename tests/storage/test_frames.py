@@ -1,3 +1,6 @@
+import re
+
+import numba
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -6,6 +9,7 @@ from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 
 import rllib_mabuffers
 from rllib_mabuffers import MultiAgentEpisodeReplayBuffer, MultiAgentReplayBuffer
+from rllib_mabuffers.core.columns import frame_index, frames
 
 from ..batches.helpers import P, multi, steps
 from ..episodes.helpers import chunk
@@ -14,9 +18,9 @@ from ..helpers import assert_same
 
 def stacks(count, depth=4, shape=(16, 16, 1), dtype=np.uint8, seed=0):
     """An episode's stacked observations, starting from a repeated first frame."""
-    frames = np.random.default_rng(seed).integers(255, size=(count, *shape)).astype(dtype)
+    images = np.random.default_rng(seed).integers(255, size=(count, *shape)).astype(dtype)
     window = np.maximum(np.arange(count)[:, None] + np.arange(1 - depth, 1), 0)
-    return np.concatenate([frames[window[:, i]] for i in range(depth)], axis=-1)
+    return np.concatenate([images[window[:, i]] for i in range(depth)], axis=-1)
 
 
 def bytes_per_row(buffer):
@@ -101,3 +105,10 @@ def test_saved_frames_and_saved_arrays_of_the_same_size_load_side_by_side():
     buffer.set_state(states[0] | {"policies": states[0]["policies"] + states[1]["policies"]})
     for rows in buffer.sample(50).policy_batches.values():
         assert_same(rows["obs"], obs[rows["t"]])
+
+
+def test_channel_last_frames_are_interleaved_with_vector_instructions():
+    """A byte at a time, sampling takes several times as long. Cached code cannot be inspected."""
+    join = numba.njit(frames._kernels(4, 1)[1].py_func, error_model="numpy")
+    join(np.zeros(1, frame_index.ENTRY), np.zeros((0, 4), np.int32), 1, np.zeros((0, 8), np.uint8))
+    assert re.search(r"shufflevector <\d+ x i8>", *join.inspect_llvm().values())

@@ -131,21 +131,30 @@ def _kernels(depth: int, channels: int) -> tuple[Callable[..., None], Callable[.
 
     @kernel
     def join(index: Array, numbers: Array, words: int, stacks: Array) -> None:
-        length, addresses = stacks.shape[1] // depth, np.empty(depth, np.int64)
-        decoded = np.empty((depth, words), np.uint64)
+        addresses, decoded = np.empty(depth, np.int64), np.empty((depth, words), np.uint64)
         for row in range(len(stacks)):
-            stack = stacks[row]
             if not numbers[row, 0]:  # The slot was never written: leave the output unset.
                 continue
             for frame in range(depth):
                 addresses[frame] = address_of(index, numbers[row, frame], decoded[frame])
-            frames = to_fixed_tuple(addresses, depth)  # A tuple can stay in registers.
-            for pixel in range(length // channels):
-                for frame in range(depth):
-                    stored = array_at(frames[frame], length, stack)
-                    for channel in range(channels):
-                        value = stored[pixel * channels + channel]
-                        stack[pixel * stride + frame * channels + channel] = value
+            _interleave(to_fixed_tuple(addresses, depth), channels, stacks[row])
         decoded[0, 0] = 0  # Numba frees an array after its last use, which an address is not.
 
     return split, join
+
+
+@kernel
+def _interleave(addresses: tuple[int, ...], channels: int, stack: Array) -> None:
+    """Fill `stack` from the frames at `addresses`, which take turns to give `channels` values.
+
+    This is a kernel of its own because the compiler does not vectorise it inside `join`'s loop.
+    Numba compiles it for each length of the tuple and each constant `channels`.
+    """
+    depth = len(addresses)
+    length = len(stack) // depth
+    for pixel in range(length // channels):
+        for frame in range(depth):
+            stored = array_at(addresses[frame], length, stack)
+            for channel in range(channels):
+                value = stored[pixel * channels + channel]
+                stack[(pixel * depth + frame) * channels + channel] = value
