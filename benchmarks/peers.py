@@ -144,8 +144,11 @@ PEERS = {
 
 
 def filled(name: str, capacity: int) -> Any:
-    """A full buffer with uneven priorities."""
-    peer = PEERS[name](capacity)
+    return fill(PEERS[name](capacity))
+
+
+def fill(peer: Any) -> Any:
+    """Fill a buffer and give it uneven priorities."""
     batch = peer.wrap(make_rows(64))
     errors = np.random.default_rng(0).random(64) + 0.01
     for turn in range(peer.capacity // 64 + 1):

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rllib_mabuffers import StepReplay
+import rllib_mabuffers
 
 from .measure import Ratio, in_new_process, in_turn, print_machine, print_table, resident
 from .peers import ALPHA, BETA, Cpprb, Rows, Tianshou, make_rows
@@ -17,8 +17,8 @@ CAPACITIES = {64: 2**20, 1: 2**17}
 
 
 class Ours:
-    def __init__(self, capacity: int, envs: int) -> None:
-        self.buffer = StepReplay(capacity, num_envs=envs, alpha=ALPHA, beta=BETA)
+    def __init__(self, capacity: int, envs: int, package: Any = rllib_mabuffers) -> None:
+        self.buffer = package.StepReplay(capacity, num_envs=envs, alpha=ALPHA, beta=BETA)
 
     def wrap(self, rows: Rows) -> Any:
         return rows
@@ -53,9 +53,12 @@ def script(envs: int) -> list[Rows]:
 
 
 def filled(name: str, capacity: int, steps: list[Rows]) -> dict[str, Callable[[], object]]:
-    """The operations of a full buffer with uneven priorities."""
+    return fill(PEERS[name](capacity, len(steps[0]["obs"])), capacity, steps)
+
+
+def fill(peer: Any, capacity: int, steps: list[Rows]) -> dict[str, Callable[[], object]]:
+    """Fill a buffer and give it uneven priorities. Returns its operations."""
     envs = len(steps[0]["obs"])
-    peer = PEERS[name](capacity, envs)
     stream = itertools.cycle(list(map(peer.wrap, steps)))
     errors = itertools.cycle(np.random.default_rng(0).random((101, 256)) + 0.01)
 

@@ -38,14 +38,20 @@ def episodes(count: int) -> Iterator[Episode]:
         }
 
 
-def ours(count: int) -> Callable[[], Any]:
-    replay = StepReplay(int(lengths_of(count).sum()), agents=range(AGENTS), alpha=0.6)
+def team_steps(count: int) -> Iterator[dict[str, Any]]:
+    """The arguments of `StepReplay.add` for each step of `count` episodes."""
     for own in episodes(count):
         for t in range(len(own["obs"]) - 1):
             obs, new_obs = ({n: own[n][at] for n in ("obs", "action_mask")} for at in (t, t + 1))
-            actions, rewards, *flags = (own[name][t] for name in own if name not in _SEEN)
+            step = {name: own[name][t] for name in own if name not in _SEEN}
             state, new_state = own["state"][t : t + 2]
-            replay.add(obs, actions, rewards, new_obs, *flags, state=state, new_state=new_state)
+            yield step | {"obs": obs, "new_obs": new_obs, "state": state, "new_state": new_state}
+
+
+def ours(count: int) -> Callable[[], Any]:
+    replay = StepReplay(int(lengths_of(count).sum()), agents=range(AGENTS), alpha=0.6)
+    for step in team_steps(count):
+        replay.add(**step)
     return lambda: replay.sample_sequences(BATCH)
 
 
