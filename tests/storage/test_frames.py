@@ -88,6 +88,58 @@ def test_a_stack_that_needs_a_wider_dtype_is_kept_whole():
     assert set((buffer.sample(50)[P]["obs"] - obs).ravel()) == {0, 0.5}
 
 
+def saved_frame_bytes(buffer):
+    """The bytes of the frames in a state, for each size of frame."""
+    return [len(frames["$array"]) for frames in buffer.get_state()["frames"]]
+
+
+@pytest.mark.parametrize("nest", [lambda obs: obs, lambda obs: {"image": obs}], ids=["box", "dict"])
+@pytest.mark.parametrize("mode", ["independent", "lockstep"])
+@pytest.mark.parametrize("compress", [False, True])
+def test_widening_frees_the_narrow_frames(nest, mode, compress, tmp_path):
+    options = {"frame_stack": 4, "compress": compress, "replay_mode": mode}
+    buffer = MultiAgentReplayBuffer(200, storage_dir=tmp_path, **options)
+    narrow, wide = stacks(101), stacks(2, dtype=np.int16, seed=1) + 300
+    for obs in (narrow, wide):
+        files = set(tmp_path.iterdir())
+        batch = steps(np.zeros(len(obs) - 1), eps_id=len(obs))
+        batch.update(obs=nest(obs[:-1]), new_obs=nest(obs[1:]))
+        buffer.add(batch)
+    assert saved_frame_bytes(buffer) == [103 * 512]
+    assert files
+    assert not files & set(tmp_path.iterdir())
+    rows = buffer.sample(500)[P]
+    later = rows["t"] > 0
+    obs = rows["obs"]["image"] if isinstance(rows["obs"], dict) else rows["obs"]
+    assert_same(obs[later], narrow[rows["t"][later]].astype(np.int16))
+
+
+def test_frames_that_become_objects_are_freed():
+    buffer, ragged = MultiAgentReplayBuffer(frame_stack=4), np.empty(2, object)
+    ragged[:] = [np.zeros(1), np.zeros(2)]
+    buffer.add(SampleBatch({"obs": stacks(9)}))
+    buffer.add(SampleBatch({"obs": ragged}))
+    assert saved_frame_bytes(buffer) == []
+
+
+def test_widening_one_policy_leaves_the_frames_that_another_shares():
+    buffer, obs = MultiAgentReplayBuffer(frame_stack=4), stacks(9)
+    buffer.add(multi(**{policy: SampleBatch(obs=obs, t=range(9)) for policy in "ab"}))
+    buffer.add(multi(a=SampleBatch(obs=obs[:1] + np.float32(0.5), t=[0])))
+    buffer.add(multi(c=SampleBatch(obs=stacks(9, seed=1), t=range(9))))
+    rows = buffer.sample(50)["b"]
+    assert_same(rows["obs"], obs[rows["t"]])
+
+
+def test_a_refused_add_leaves_no_wider_frames_behind():
+    buffer, obs = MultiAgentReplayBuffer(frame_stack=4), stacks(9)
+    buffer.add(SampleBatch(obs=obs, rewards=np.zeros(9)))
+    before, wide = buffer.get_state(), obs + np.float32(0.5)
+    with pytest.raises(ValueError, match="rewards"):
+        buffer.add(SampleBatch(obs=wide, new_obs=wide, rewards=np.zeros((9, 2))))
+    assert buffer.get_state() == before
+
+
 def test_observations_that_are_no_stacks_warn():
     buffer = MultiAgentReplayBuffer(frame_stack=3)
     with pytest.warns(UserWarning, match="frame_stack=3 saves nothing"):

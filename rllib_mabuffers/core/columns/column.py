@@ -67,6 +67,10 @@ class Column(ABC):
     def release(self, moved: Moves) -> None:  # noqa: B027
         """Release a discarded column's shared frames, except those in the slots `moved` out."""
 
+    def leaves(self) -> list["Column"]:
+        """The columns that hold this one's values: itself, unless it is a nest."""
+        return [self]
+
     @abstractmethod
     def nbytes(self, rows: int, spare: list[slice]) -> int:
         """The bytes that the `rows` held rows take. `spare` are the slots that hold none."""
@@ -252,7 +256,7 @@ class NestedColumn(Column):
                 members[key], admitted[key] = member.admit(given[key], live, make)
             except ValueError as error:
                 raise ValueError(f"member {key!r} {error}") from None
-        return NestedColumn(members, self._is_tuple), admitted
+        return self if members == self.members else NestedColumn(members, self._is_tuple), admitted
 
     def reserve(self, slots: int) -> None:
         for member in self.members.values():
@@ -285,6 +289,9 @@ class NestedColumn(Column):
     def release(self, moved: Moves) -> None:
         for member in self.members.values():
             member.release(moved)
+
+    def leaves(self) -> list[Column]:
+        return [leaf for member in self.members.values() for leaf in member.leaves()]
 
     def nbytes(self, rows: int, spare: list[slice]) -> int:
         return sum(member.nbytes(rows, spare) for member in self.members.values())

@@ -47,6 +47,8 @@ class ColumnFactory:
     ) -> None:
         self.schema = schema
         self.warn = Warner()
+        self.uncommitted: list[Column] = []
+        """The frame columns that were made for staged rows. They already refer to frames."""
         self._guard = guard
         self._directory_prepared = False
         self._depth = frame_stack or (1 if compress else None)
@@ -131,9 +133,11 @@ class ColumnFactory:
         return None
 
     def abandon(self) -> None:
-        """After a refused `add`, free the room that was reserved for its frames."""
+        """After a refused `add`, free the frames and the room that were made ready for it."""
         for pool in self._pools.values():
             pool.retract()
+        while self.uncommitted:
+            self.uncommitted.pop().release([])
 
     def dump(self) -> list[Any]:
         """The frames that stacks refer to."""

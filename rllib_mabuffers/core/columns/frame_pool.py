@@ -22,11 +22,15 @@ class FramePool:
     """
 
     def __init__(self, words: int, allocate: Callable[..., Array], compress: bool) -> None:
-        self.words = words
+        self.words, self._allocate, self._compress = words, allocate, compress
+        self._clear()
+
+    def _clear(self) -> None:
+        """Start with no frames, and no memory for them."""
         self.observations = 0
         """How many steps' observations have been stored, as the columns count them."""
         self.index = np.zeros(1, ENTRY)
-        self._arena, self._compress = Arena(words, allocate), compress
+        self._arena = Arena(self.words, self._allocate)
         self._promised = 0
         self._buckets = np.zeros(1, np.int32)
         self._counts = np.zeros(CREATED + 1, np.int64)
@@ -67,9 +71,15 @@ class FramePool:
         kernels.store(*table, arena.state, arena.blocks, frames, numbers, self._compress)
 
     def release(self, numbers: Array) -> None:
-        """Drop one reference to each frame in `numbers`. Zeros are skipped."""
+        """Drop one reference to each frame in `numbers`. Zeros are skipped.
+
+        A freed frame's room goes to a later frame. A pool that is left empty frees its memory,
+        since frames of its size may never come again.
+        """
         table = self.index, self._buckets, self._counts
         kernels.release(*table, self._arena.state, numbers, self.words)
+        if not self._counts.item(LIVE) and not self._promised:
+            self._clear()
 
     def dump(self) -> Any:
         """What `SavedFrames` reads: all frames up to the highest number used, or else None.

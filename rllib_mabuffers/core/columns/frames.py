@@ -102,6 +102,7 @@ class FrameColumn(TypedColumn):
         for old, _ in moved:
             self.numbers[old] = 0
         self.pool.release(self.numbers.reshape(-1))
+        self.numbers = self.numbers[:0]  # Releasing it again must not free other columns' frames.
 
     def nbytes(self, rows: int, spare: list[slice]) -> int:
         return int(rows * self.depth * (self.numbers.itemsize + self.pool.bytes_per_use()))

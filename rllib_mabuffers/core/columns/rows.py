@@ -20,6 +20,7 @@ from .column import (
     new_column,
 )
 from .factory import ColumnFactory
+from .frames import FrameColumn
 
 
 class StagedRows(NamedTuple):
@@ -29,6 +30,8 @@ class StagedRows(NamedTuple):
     values: dict[str, Any]
     rows: int
     size: int
+    replaced: tuple[Column, ...]
+    """The columns whose rows were copied into wider ones. The commit releases their frames."""
 
 
 class Rows:
@@ -59,6 +62,7 @@ class Rows:
         if changed:
             columns, data = self._reconcile(columns, data, count, size)
         staged, values = columns, data
+        replaced: tuple[Column, ...] = ()
         for name, column in columns.items():
             given = data[name]
             if type(given) is np.ndarray and (given.dtype, given.shape[1:]) == column.usual:
@@ -69,8 +73,11 @@ class Rows:
                 if type(column) is ObjectColumn:
                     values[name] = self._encoded(name, column, given)
                 else:
-                    live, make = ring.slots(self.head, self.tail, size), self._maker(name, size)
-                    staged[name], values[name] = column.admit(given, live, make)
+                    live = ring.slots(self.head, self.tail, size)
+                    staged[name], values[name] = column.admit(given, live, self._stager(name, size))
+                    if staged[name] is not column:
+                        kept = staged[name].leaves()
+                        replaced += tuple(leaf for leaf in column.leaves() if leaf not in kept)
                 staged[name].reserve(min(size, self.tail + count))
             except ValueError as error:
                 raise self._refusal(name, error) from None
@@ -80,14 +87,16 @@ class Rows:
                 f"{self.label}: not every batch has the columns {shown}. Rows without them "
                 f"read {self.schema.defaults}.",
             )
-        return StagedRows(staged, values, count, size)
+        return StagedRows(staged, values, count, size, replaced)
 
     def commit(self, staged: StagedRows) -> None:
         """Store staged rows at the tail."""
         if staged.size != self.size:
             for column in staged.columns.values():
                 column.settle()
-        self.columns, values, count, self.size = staged
+        self.columns, values, count, self.size, replaced = staged
+        if replaced or self._factory.uncommitted:
+            self._hand_over_frames(replaced)
         if count:
             first = self.tail % self.size
             if first + count <= self.size:
@@ -101,7 +110,9 @@ class Rows:
 
     def commit_at(self, staged: StagedRows, slots: Array, tail: int) -> None:
         """Store staged rows in `slots`, in a ring that is used as a plain array of `tail` slots."""
-        self.columns, values, _, self.size = staged
+        self.columns, values, _, self.size, replaced = staged
+        if replaced or self._factory.uncommitted:
+            self._hand_over_frames(replaced)
         self.tail = tail
         for name, column in self.columns.items():
             column.put_at(slots, values[name])
@@ -210,6 +221,24 @@ class Rows:
     def _maker(self, name: str, size: int) -> Maker:
         return lambda like: self._factory.column(name, size, like, self._may_grow)
 
+    def _stager(self, name: str, size: int) -> Maker:
+        """As `_maker`, for columns whose frames must be released if the `add` is refused."""
+
+        def make(like: Array) -> Column:
+            column = self._maker(name, size)(like)
+            if isinstance(column, FrameColumn):
+                self._factory.uncommitted.append(column)
+            return column
+
+        return make
+
+    def _hand_over_frames(self, replaced: tuple[Column, ...]) -> None:
+        """At a commit, let the new columns keep their frames, and release the old ones'."""
+        held = [leaf for column in self.columns.values() for leaf in column.leaves()]
+        self._factory.uncommitted = [new for new in self._factory.uncommitted if new not in held]
+        for column in replaced:
+            column.release([])
+
     def _refusal(self, name: str, error: Exception) -> ValueError:
         return ValueError(f"{self.label}: column {name!r} {error}")
 
@@ -244,7 +273,7 @@ class Rows:
         return columns, data
 
     def _blank_column(self, name: str, like: Any, size: int) -> Column:
-        make = self._maker(name, size)
+        make = self._stager(name, size)
         column = new_column(like, make)
         width = sum(leaf[:1].nbytes for leaf in leaves(like))
         for segment in ring.chunks(ring.slots(self.head, self.tail, size), width):
