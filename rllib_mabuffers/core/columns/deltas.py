@@ -64,7 +64,7 @@ def decode(key: int, address: int, changes: int, frame: Array) -> None:
 def stays_within(address: int, changes: int, words: int) -> bool:
     """Whether a delta from a file writes only within a frame of so many `words`."""
     gaps = array_at(address + 4 * changes, changes, np.empty(0, np.uint8))
-    reach = 0
+    reach = np.int64(0)
     for gap in gaps:
-        reach += gap
+        reach += np.int64(gap)
     return bool(reach < 2 * words)

@@ -7,11 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numba.np.unsafe.ndarray import to_fixed_tuple
 
 from ..common import memory, ring
 from ..common.dumps import Dump, Stream
-from ..common.kernel import array_at, kernel
+from ..common.kernel import IS_COMPILED, array_at, as_tuple, kernel
 from ..common.nests import Array
 from .column import Column, Maker, Moves, TypedColumn
 from .frame_index import address_of
@@ -138,14 +137,14 @@ def _kernels(depth: int, channels: int) -> tuple[Callable[..., None], Callable[.
                 continue
             for frame in range(depth):
                 addresses[frame] = address_of(index, numbers[row, frame], decoded[frame])
-            _interleave(to_fixed_tuple(addresses, depth), channels, stacks[row])
+            _interleave(as_tuple(addresses, depth), channels, stacks[row])
         decoded[0, 0] = 0  # Numba frees an array after its last use, which an address is not.
 
     return split, join
 
 
 @kernel
-def _interleave(addresses: tuple[int, ...], channels: int, stack: Array) -> None:
+def _interleave_values(addresses: tuple[int, ...], channels: int, stack: Array) -> None:
     """Fill `stack` from the frames at `addresses`, which take turns to give `channels` values.
 
     This is a kernel of its own because the compiler does not vectorise it inside `join`'s loop.
@@ -159,3 +158,14 @@ def _interleave(addresses: tuple[int, ...], channels: int, stack: Array) -> None
             for channel in range(channels):
                 value = stored[pixel * channels + channel]
                 stack[(pixel * depth + frame) * channels + channel] = value
+
+
+def _interleave_frames(addresses: tuple[int, ...], channels: int, stack: Array) -> None:
+    """The same a frame at a time, since uncompiled the loop above takes a minute for a sample."""
+    by_frame = stack.reshape(-1, len(addresses), channels)
+    for frame, address in enumerate(addresses):
+        stored = array_at(address, len(stack) // len(addresses), stack)
+        by_frame[:, frame] = stored.reshape(-1, channels)
+
+
+_interleave = _interleave_values if IS_COMPILED else _interleave_frames
