@@ -1,6 +1,8 @@
 """Real signals, at random moments, never leave a change half made."""
 
 import contextlib
+import ctypes
+import faulthandler
 import os
 import random
 import signal
@@ -180,3 +182,47 @@ def test_a_handler_that_saves_waits_for_a_save_that_is_under_way(tmp_path):
     ):
         buffer.save(tmp_path / "buffer")
     assert (sizes, others, load(tmp_path / "buffer").num_steps_can_sample()) == ([0, 1], [1], 1)
+
+
+@pytest.mark.parametrize("number", [signal.SIGUSR1, signal.SIGINT])
+def test_a_native_handler_stays_during_and_after_a_change(number, tmp_path):
+    def dumps():
+        return (tmp_path / "stacks").read_text().count("most recent call first")
+
+    buffer, handled = rllib_mabuffers.PathReplayBuffer(9), []
+    with handling(number, lambda *_: handled.append(1)), open(tmp_path / "stacks", "w") as file:
+        add_sample(buffer, 0)  # The native handler comes after the guard has seen the Python one.
+        faulthandler.register(number, file, all_threads=False, chain=True)
+        try:
+            add_sample(buffer, 1)
+            signal.raise_signal(number)
+            assert (dumps(), len(handled)) == (1, 1)
+            with buffer._backend.guard:
+                signal.raise_signal(number)
+                assert (dumps(), len(handled)) == (2, 1)
+            assert (dumps(), len(handled)) == (2, 2)
+        finally:
+            faulthandler.unregister(number)
+        add_sample(buffer, 2)
+        signal.raise_signal(number)
+        assert (dumps(), len(handled)) == (2, 3)
+
+
+def test_system_calls_that_were_told_to_restart_still_do():
+    """C's `read` is called directly, since Python would repeat an interrupted one by itself."""
+
+    def signal_then_write():
+        for _ in range(10):
+            time.sleep(0.005)
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+        os.write(writing, b"x")
+
+    (reading, writing), thread = os.pipe(), threading.Thread(target=signal_then_write)
+    with handling(signal.SIGUSR1, lambda *_: None):
+        signal.siginterrupt(signal.SIGUSR1, False)
+        add_sample(rllib_mabuffers.PathReplayBuffer(9), 0)
+        thread.start()
+        count = ctypes.CDLL(None).read(reading, ctypes.create_string_buffer(1), 1)
+        thread.join()
+    os.close(reading), os.close(writing)
+    assert count == 1

@@ -1,8 +1,10 @@
 """Keeps threads, signal handlers and forks from seeing a change half made."""
 
 import _signal  # type: ignore[import-not-found]  # `signal` wraps it in slow enum conversions.
+import ctypes
 import os
 import signal
+import struct
 import threading
 import weakref
 from collections.abc import Callable
@@ -13,16 +15,47 @@ _NAMES = "INT TERM HUP QUIT USR1 USR2 ALRM VTALRM PROF XCPU URG TSTP BREAK"
 _SIGNALS = [int(getattr(signal, f"SIG{n}")) for n in _NAMES.split() if hasattr(signal, f"SIG{n}")]
 """The signals by which people, timers and job schedulers interrupt a program."""
 
+_sigaction: Callable[..., object] = (
+    ctypes.PyDLL(None).sigaction if os.name == "posix" else lambda *_: None
+)
+"""C's ``sigaction(number, new, old)``. Windows has no such state to keep."""
+_ACTION_BYTES = 256
+_action_fields = struct.Struct("16s120x4s").unpack_from
+"""The handler, mask and flags of a ``struct sigaction``. On Linux the bytes between are garbage."""
+
 
 class _DeferringHandler:
     """Replaces a signal's handler inside a `Guard`, and records the signal for later.
 
     At other times it calls the handler, so no harm is done if an exception leaves it in place.
+
+    Setting a Python handler also resets the signal's *action* in the operating system. That would
+    drop a native handler, such as `faulthandler`'s, and the effect of `signal.siginterrupt`. So an
+    action that is not Python's usual one is put back after each swap.
     """
 
     def __init__(self, number: int, handler: Any) -> None:
         self.number = number
         self.handler: Any = handler.handler if isinstance(handler, _DeferringHandler) else handler
+        self.action = ctypes.create_string_buffer(_ACTION_BYTES)
+        """The signal's action, as it was before the latest swap."""
+        self.is_unusual = False
+        """Whether `action` differs from `usual`."""
+        usual = ctypes.create_string_buffer(_ACTION_BYTES)
+        _sigaction(number, None, self.action)
+        try:
+            _signal.signal(number, handler)
+        finally:
+            _sigaction(number, self.action, usual)
+        self.usual = _action_fields(usual)
+        """The fields of the action that setting a Python handler leaves behind."""
+
+    def swap(self, handler: Any) -> None:
+        """Set the signal's Python handler, and leave it with `action`."""
+        try:
+            _signal.signal(self.number, handler)
+        finally:
+            _sigaction(self.number, self.action, None)
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         if _main.depth:
@@ -81,7 +114,12 @@ class Guard:
                     deferring = [_DeferringHandler(*pair) for pair in pairs if callable(pair[1])]
                     main.deferring, main.handlers = deferring, handlers
                 for wrapper in main.deferring:
-                    _signal.signal(wrapper.number, wrapper)
+                    _sigaction(wrapper.number, None, wrapper.action)
+                    wrapper.is_unusual = _action_fields(wrapper.action) != wrapper.usual
+                    if wrapper.is_unusual:
+                        wrapper.swap(wrapper)
+                    else:
+                        _signal.signal(wrapper.number, wrapper)
             main.depth += 1
         try:
             self.lock.acquire()
@@ -106,7 +144,10 @@ def _end_change() -> None:
         if not main.depth:
             try:
                 for wrapper in main.deferring:
-                    _signal.signal(wrapper.number, wrapper.handler)
+                    if wrapper.is_unusual:
+                        wrapper.swap(wrapper.handler)
+                    else:
+                        _signal.signal(wrapper.number, wrapper.handler)
             finally:
                 if main.arrived:
                     main.deliver()
