@@ -263,6 +263,33 @@ def test_the_server_outlives_a_failed_snapshot_and_tries_again(tmp_path):
         wait_until(lambda: path.exists() and load(path).num_games() == 1)
 
 
+ONE_SAVE_FAILS = """
+import itertools, runpy
+from rllib_mabuffers import GameReplay
+
+def save(replay, path):
+    if next(saves) == 1:  # Save 0 is made at the start, to check the path.
+        raise RuntimeError("can't start new thread")
+    real_save(replay, path)
+
+saves, real_save, GameReplay.save = itertools.count(), GameReplay.save, save
+runpy.run_module("rllib_mabuffers.games.serve_command", run_name="__main__")
+"""
+
+
+def test_the_server_outlives_any_error_in_a_snapshot(tmp_path):
+    path, program = tmp_path / "games", ["-c", ONE_SAVE_FAILS]
+    arguments = [*ARGUMENTS, f"--snapshot={path}", "--snapshot-seconds=0.1"]
+    with (
+        server_process(*arguments, stderr=subprocess.PIPE, program=program) as (process, address),
+        RemoteGameReplay(address) as client,
+    ):
+        assert any("will try again" in line for line in process.stderr)
+        assert any("RuntimeError: can't start new thread" in line for line in process.stderr)
+        client.save_game(make_game())
+        wait_until(lambda: path.exists() and load(path).num_games() == 1)
+
+
 def test_without_grpc_the_command_names_the_extra():
     script = (
         "import runpy, sys; sys.modules['grpc'] = None;"

@@ -114,8 +114,8 @@ def serve(replay: GameReplay, endpoint: Endpoint, snapshot: str | None, seconds:
                 if snapshot and loop.time() >= due and not stopping.is_set():
                     try:
                         await asyncio.to_thread(replay.save, snapshot)
-                    except (OSError, MemoryError) as error:
-                        _log.error("cannot save %s, and will try again: %s", snapshot, error)
+                    except Exception:  # Ending here would lose the games that are not saved.
+                        _log.exception("cannot save %s, and will try again", snapshot)
                     due = loop.time() + seconds
 
     asyncio.run(main())  # Waits for the threads, so the snapshot has every game that was taken.
