@@ -4,7 +4,12 @@ Pickles of released versions name `_rebuild` and `_blank` by this module's path.
 """
 
 import inspect
+import itertools
+import os
+import threading
+import weakref
 from collections.abc import Callable, Mapping
+from multiprocessing.context import get_spawning_popen
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -39,6 +44,20 @@ class Backend:
         # The global generator is what RLlib's `debugging(seed=...)` seeds.
         entropy = np.random.randint(2**31, size=4) if seed is None else seed  # noqa: NPY002
         self.rng = np.random.default_rng(entropy)
+        self._child_numbers = itertools.count()
+        _backends.add(self)
+
+    def seed_for_child(self) -> list[int]:
+        """A seed for a child process's copy of the buffer, which differs on every call.
+
+        Otherwise all workers of a torch `DataLoader` would draw the same samples, in every epoch.
+        Our own generator does not advance.
+        """
+        state = self.rng.bit_generator.state["state"]
+        return [state["state"], state["inc"], next(self._child_numbers)]
+
+    def reseed(self, seed: list[int]) -> None:
+        self.rng = np.random.default_rng(seed)
 
     def beta(self, given: Any = None) -> float:
         """The importance-sampling exponent now. `given`, a number or schedule, overrides ours."""
@@ -116,6 +135,26 @@ class Backend:
         return state | {"state": {key: hex(value) for key, value in state["state"].items()}}
 
 
+_backends: weakref.WeakSet[Backend] = weakref.WeakSet()
+_forking = threading.local()
+
+
+def _choose_seeds_before_fork() -> None:
+    _forking.seeds = [(backend, backend.seed_for_child()) for backend in list(_backends)]
+
+
+def _reseed_after_fork() -> None:
+    for backend, seed in vars(_forking).pop("seeds", ()):
+        backend.reseed(seed)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_choose_seeds_before_fork,
+        after_in_parent=lambda: vars(_forking).clear(),
+        after_in_child=_reseed_after_fork,
+    )
+
 B = TypeVar("B", bound=Backend)
 
 
@@ -149,17 +188,23 @@ class Buffer(Generic[B]):
         return self._backend
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A pickle has the options, the state, and any attributes that a user has added."""
+        """A pickle has the options, the state, and any attributes that a user has added.
+
+        One that `multiprocessing` makes to start a child process also has a seed for that child.
+        """
         blank_args = type(self), self._backend.options | self._backend.functions
         own_attributes = vars(_blank(own_class(type(self)), blank_args[1]))
         added = {name: value for name, value in vars(self).items() if name not in own_attributes}
-        return _blank, blank_args, (added, self.get_state())
+        child_seed = [] if get_spawning_popen() is None else [self._backend.seed_for_child()]
+        return _blank, blank_args, (added, self.get_state(), *child_seed)
 
-    def __setstate__(self, pickled: tuple[dict[str, Any], Any]) -> None:
-        attributes, state = pickled
+    def __setstate__(self, pickled: tuple[Any, ...]) -> None:
+        attributes, state, *child_seed = pickled
         vars(self).update(attributes)
         if state is not None:
             self.set_state(state)
+        if child_seed:
+            self._backend.reseed(*child_seed)
 
 
 def backend_of(buffer: Buffer[B]) -> B:
