@@ -23,6 +23,7 @@ from . import routing, sampling, saving, updates
 from .client import ShardClient
 from .input_checks import InputChecks
 from .sampling import TableStatuses
+from .sending import Sender
 from .server import ShardServer, Status
 
 _Choice = Callable[[list[Hashable]], Collection[Hashable]]
@@ -52,8 +53,7 @@ class ShardBackend(Backend):
         recipe = functools.partial(ShardServer, shard_class, given, int(self.rng.integers(2**62)))
         self.client = ShardClient.started(cloudpickle.dumps(recipe), count, actor_options)
         self.guard = threading.RLock()  # It does not defer signals: calls wait on the network.
-        self._turn = 0
-        self._reset_user_state()
+        self._reset_user_state(turn=0)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _SHARED}
@@ -62,8 +62,7 @@ class ShardBackend(Backend):
         """An unpickled copy is another user of the same shards, and starts at a random shard."""
         vars(self).update(shared)
         self.guard, self.rng = threading.RLock(), np.random.default_rng()
-        self._turn = int(self.rng.integers(len(self.client)))
-        self._reset_user_state()
+        self._reset_user_state(turn=int(self.rng.integers(len(self.client))))
 
     def count_items(self) -> int:
         with self.guard:
@@ -77,9 +76,10 @@ class ShardBackend(Backend):
     def add(self, batch: MultiAgentBatch, keywords: dict[str, Any]) -> None:
         def deliver(checked: MultiAgentBatch) -> None:
             deliveries = routing.route(checked, self.settings, len(self.client), self._warn)
-            self._turn = routing.deliver(self.client, deliveries, keywords, self._turn)
+            self._sender.send(deliveries, keywords)
 
         with self.guard:
+            self._sender.settle()
             self._checks.admit(batch, deliver)
 
     def sample(self, count: int, beta: Any, choose: _Choice) -> MultiAgentBatch:
@@ -106,12 +106,14 @@ class ShardBackend(Backend):
     def discard(self, policy_id: Hashable) -> None:
         """Drop the items of a policy that is gone."""
         with self.guard:
+            self._sender.settle()
             self._checks.forget(policy_id)
             self.client.call_all("discard", policy_id)
 
     def stats(self, debug: bool) -> dict[str, Any]:
         client = self.client
         with self.guard:
+            self._sender.settle()
             replies = client.call_all("stats", debug)
             for index, (held, _, _) in replies.items():
                 client.held[index] = held
@@ -150,12 +152,14 @@ class ShardBackend(Backend):
         with self.guard, saving.transfer(self.client) as self._ticket:
             super().restore(dump)
 
-    def _reset_user_state(self) -> None:
+    def _reset_user_state(self, turn: int) -> None:
+        self._sender = Sender(self.client, turn)
         self._warn = Warner()
         self._checks = InputChecks(self.client, self._warn)
         self._undelivered_updates = 0
 
     def _fetch_statuses(self) -> dict[int, Status]:
+        self._sender.settle()
         statuses: dict[int, Status] = self.client.call_all("status")
         for index, status in statuses.items():
             self.client.held[index] = status.held
@@ -183,10 +187,11 @@ class ShardBackend(Backend):
     def _dumping(self) -> Iterator[Dump]:
         """A dump with those of all shards, whose streams can be read within the block."""
         with self.guard, saving.transfer(self.client) as ticket:
+            self._sender.settle(wait=True)
             yield self.dump() | {"shards": saving.dump_shards(self.client, ticket)}
 
     def _dump_contents(self) -> Dump:
-        return {"turn": self._turn}
+        return {"turn": self._sender.turn}
 
     def _stage_contents(self, dump: Dump) -> Callable[[], None]:
         if "shards" not in dump:
@@ -196,8 +201,7 @@ class ShardBackend(Backend):
 
         def commit() -> None:
             # This comes first, since the shards commit even if the wait is interrupted.
-            self._reset_user_state()
+            self._reset_user_state(turn % len(client))
             saving.adopt_shards(client, self._ticket, generations)
-            self._turn = turn % len(client)
 
         return commit

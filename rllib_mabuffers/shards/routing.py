@@ -1,9 +1,8 @@
 """Decides which shard gets which rows of a new batch."""
 
-import collections
 import zlib
 from collections.abc import Hashable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from ray.rllib.policy.sample_batch import MultiAgentBatch
@@ -13,7 +12,6 @@ from ..batches.output import plain_batch
 from ..batches.policy_rows import BEGINS, PolicyRows, flat_column, read_policy_rows
 from ..batches.settings import Settings
 from ..core import Array, Warner, nests
-from .client import ShardClient
 
 
 class Delivery(NamedTuple):
@@ -40,30 +38,6 @@ def route(batch: MultiAgentBatch, settings: Settings, shards: int, warn: Warner)
             places = {key: np.arange(f.rows) // settings.capacity for key, f in by_policy.items()}
             return [Delivery(piece) for piece in _split(batch, by_policy, places).values()]
     return [Delivery(batch)]
-
-
-def deliver(
-    client: ShardClient, deliveries: list[Delivery], options: dict[str, Any], turn: int
-) -> int:
-    """Add the parts of one batch, all sent at once. Returns the shard whose turn is next.
-
-    The parts that a lost shard did not confirm go to the next shard that serves.
-    """
-    while deliveries:
-        serving = client.up(at_least=1)
-        shares: dict[int, list[Delivery]] = collections.defaultdict(list)
-        for delivery in deliveries:
-            first = turn if delivery.home is None else delivery.home
-            index = next((index for index in serving if index >= first), serving[0])
-            shares[index].append(delivery)
-            if delivery.home is None:
-                turn = (index + delivery.ends_turn) % len(client)
-        work = {index: ([part.batch for part in parts], options) for index, parts in shares.items()}
-        for index, held in client.call("add", work).items():
-            client.held[index] = held
-            del shares[index]
-        deliveries = [part for parts in shares.values() for part in parts]
-    return turn
 
 
 def _by_episode(

@@ -1,5 +1,6 @@
 """What runs inside a shard: an ordinary batch buffer, and the requests that it serves."""
 
+import collections
 import functools
 import zlib
 from collections.abc import Hashable, Mapping
@@ -14,6 +15,8 @@ from .actors import ShardCounts
 from .transfer import Spool, StagedContents, spooled
 
 Updates = Mapping[Hashable, tuple[Array, Array]]
+
+_MOST_SENDERS = 100_000  # A shard forgets the senders that have been silent longest beyond these.
 
 
 class TableStatus(NamedTuple):
@@ -47,6 +50,8 @@ class ShardServer:
         self._generation = generation
         self._stale_updates = 0
         self._transfers: dict[str, Any] = {}
+        self._last_stored: collections.OrderedDict[bytes, int] = collections.OrderedDict()
+        """By sender, the number of its latest batch that was stored."""
 
     @property
     def _backend(self) -> BatchBackend:
@@ -79,9 +84,17 @@ class ShardServer:
             if kinds := list(store.table.layout().values()):
                 self._check_room(shards, kinds, allocated=True)
 
-    def add(self, batches: list[Any], options: dict[str, Any]) -> ShardCounts:
-        for batch in batches:
-            self._buffer.add(batch, **options)
+    def add(
+        self, sender: bytes, first: int, batches: list[Any], options: dict[str, Any]
+    ) -> ShardCounts:
+        """Store a sender's `batches`, numbered from `first` on, except those stored before."""
+        for number, batch in enumerate(batches, first):
+            if number > self._last_stored.get(sender, -1):
+                self._buffer.add(batch, **options)
+                self._last_stored[sender] = number
+                self._last_stored.move_to_end(sender)
+        if len(self._last_stored) > _MOST_SENDERS:
+            self._last_stored.popitem(last=False)
         return self._held()
 
     def share(self, requests: Mapping[Hashable, tuple[int, int]]) -> dict[Hashable, Share]:

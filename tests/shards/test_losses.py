@@ -1,6 +1,7 @@
 """Every way in which Ray reports a lost actor is treated alike."""
 
 import inspect
+import time
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import ray
 from ray import exceptions
 
 from rllib_mabuffers import load
+from rllib_mabuffers.shards import sending
 from rllib_mabuffers.shards.client import ShardClient
 from rllib_mabuffers.shards.failures import Fate, fate_of
 from tests.batches.helpers import P
@@ -115,6 +117,83 @@ def test_adds_and_updates_go_on_whenever_a_shard_dies(lose, method):
     replay.update_priorities({P: (ids, np.ones(3))})
     assert settled(replay)[0] == 1
     assert set(weight_of(replay).values()) == {1}
+
+
+def entries(replay):
+    """The items in each shard."""
+    settled(replay)
+    shards = [replay.stats()[f"shard_{index}"] for index in range(2)]
+    return [shard.get(f"policy_{P}", {"num_entries": 0})["num_entries"] for shard in shards]
+
+
+@pytest.mark.parametrize("name", LOST_REPLIES)
+def test_a_batch_whose_reply_is_lost_is_stored_once(lose, name):
+    replay = sharded()
+    lose("add", name)
+    replay.add(ranked(2, 5))
+    replay.add(ranked(5, 7))
+    replay.add(ranked(7, 8))
+    assert (entries(replay), replay.num_added) == ([4, 2], 6)
+
+
+def test_the_pieces_of_a_long_batch_are_stored_once(lose):
+    replay = sharded(capacity=8)
+    lose("add", "ActorUnavailableError")
+    replay.add(ranked(2, 12))
+    assert (entries(replay), replay.num_added) == ([4, 4], 10)
+
+
+def test_a_batch_goes_to_the_next_shard_if_the_silent_one_is_dead(lose):
+    replay = sharded()
+    lose("add", "ActorUnavailableError")
+    lose("ping", "ActorDiedError")
+    replay.add(ranked(2, 5))
+    assert entries(replay) == [0, 3]
+
+
+def test_a_refusal_whose_reply_is_lost_is_raised(lose, monkeypatch):
+    monkeypatch.setattr(sending, "_PATIENCE_S", 120)
+    replay = sharded()
+    lose("add", "ActorUnavailableError")
+    with pytest.raises(ValueError, match="weight"):
+        replay.add(ranked(2, 5), weight=-1)
+    assert entries(replay) == [0, 0]
+
+
+@pytest.mark.parametrize("arrived", [False, True])
+@pytest.mark.parametrize("saves", [False, True])
+def test_adds_go_on_while_a_shard_is_out_of_reach(lose, monkeypatch, tmp_path, arrived, saves):
+    """The first `add` may or may not have arrived. After it, shard 0 answers nothing until `go`."""
+    replay, send, go, cut = sharded(), ShardClient.send, tmp_path / "go", []
+
+    def stall(_):
+        while not go.exists():
+            time.sleep(0.01)
+
+    def cutting_off(client, method, arguments):
+        if method != "add" or cut:
+            return send(client, method, arguments)
+        cut.append(True)
+        method, arguments = (method, arguments) if arrived else ("status", {0: ()})
+        lose(method, "ActorUnavailableError")
+        calls = send(client, method, arguments)
+        client.handles[0].actor.__ray_call__.remote(stall)
+        return calls
+
+    monkeypatch.setattr(ShardClient, "send", cutting_off)
+    monkeypatch.setattr(sending, "_PATIENCE_S", 0.1)
+    first = ranked(2, 5)
+    try:
+        for batch in (first, ranked(5, 6), ranked(6, 7)):
+            replay.add(batch)
+        first["obs"][:] = 0
+        assert sorted(weight_of(replay)) == [5, 6]
+    finally:
+        go.touch()
+    if saves:
+        replay.set_state(replay.get_state())
+    assert entries(replay) == [3, 2]
+    assert sorted(weight_of(replay)) == [2, 3, 4, 5, 6]
 
 
 def test_an_error_that_is_no_loss_is_raised(lose):
