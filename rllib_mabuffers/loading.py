@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from .core import Buffer, from_dump, snapshots
+from .core import Backend, Buffer, snapshots
 
 PATH_OPTIONS = ("demonstrations", "log_dir", "storage_dir")
 """Every option of a buffer that can name a path. Only the caller may set them, never a file."""
@@ -31,7 +31,7 @@ def load(path: snapshots.Path, *, allow_pickle: bool = False, **options: Any) ->
             saved = dump["options"]
             saved["replay_buffer_config"] = _without_paths(saved["replay_buffer_config"], options)
             return sharded_from_dump(dump, options)
-        return from_dump(kind, dump, options)
+        return Backend.rebuilt(kind, dump, options)
 
 
 def _without_paths(saved: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,9 +1,15 @@
 import contextlib
 import resource
+import signal
+import sys
 
 import numpy as np
 import ray
 from ray.core.generated.gcs_pb2 import TaskEvents
+
+import rllib_mabuffers
+
+PACKAGE = rllib_mabuffers.__path__[0]
 
 
 def assert_same(left, right):
@@ -42,3 +48,25 @@ def task_events():
     state.node_table()  # It connects on first use.
     accessor = getattr(state, "_global_state_accessor", None) or state.global_state_accessor
     return list(map(TaskEvents.FromString, accessor.get_task_events()))
+
+
+def is_interrupted(call, after):
+    """Run `call`, and press Ctrl-C once this package has made `after` calls of its own."""
+
+    def count(frame, event, _):
+        nonlocal after
+        if event in ("call", "c_return") and frame.f_code.co_filename.startswith(PACKAGE):
+            after -= 1
+            if after == 0:
+                signal.raise_signal(signal.SIGINT)
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        sys.setprofile(count)
+        call()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.setprofile(None)
+        signal.signal(signal.SIGINT, before)
+    return False

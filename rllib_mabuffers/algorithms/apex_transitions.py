@@ -8,7 +8,7 @@ import numpy as np
 from ..compat.chunks import read_chunks
 from ..compat.columns import SCHEMA
 from ..compat.modules import StoredModules
-from ..core import Array, Data, TransitionStream
+from ..core import Array, Data, chunks
 
 
 class ApexTransitions:
@@ -32,15 +32,15 @@ class ApexTransitions:
 
     def forget(self) -> None:
         """Drop the steps that are waiting for their episodes to go on."""
-        self._stream = TransitionStream(SCHEMA, self.horizon_of)
+        self._stream = chunks.TransitionStream(SCHEMA, self.horizon_of)
 
     def of(self, episodes: Sequence[Any]) -> dict[Hashable, Data]:
         """The transitions that one `sample` call's chunks complete, by the module storing them."""
-        chunks = self._stored.rehomed(read_chunks(episodes, self._stored))
-        for data in (steps.data for chunk in chunks for steps in chunk.agents if steps.rows):
+        stored = self._stored.rehomed(read_chunks(episodes, self._stored))
+        for data in (steps.data for chunk in stored for steps in chunk.agents if steps.rows):
             data["rewards"] = self._clipped(data["rewards"])
         pieces: dict[Hashable, list[tuple[Data, int]]] = {}
-        for found in self._stream.advance(chunks):
+        for found in self._stream.advance(stored):
             rows = {
                 "obs": found.observations,
                 "new_obs": found.next_observations,

@@ -25,7 +25,7 @@ from ..compat.learners import (
 )
 from ..compat.metrics import aggregate_runners, detached, keep_only
 from ..compat.runners import force_weights, sample_once
-from ..core import backend_of, options, subclasses
+from ..core import Query, backend_of, options, subclasses
 from ..episodes.prioritized import MultiAgentPrioritizedEpisodeReplayBuffer
 from ..episodes.uniform import MultiAgentEpisodeReplayBuffer
 from .connector_checks import spoiled_demonstrations
@@ -132,11 +132,11 @@ class OffPolicy(Run):
     def training_step(self) -> Any:
         buffer = self.local_replay_buffer
         if isinstance(buffer, MultiAgentReplayBuffer):
-            with backend_of(buffer).sampling_only(trained_policies(self.env_runner)):
+            with backend_of(buffer).for_learner(Query(trained_policies(self.env_runner))):
                 return super().training_step()
         if not isinstance(buffer, MultiAgentEpisodeReplayBuffer):
             return super().training_step()
-        if self._missing_demonstrations and backend_of(buffer).sources.shown is None:
+        if self._missing_demonstrations and backend_of(buffer).demonstrations is None:
             raise self._missing_demonstrations
         self._collect()
         if self._pace.may_train:
@@ -223,8 +223,8 @@ class OffPolicy(Run):
         for module in modules:
             alike.setdefault(self._draws[module], []).append(module)
         backend, samples = backend_of(self.local_replay_buffer), []
-        for draw, own in alike.items():
-            with backend.sampling_for_learner(own, self._stacked_frames):
+        for draw, group in alike.items():
+            with backend.for_learner(Query(group, placement="even", stack=self._stacked_frames)):
                 samples.append(sample(**self._sample_arguments(draw)))
         return samples
 

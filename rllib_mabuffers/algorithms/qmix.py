@@ -13,7 +13,7 @@ from ray.rllib.utils.from_config import NotProvided
 
 from ..compat.algorithms import changes_learner_pipeline
 from ..compat.learners import ask_learner, initial_states, module_spaces, part_arguments
-from ..core import JointSample, Window, backend_of, options
+from ..core import Data, Query, backend_of, options
 from ..episodes.prioritized import MultiAgentPrioritizedEpisodeReplayBuffer
 from ..episodes.request import is_synchronized
 from ..episodes.uniform import MultiAgentEpisodeReplayBuffer
@@ -22,7 +22,7 @@ from .dqn_module import TeamMemberModule
 from .mixer import MIXER, Mixer
 from .observations import MASK, STATE
 from .qmix_learner import QMIXLearner
-from .team_batches import AgentsByModule, TeamBatches
+from .team_batches import TeamBatches
 from .team_spaces import TeamSpaces
 
 _ONE_TEAM = "QMIX trains all agents as one team"
@@ -175,15 +175,18 @@ class QMIX(DQN):
         buffer, learners = self.local_replay_buffer, max(1, self.config.num_learners or 1)
         with self._timed(names.REPLAY_BUFFER_SAMPLE_TIMER):
             each = self._entries_per_learner()
-            if (drawn := self._sample(each * learners)) is None:
+            if (sample := self._sample(each * learners)) is None:
                 return
-            make = functools.partial(self._batches.make, *drawn, self.config.gamma)
+            make = functools.partial(self._batches.make, sample, self.config.gamma)
             parts = [make(slice(n * each, (n + 1) * each)) for n in range(learners)]
         errors = self._update_learners(part_arguments(self.learner_group, parts), self._timesteps())
         if isinstance(buffer, MultiAgentPrioritizedEpisodeReplayBuffer):
             with self._timed(names.REPLAY_BUFFER_UPDATE_PRIOS_TIMER):
-                own = errors[ALL_MODULES]
-                buffer.update_priorities(drawn[0].ids, own if own.shape[1] > 1 else own[:, 0])
+                by_step = errors[ALL_MODULES]
+                if self._batches.is_recurrent:
+                    buffer.update_priorities(sample["batch_indexes"], by_step)
+                else:  # An n-step return has a loss at its first step alone.
+                    buffer.update_priorities({modules[0]: (sample["batch_indexes"], by_step)})
 
     def _entries_per_learner(self) -> int:
         return int(-(-self.config.train_batch_size_per_learner // max(1, self._max_seq_len)))
@@ -192,31 +195,33 @@ class QMIX(DQN):
     def _max_seq_len(self) -> int:
         return max(own.length for own in self._draws.values())
 
-    def _sample(self, count: int) -> tuple[JointSample, AgentsByModule] | None:
-        """`count` sequences and the agents in their slots, or None if none can be drawn yet."""
-        backend, config = backend_of(self.local_replay_buffer), self.config
-        with backend.guard.lock:
-            if not self._batches.is_recurrent:
-                low, high = np.broadcast_to(config.n_step, 2)
-                length = int(backend.rng.integers(low, high + 1))
-                window = Window(length=length, starts_at_draw=True)
-            elif config.burn_in_len:
-                window = Window(length=self._max_seq_len, burn_in=config.burn_in_len)
-            elif backend.has_whole_episode():
-                window = Window()
-            else:
-                return None
-            agents = self._agents_by_module()
-            return backend.sample_joint(count, window, True, agents, self._beta())[0], agents
+    def _sample(self, count: int) -> Data | None:
+        """`count` joint sequences, with a team for each module. None if there are none yet."""
+        buffer, config = self.local_replay_buffer, self.config
+        backend, query, burn_in = backend_of(buffer), Query(placement="even"), 0
+        if not self._batches.is_recurrent:
+            # The team's return covers the agents that join within it, unlike `sample_joint`'s.
+            low, high = np.broadcast_to(config.n_step, 2)
+            length, query = int(backend.rng.integers(low, high + 1)), Query(placement="start")
+        elif burn_in := config.burn_in_len:
+            length = self._max_seq_len - burn_in
+        elif backend.has_whole_episode():
+            length = None
+        else:
+            return None
+        with backend.for_learner(query):
+            agents, beta = self._agents_by_module(), self._beta()
+            sample: Data = buffer.sample_sequences(count, length, burn_in, agents=agents, beta=beta)
+        return sample
 
-    def _agents_by_module(self) -> AgentsByModule:
+    def _agents_by_module(self) -> dict[Hashable, list[Hashable]]:
         """The agents whose steps are held, by their modules."""
-        sources = backend_of(self.local_replay_buffer).sources
-        if strangers := set(sources.held_agents) - set(self._team.agents):
+        held = backend_of(self.local_replay_buffer).modules_of_agents()
+        if strangers := held.keys() - set(self._team.agents):
             raise ValueError(f"the agents {strangers} are not among the env's possible_agents")
         agents: dict[Hashable, list[Hashable]] = {}
         for agent in self._team.agents:
-            if len(modules := sources.groups_of(agent)) > 1:
+            if len(modules := held.get(agent, [])) > 1:
                 raise ValueError(
                     f"QMIX needs each agent to keep one module, but {agent!r} has had {modules}"
                 )

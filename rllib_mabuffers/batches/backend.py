@@ -1,7 +1,6 @@
 """What a batch buffer holds: a table for each policy, or in lockstep one for all."""
 
-import contextlib
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from time import perf_counter
 from typing import Any
 
@@ -9,7 +8,7 @@ from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 
 from ..compat.columns import SCHEMA
 from ..compat.timing import Durations
-from ..core import ColumnFactory, Dump, Table
+from ..core import ColumnFactory, Dump, Query
 from ..datasets.contents import Contents
 from ..datasets.exporting import ExportingBackend
 from .contents import contents_of
@@ -38,10 +37,9 @@ class BatchBackend(ExportingBackend):
         """How many batches in a row had fewer steps than `replay_sequence_length`."""
         self.add_timer, self.sample_timer, self.update_timer = Durations(), Durations(), Durations()
         self._padded = settings.storage_unit == "sequences"
-        self._wanted: Collection[Hashable] | None = None
 
     def new_factory(self) -> ColumnFactory:
-        return ColumnFactory.of(SCHEMA, self.options, self.guard)
+        return ColumnFactory.of(SCHEMA, self.settings, self.guard)
 
     def store_or_new(self, key: Hashable) -> PolicyStore:
         """The store for `key`, or an empty one, which joins `stores` once an add succeeds."""
@@ -63,18 +61,10 @@ class BatchBackend(ExportingBackend):
             if (store := self.stores.pop(key, None)) is not None:
                 store.table.release()
 
-    @contextlib.contextmanager
-    def sampling_only(self, policies: Collection[Hashable]) -> Iterator[None]:
-        """Within the block, samples have only the rows of `policies`."""
-        self._wanted = policies
-        try:
-            yield
-        finally:
-            self._wanted = None
-
     def sample(self, count: int, policy_id: Hashable | None, beta: Any) -> MultiAgentBatch:
         with self.guard.lock:
-            start, stores, wanted = perf_counter(), self.stores, self._wanted
+            start, stores, learner = perf_counter(), self.stores, self.for_learner.query
+            wanted = None if learner is None else learner.groups
             beta, batches, steps = self.beta(beta), {}, 0
             if policy_id is not None and stores:
                 if self.settings.lockstep:
@@ -83,16 +73,15 @@ class BatchBackend(ExportingBackend):
             ratio, least = self.replay_ratio, (self.settings.min_sample_size or 0) if count else 0
             for key, store in stores.items():
                 table = store.table
-                if wanted is not None and not any(own in wanted for own in table.held_groups):
+                if wanted is not None and not any(group in wanted for group in table.held_groups):
                     continue
                 batch = self._single_steps(store, max(count, least), beta) if ratio == 1 else None
                 if batch is not None:
                     batches[key] = batch
                     steps += batch.count
                 elif len(table) and (ratio == 1 or least or not count or table.fresh_ids):
-                    sample = table.sample(
-                        self.rng, count, beta, min_steps=least, replay_ratio=ratio, groups=wanted
-                    )
+                    query = Query(wanted, min_steps=least, replay_ratio=ratio)
+                    sample = table.sample(self.rng, count, beta, query)
                     batches |= to_sample_batches(sample, self.settings)
                     steps += sample.total_steps
             self.sample_timer.append(perf_counter() - start)
@@ -108,21 +97,23 @@ class BatchBackend(ExportingBackend):
                 (policy_id,) = updates
                 self.store_of(policy_id).table.update(updates)
             else:
-                for table, staged in self.stage_update(updates):
-                    table.commit_update(staged)
+                for commit in self.stage_update(updates):
+                    commit()
             self.update_timer.append(perf_counter() - start)
 
-    def stage_update(self, updates: Mapping[Hashable, Any]) -> list[tuple[Table, Any]]:
-        """Check ``{policy_id: (ids, errors)}``. Returns what to commit to each table."""
-        staged = []
-        for policy_id, update in updates.items():
-            store = self.store_of(policy_id)
-            if not self.settings.lockstep:
-                counted = store.real_rows if self._padded else None
-                staged.append((store.table, store.table.stage_update({policy_id: update}, counted)))
-        if updates and not staged:
-            staged.append((store.table, store.table.stage_update(updates)))
-        return staged
+    def stage_update(
+        self, updates: Mapping[Hashable, Any], exact: bool = False
+    ) -> list[Callable[[], None]]:
+        """`Table.stage_update` for each table in ``{policy_id: (ids, errors)}``."""
+        stores = {policy_id: self.store_of(policy_id) for policy_id in updates}
+        if self.settings.lockstep and updates:
+            return [self.stores[ALL_POLICIES].table.stage_update(updates, None, exact)]
+        return [
+            store.table.stage_update(
+                {key: updates[key]}, store.real_rows if self._padded else None, exact
+            )
+            for key, store in stores.items()
+        ]
 
     def contents(self) -> Contents:
         return contents_of(store.table for store in self.stores.values())

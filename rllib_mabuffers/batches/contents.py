@@ -22,11 +22,10 @@ def contents_of(tables: Iterable[Table]) -> Contents:
         for table in held:
             for sample in table.scan(1 + rows[table] // rows_per_block(layouts) // len(layouts)):
                 block = []
-                for key, own in sample.by_group.items():
-                    ids, priorities = (each.repeat(sample.lengths(key)) for each in sample[:2])
-                    block += [ModuleRows(key, _flat(own.data, ids, priorities), ids)] * bool(
-                        own.rows
-                    )
+                for key, part in sample.parts.items():
+                    ids, priorities = (sample.for_rows(key, values) for values in sample[:2])
+                    if len(ids):
+                        block.append(ModuleRows(key, _flat(part.data, ids, priorities), ids))
                 yield block
 
     return Contents(layouts, None, sum(rows.values()), blocks(), all(map(has_unit_actions, held)))

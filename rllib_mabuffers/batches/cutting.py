@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator
 import numpy as np
 
 from ..compat.columns import SCHEMA
-from ..core import Array, Data, GroupRows, Items, Warner, kernel, mean_priorities, nests
+from ..core import Array, Data, GroupRows, Items, kernel, nests, prioritization, refusals
 from .policy_rows import BEGINS, REAL, STATE_IN, PolicyRows, check_states, flat_column, row_weights
 from .settings import Settings
 
@@ -41,7 +41,9 @@ def split(begins: Array, limit: int) -> tuple[Array, Array]:
     return starts[: last + 1], lengths[: last + 1]
 
 
-def cut(policy_id: Hashable, policy_rows: PolicyRows, settings: Settings, warn: Warner) -> Items:
+def cut(
+    policy_id: Hashable, policy_rows: PolicyRows, settings: Settings, warn: refusals.Warner
+) -> Items:
     """Cut one policy's rows into items. An item's priority is the mean of its `weights`."""
     if settings.storage_unit == "sequences":
         return _sequences(policy_id, policy_rows, settings, warn)
@@ -81,11 +83,11 @@ def _mean_weights(
     weights = row_weights(policy_rows)
     if weights is None or lengths is None:
         return weights
-    return mean_priorities(len(lengths), [(weights, lengths)])
+    return prioritization.mean_priorities(len(lengths), [(weights, lengths)])
 
 
 def _sequences(
-    policy_id: Hashable, policy_rows: PolicyRows, settings: Settings, warn: Warner
+    policy_id: Hashable, policy_rows: PolicyRows, settings: Settings, warn: refusals.Warner
 ) -> Items:
     """Cut rows into sequences. Each is stored with a copy of its burn-in before its own steps.
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 
-from ..core import Array, GroupRows, Items, Warner, mean_priorities, nests, options, refusals
+from ..core import Array, GroupRows, Items, nests, options, prioritization, refusals
 from .cutting import split
 from .output import plain_batch
 from .policy_rows import (
@@ -31,7 +31,7 @@ def timeslices(batch: MultiAgentBatch | SampleBatch, k: int) -> list[MultiAgentB
     Env steps are found from `eps_id` and `t`. No slice crosses an episode, so an episode's last
     may be shorter, and episodes keep their order. The slices share nothing with `batch`.
     """
-    warn = Warner()
+    warn = refusals.Warner()
     by_policy = read_policy_rows(as_multi_agent(batch), warn)
     if not by_policy:
         return []
@@ -52,7 +52,7 @@ def timeslices(batch: MultiAgentBatch | SampleBatch, k: int) -> list[MultiAgentB
 
 
 def cut_lockstep(
-    by_policy: Mapping[Hashable, PolicyRows], limit: int, weighted: bool, warn: Warner
+    by_policy: Mapping[Hashable, PolicyRows], limit: int, weighted: bool, warn: refusals.Warner
 ) -> Items:
     """Items of up to `limit` env steps of one episode. Rows are in order of step, then agent."""
     times, agents, weights = [], [], []
@@ -98,7 +98,7 @@ def cut_lockstep(
         len(steps),
         by_group,
         steps,
-        mean_priorities(len(steps), prioritized) if prioritized else None,
+        prioritization.mean_priorities(len(steps), prioritized) if prioritized else None,
     )
 
 

@@ -11,7 +11,7 @@ from ray.rllib.utils.replay_buffers.multi_agent_replay_buffer import ReplayMode
 from ray.rllib.utils.replay_buffers.replay_buffer import StorageUnit
 
 from ..compat.replay_options import arguments
-from ..core import Draw, options
+from ..core import options
 from .output import to_sample_batches
 from .prioritized import MultiAgentPrioritizedReplayBuffer
 
@@ -80,7 +80,7 @@ class MultiAgentMixInReplayBuffer(
         with self._backend.guard.lock:
             for key, store in self._backend.stores.items():
                 for item in store.table.fresh_ids:
-                    sample = store.table.read(Draw(np.array([item]), np.ones(1)))
+                    sample = store.table.read(np.array([item]), np.ones(1))
                     batch = MultiAgentBatch(to_sample_batches(sample, settings), sample.total_steps)
                     fresh[key].append(batch if settings.lockstep else batch[key])
         return fresh

@@ -14,12 +14,12 @@ from .settings import Settings
 
 def to_sample_batches(sample: Sample, settings: Settings) -> dict[Hashable, SampleBatch]:
     """A batch for each policy that has rows in `sample`. An empty sample has all policies."""
-    batches = {key: _to_sample_batch(sample, key, settings) for key in sample.by_group}
+    batches = {key: _to_sample_batch(sample, key, settings) for key in sample.parts}
     return {key: batch for key, batch in batches.items() if batch.count or not len(sample.ids)}
 
 
 def _to_sample_batch(sample: Sample, key: Hashable, settings: Settings) -> SampleBatch:
-    data, rows = sample.by_group[key].data, sample.lengths(key).copy()
+    data, rows = sample.parts[key].data, sample.counts(key).copy()
     offsets = data.pop(OFFSET, None)
     if sample.excess:
         last_steps, others = int(sample.steps[-1]) - sample.excess, int(rows[:-1].sum())

@@ -7,7 +7,7 @@ from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 
 from ..compat.buffer_states import is_rllibs
 from ..compat.replay_options import warn_of_idle_weight
-from ..core import dumps, options, refusals
+from ..core import Query, dumps, options, refusals, snapshots
 from .adding import add_items, weighted
 from .backend import BatchBackend
 from .output import to_sample_batches
@@ -51,7 +51,7 @@ class PolicyBuffer:
         with backend.guard.lock:
             count = options.count("num_items", num_items, 0) if len(self) else 0
             sample = self._store.table.sample(
-                backend.rng, count, backend.beta(beta), min_steps=least
+                backend.rng, count, backend.beta(beta), Query(min_steps=least)
             )
         batches = to_sample_batches(sample, self._settings)
         if self._settings.lockstep:
@@ -61,8 +61,8 @@ class PolicyBuffer:
     def update_priorities(self, idxes: Any, priorities: Any) -> None:
         """Set priorities as they are given, with no eps added."""
         with self._backend.guard.lock:
-            for table, staged in self._backend.stage_update({self._key: (idxes, priorities)}):
-                table.set_priorities(staged)
+            for commit in self._backend.stage_update({self._key: (idxes, priorities)}, exact=True):
+                commit()
 
     def stats(self, debug: bool = False) -> dict[str, Any]:
         """RLlib's figures, and some more. `debug` adds the spread of the priorities."""
@@ -73,7 +73,8 @@ class PolicyBuffer:
         """This part of the buffer's state."""
         backend = self._backend
         with backend.guard:
-            common = {"options": backend.options, "frames": backend.factory.dump()}
+            common = {"format_version": snapshots.FORMAT_VERSION, "options": backend.options}
+            common["frames"] = backend.factory.dump()
             state: dict[str, Any] = dumps.freeze(self._store.dump() | common)
         return state
 
@@ -89,14 +90,14 @@ class PolicyBuffer:
                 dump = converted_store(key, state, settings, factory).dump()
                 dump["frames"] = factory.dump()
             else:
-                dump = dumps.thaw(dict(state))
+                dump = snapshots.migrated_policy(dumps.thaw(dict(state)))
             settings.check_same_items(dump.get("options", backend.options))
             if (key == ALL_POLICIES) != settings.lockstep:
                 raise ValueError(f"{label(key)} has no buffer in {settings.replay_mode} mode")
             for group in () if settings.lockstep else dump["table"]["groups"]:
                 group["key"] = key
             store = PolicyStore(key, settings, backend.factory)
-            with backend.factory.restoring(dump.get("frames", [])):
+            with backend.factory.restoring(dump["frames"]):
                 store.restore(dump)
             self._store.table.release()
             backend.stores[key] = store

@@ -15,7 +15,7 @@ from ray.rllib.policy.sample_batch import (
 
 from ..compat.columns import SCHEMA, weights_as_priorities
 from ..compat.sample_batches import columns_of
-from ..core import Array, Data, Warner, nests, refusals
+from ..core import Array, Data, nests, refusals
 
 BEGINS = nests.PRIVATE + "begins"
 """Marks the rows that begin a sequence, in place of `seq_lens`."""
@@ -62,7 +62,7 @@ def as_multi_agent(batch: Any) -> MultiAgentBatch:
     raise ValueError(f"expected a SampleBatch or MultiAgentBatch, got {type(batch).__name__}")
 
 
-def read_policy_rows(batch: MultiAgentBatch, warn: Warner) -> dict[Hashable, PolicyRows]:
+def read_policy_rows(batch: MultiAgentBatch, warn: refusals.Warner) -> dict[Hashable, PolicyRows]:
     """The checked rows of each policy that has any in `batch`."""
     by_policy = {}
     for policy_id, policy_batch in batch.policy_batches.items():
@@ -79,7 +79,7 @@ def _count(batch: SampleBatch) -> int:
     return int(attempt_count_timesteps(dict(batch)))
 
 
-def _read(batch: SampleBatch, count: int, warn: Warner) -> PolicyRows:
+def _read(batch: SampleBatch, count: int, warn: refusals.Warner) -> PolicyRows:
     if batch.time_major:
         raise ValueError("the batch is time-major, expected one row a step")
     data = columns_of(batch)
@@ -135,7 +135,7 @@ def _unpack_sequences(data: Data, seq_lens: Array, padded_to: int | None) -> Dat
     return states
 
 
-def _cut_to(count: int, name: str, values: Any, warn: Warner) -> Any:
+def _cut_to(count: int, name: str, values: Any, warn: refusals.Warner) -> Any:
     def cut(leaf: Array) -> Array:
         if leaf.ndim == 0 or len(leaf) < count:
             found = f"{len(leaf)} rows" if leaf.ndim else "a single value"
@@ -161,7 +161,7 @@ def _spread_state(data: Data, name: str, values: Any, count: int) -> bool:
     return outputs is not None
 
 
-def check_states(policy_rows: PolicyRows, firsts: Any, warn: Warner) -> None:
+def check_states(policy_rows: PolicyRows, firsts: Any, warn: refusals.Warner) -> None:
     """Warn if any of the rows `firsts` needs a recurrent state that the batch did not have."""
     if not policy_rows.states_known and not policy_rows.data[BEGINS][firsts].all():
         warn(

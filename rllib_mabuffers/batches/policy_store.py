@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from ..compat.columns import SCHEMA
-from ..core import Array, ColumnFactory, Dump, Table, UnfinishedEpisodes, refusals
+from ..core import Array, ColumnFactory, Dump, Table, refusals
 from .policy_rows import label
 from .settings import Settings
+from .unfinished import UnfinishedEpisodes
 
 
 class PolicyStore:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..compat.buffer_states import stored_entries
-from ..core import ColumnFactory, Dump, GroupRows, Items, Warner
+from ..core import ColumnFactory, Dump, GroupRows, Items, refusals
 from .adding import weighted
 from .backend import BatchBackend
 from .lockstep import cut_lockstep
@@ -18,7 +18,9 @@ from .policy_store import PolicyStore
 from .settings import ALL_POLICIES, Settings
 
 
-def entry_as_items(key: Hashable, entry: Any, settings: Settings, warn: Warner) -> Items | None:
+def entry_as_items(
+    key: Hashable, entry: Any, settings: Settings, warn: refusals.Warner
+) -> Items | None:
     """One entry of an underlying buffer as one item, or None if it has no rows."""
     if (key == ALL_POLICIES) != settings.lockstep:
         raise ValueError(

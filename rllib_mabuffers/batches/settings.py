@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from ..compat.replay_options import priority_options, warn_of_idle_priorities, warn_of_unknown
-from ..core import PriorityRule, options
+from ..core import options, prioritization
 
 ALL_POLICIES = "__all__"
 _UNITS = ("timesteps", "sequences", "episodes", "fragments")
@@ -14,7 +14,7 @@ _UNDERLYING = ("ReplayBuffer", "PrioritizedReplayBuffer")
 
 
 @dataclass(frozen=True)
-class Settings:
+class Settings(options.Storage):
     """Checked options, under their constructor names. `capacity` is one shard's."""
 
     capacity: int
@@ -25,9 +25,6 @@ class Settings:
     replay_burn_in: int
     replay_zero_init_states: bool
     min_sample_size: int | None
-    frame_stack: int | None
-    compress: bool
-    storage_dir: str | None
     underlying_buffer_config: dict[str, Any]
     alpha: float
     beta: options.Schedule
@@ -38,9 +35,9 @@ class Settings:
         return self.replay_mode == "lockstep"
 
     @cached_property
-    def priority_rule(self) -> PriorityRule | None:
+    def priority_rule(self) -> prioritization.PriorityRule | None:
         uniform = self.underlying_buffer_config["type"] == "ReplayBuffer"
-        return None if uniform else PriorityRule(self.alpha, self.eps)
+        return None if uniform else prioritization.PriorityRule(self.alpha, self.eps)
 
     @cached_property
     def single_steps(self) -> bool:
@@ -61,7 +58,7 @@ class Settings:
 
 def parse(owner: str, given: dict[str, Any], prioritized: bool) -> Settings:
     """Check all of a constructor's arguments."""
-    warn_of_unknown(owner, given, [*Settings.__annotations__, "num_shards", "seed"])
+    warn_of_unknown(owner, given, [*Settings.__dataclass_fields__, "num_shards", "seed"])
     underlying = given["underlying_buffer_config"] or {}
     kind = _underlying_type(underlying, prioritized)
     warn_of_unknown("underlying_buffer_config", underlying, ["capacity", "storage_unit"])

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core import TERMINATED, TRUNCATED, Array, Dump, GroupSummary, leaf_columns, row_facts
+from ..core import Array, Dump, chunks, snapshots
 
 _TOP_ROWS, _MOST_ACTIONS = 5, 32
 
@@ -17,12 +17,12 @@ class Diagnosis:
         buffer: The dump of the buffer that holds them.
     """
 
-    def __init__(self, group: GroupSummary, ends: Dump | None, buffer: Dump) -> None:
+    def __init__(self, group: snapshots.GroupSummary, ends: Dump | None, buffer: Dump) -> None:
         self._group, self._ends, self._frames = group, ends, buffer.get("frames", ())
         self._count = group.figures["rows"]
         self._rewards = self._column("rewards")
         self._facts = (
-            self._stated_facts() if ends is None else row_facts.run_facts(group.rows, ends)
+            self._stated_facts() if ends is None else snapshots.run_facts(group.rows, ends)
         )
         owners = [] if ends is None else np.unique(self._facts.owners).tolist()
         self._sharers = {n: str(buffer["episodes"]["agents"][n]) for n in owners if len(owners) > 1}
@@ -39,8 +39,8 @@ class Diagnosis:
             rows = np.bincount(self._facts.owners)
             figures["agent_rows"] = {name: rows.item(n) for n, name in self._sharers.items()}
         if (endings := self._facts.endings) is not None:
-            figures["terminated"] = int(np.count_nonzero(endings & TERMINATED))
-            figures["truncated"] = int(np.count_nonzero(endings & TRUNCATED))
+            figures["terminated"] = int(np.count_nonzero(endings & chunks.TERMINATED))
+            figures["truncated"] = int(np.count_nonzero(endings & chunks.TRUNCATED))
         for name, values in self.values.items():
             if name.startswith("actions") and values.dtype.kind != "f":
                 taken, counts = np.unique(values, return_counts=True)
@@ -63,13 +63,13 @@ class Diagnosis:
         terminated, truncated = self._column("terminateds", "terminals"), self._column("truncateds")
         runs = endings = None
         if terminated is not None:
-            endings = (terminated != 0) * TERMINATED
-            endings += 0 if truncated is None else (truncated != 0) * TRUNCATED
+            endings = (terminated != 0) * chunks.TERMINATED
+            endings += 0 if truncated is None else (truncated != 0) * chunks.TRUNCATED
         if episodes is not None and steps is not None and endings is not None:
             keys = np.column_stack([episodes] if agents is None else [episodes, agents])
             runs = np.unique(keys, axis=0, return_inverse=True)[1].ravel()
         unknown: Any = runs, episodes, steps, endings, None, None
-        return row_facts.RunFacts(*unknown)
+        return snapshots.RunFacts(*unknown)
 
     def _episode_values(self) -> dict[str, Array]:
         """The returns and lengths of the agents' episodes that have ended and are wholly held."""
@@ -83,7 +83,7 @@ class Diagnosis:
     def _action_values(self) -> dict[str, Array]:
         return {
             path: column["values"].read().ravel()
-            for path, column in leaf_columns(self._group.rows)
+            for path, column in snapshots.leaf_columns(self._group.rows)
             if path.split(".")[0] == "actions"
             and column["kind"] == "array"
             and column["values"].dtype.kind in "iuf"
@@ -92,11 +92,11 @@ class Diagnosis:
     def _non_finite(self) -> dict[str, Any]:
         """For each column that has some, their count and the oldest row with one."""
         counts = {
-            p: row_facts.non_finite_counts(c, self._frames)
-            for p, c in leaf_columns(self._group.rows)
+            p: snapshots.non_finite_counts(c, self._frames)
+            for p, c in snapshots.leaf_columns(self._group.rows)
         }
-        for path, column in leaf_columns(self._ends) if self._ends else ():
-            if (by_end := row_facts.non_finite_counts(column, self._frames)) is not None:
+        for path, column in snapshots.leaf_columns(self._ends) if self._ends else ():
+            if (by_end := snapshots.non_finite_counts(column, self._frames)) is not None:
                 counts[f"last {path}"] = np.append(by_end, 0)[self._facts.end_slots]
         return {
             path: {"count": int(own.sum()), **self._place(int(own.nonzero()[0][0]))}

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core import Array, Dump, dumps, snapshots, summarize
+from ..core import Array, Dump, dumps, snapshots
 from .diagnosis import Diagnosis
 
 _QUANTILES = {"min": 0.0, "p05": 0.05, "median": 0.5, "p95": 0.95, "max": 1.0}
@@ -74,7 +74,7 @@ def _tables(buffer: Dump) -> list[Any]:
         for policy in buffer.get("policies", ())
     }
     other_rows |= {key: [ends] for key, ends in _ends(buffer).items()}
-    return summarize(
+    return snapshots.summarize(
         [holder["table"] for holder in holders], other_rows, buffer.get("frames", ()), "rewards"
     )
 

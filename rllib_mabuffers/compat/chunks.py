@@ -9,7 +9,7 @@ from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 
-from ..core import AgentSteps, Array, Data, EpisodeChunk, nests, ragged, refusals
+from ..core import Array, Data, chunks, nests, observations, refusals
 from .endings import has_false_terminations
 from .env_steps import env_steps
 from .modules import StoredModules
@@ -25,12 +25,12 @@ def label(module: Hashable) -> str:
     return f"module {module!r}"
 
 
-def read_chunks(episodes: Any, stored: StoredModules) -> list[EpisodeChunk]:
+def read_chunks(episodes: Any, stored: StoredModules) -> list[chunks.EpisodeChunk]:
     """What `add` was given, an episode or several, less the agents that are not stored.
 
     Each agent's group is its own module. `StoredModules.rehomed` applies `store_others_as`.
     """
-    chunks = []
+    found = []
     for episode in _in_order(episodes):
         if isinstance(episode, SingleAgentEpisode):
             agents, whole = [(episode, episode.agent_id, episode.module_id)], None
@@ -53,8 +53,8 @@ def read_chunks(episodes: Any, stored: StoredModules) -> list[EpisodeChunk]:
                 corrected = timed_out and steps.truncated
                 kept.append(steps._replace(terminated=False) if corrected else steps)
         ending = episode.is_done, bool(episode.is_terminated) and not timed_out
-        chunks.append(EpisodeChunk(episode.id_, max(0, len(episode)), *ending, kept))
-    return chunks
+        found.append(chunks.EpisodeChunk(episode.id_, max(0, len(episode)), *ending, kept))
+    return found
 
 
 def _in_order(episodes: Any) -> Iterable[Any]:
@@ -77,7 +77,7 @@ def _module_of(episode: MultiAgentEpisode, agent: Hashable) -> Hashable:
     return module
 
 
-def _agent_steps(own: SingleAgentEpisode, agent: Any, module: Any, whole: Any) -> AgentSteps:
+def _agent_steps(own: SingleAgentEpisode, agent: Any, module: Any, whole: Any) -> chunks.AgentSteps:
     rows, data, end = len(own), Data(), Data()
     if rows:
         try:
@@ -88,7 +88,7 @@ def _agent_steps(own: SingleAgentEpisode, agent: Any, module: Any, whole: Any) -
     regular = whole is None or rows in (0, len(whole))
     steps = np.arange(rows) if regular else env_steps(whole, agent, rows)
     spaces = own.observation_space, own.action_space
-    return AgentSteps(module, agent, own.t_started, rows, data, end, *ending, steps, spaces)
+    return chunks.AgentSteps(module, agent, own.t_started, rows, data, end, *ending, steps, spaces)
 
 
 def _columns(own: SingleAgentEpisode, rows: int) -> tuple[Data, Data]:
@@ -144,7 +144,7 @@ def _newest(name: str, buffer: Any, count: int, space: Any = None) -> Any:
 
 
 def _stacked(items: list[Any], space: Any) -> Any:
-    if space is not None and ragged.varies(space):
+    if space is not None and observations.varies(space):
         return nests.objects(items)
     if items and isinstance(first := items[0], dict | tuple):
         if not first or any(len(item) != len(first) for item in items):
@@ -154,10 +154,13 @@ def _stacked(items: list[Any], space: Any) -> Any:
                 raise LookupError
         if isinstance(first, dict):
             return {
-                k: _stacked([item[k] for item in items], ragged.member(space, k)) for k in first
+                k: _stacked([item[k] for item in items], observations.member(space, k))
+                for k in first
             }
         members = enumerate(zip(*items, strict=True))
-        return tuple(_stacked(list(own), ragged.member(space, place)) for place, own in members)
+        return tuple(
+            _stacked(list(own), observations.member(space, place)) for place, own in members
+        )
     values = nests.as_values(items)
     if space is not None and values.dtype == object and getattr(space, "shape", None):
         raise ValueError(f"has rows of several shapes, expected {list(space.shape)}")

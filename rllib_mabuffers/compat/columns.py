@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core import Array, Schema, check_priorities
+from ..core import Array, Schema, prioritization
 
 SCHEMA = Schema(
     observation="obs",
@@ -23,4 +23,8 @@ BURN_IN, STARTS_EPISODE = "is_burn_in", "starts_episode"
 
 def weights_as_priorities(weights: Any) -> Array | None:
     """A `weights` column as priorities, unless it is RLlib's placeholder of all ones."""
-    return check_priorities(weights, "column 'weights'") if np.count_nonzero(weights != 1) else None
+    return (
+        prioritization.check_priorities(weights, "column 'weights'")
+        if np.count_nonzero(weights != 1)
+        else None
+    )

@@ -1,7 +1,7 @@
 """How RLlib's learners take samples and give errors back."""
 
 import inspect
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar, cast
 
@@ -14,7 +14,7 @@ from ray.rllib.utils.minibatch_utils import ShardEpisodesIterator
 from ray.rllib.utils.numpy import convert_to_numpy
 from ray.rllib.utils.torch_utils import convert_to_torch_tensor
 
-from ..core import Array
+from ..core import Array, Receipt
 from .frame_stacking import StackedByReplay
 from .sample_batches import entries_of
 from .versions import RAY
@@ -206,6 +206,7 @@ def learners_of_caller() -> int:
 class _EpisodeStub:
     """As much of an episode as RLlib needs in order to split episodes among learners."""
 
+    module: Hashable
     index: int
     steps: range
 
@@ -219,11 +220,21 @@ class _EpisodeStub:
         return self[part]
 
 
-def dealt(lengths: Sequence[int], num_learners: int) -> tuple[Array, Array]:
-    """How RLlib splits episodes of these `lengths` among learners, cutting some into pieces.
+def dealt_receipts(receipts: Mapping[Hashable, Receipt], learners: int) -> dict[Hashable, Receipt]:
+    """Each module's receipt, in the order in which errors come back from several learners.
 
-    Returns each piece's episode index and length, in the order in which errors come back.
+    RLlib deals a sample's episodes out in turn, and cuts some sequences into pieces. A learner
+    takes the first steps of each piece for burn-in.
     """
-    episodes = [_EpisodeStub(index, range(length)) for index, length in enumerate(lengths)]
-    pieces = [piece for share in ShardEpisodesIterator(episodes, num_learners) for piece in share]
-    return np.array([piece.index for piece in pieces]), np.array([len(piece) for piece in pieces])
+    episodes = [
+        _EpisodeStub(module, index, range(length))
+        for module, receipt in receipts.items()
+        for index, length in enumerate(receipt.lengths.tolist())
+    ]
+    shares = ShardEpisodesIterator(episodes, learners) if episodes else []
+    pieces, dealt = [piece for share in shares for piece in share], {}
+    for module, receipt in receipts.items():
+        found = [(p.index, p.steps.start, len(p)) for p in pieces if p.module == module]
+        index, starts, lengths = np.array(found, np.int64).reshape(-1, 3).T
+        dealt[module] = receipt.take(index).cut(starts, lengths)
+    return dealt

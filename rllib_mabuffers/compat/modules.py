@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ..core import EpisodeChunk, Warner, options
+from ..core import chunks, options, refusals
 
 _EMPTY_STEPS_TO_WARN = 500
 
@@ -31,15 +31,15 @@ class StoredModules(NamedTuple):
             return module
         return self.store_others_as
 
-    def rehomed(self, chunks: list[EpisodeChunk]) -> list[EpisodeChunk]:
-        """`chunks`, with each agent's steps in the group that they are stored in."""
+    def rehomed(self, episodes: list[chunks.EpisodeChunk]) -> list[chunks.EpisodeChunk]:
+        """`episodes`, with each agent's steps in the group that they are stored in."""
         if self.store_others_as is None:
-            return chunks
+            return episodes
         return [
             chunk._replace(
                 agents=[own._replace(group=self.home_of(own.group)) for own in chunk.agents]
             )
-            for chunk in chunks
+            for chunk in episodes
         ]
 
     def check_spaces(self, module: Hashable, own: Sequence[Any], home: Sequence[Any]) -> None:
@@ -54,7 +54,7 @@ class StoredModules(NamedTuple):
                     f"with store_others_as={self.store_others_as!r}, whose rows have {expected}"
                 )
 
-    def warn_if_none_came(self, env_steps: int, warn: Warner) -> None:
+    def warn_if_none_came(self, env_steps: int, warn: refusals.Warner) -> None:
         """Call this while nothing has been stored. After many `env_steps`, it warns of a typo."""
         if self.modules_to_store and env_steps >= _EMPTY_STEPS_TO_WARN:
             warn(

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any
 
-from ..core import check_priorities, options
+from ..core import options, prioritization
 
 DEFAULT_BETA = 0.4
 """Used for `sample(beta=None)`, which RLlib calls once a change of type drops its own default."""
@@ -65,7 +65,7 @@ def given_weight(weight: Any, policy_id: Hashable) -> float | None:
         weight = weight.get(policy_id)
     if weight is None:
         return None
-    checked = check_priorities(weight, "weight")
+    checked = prioritization.check_priorities(weight, "weight")
     if len(checked) != 1:
         raise ValueError(f"weight must be one number, got {len(checked)}")
     return float(checked[0])

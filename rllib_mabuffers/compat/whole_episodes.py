@@ -30,8 +30,8 @@ def multi_agent_episode(
         if own.observation_space is not None:
             episode.observation_space[agent] = own.observation_space
             episode.action_space[agent] = own.action_space
-    if not is_open:
-        last = [own for own, steps in agents.values() if steps.item(-1) + 1 == episode.env_t]
+    last = [own for own, steps in agents.values() if steps.item(-1) + 1 == episode.env_t]
+    if not is_open and all(own.is_done for own in last):
         episode.is_terminated = all(own.is_terminated for own in last)
         episode.is_truncated = any(own.is_truncated for own in last)
     return episode

@@ -16,6 +16,8 @@ table
     Groups of rows, the items that they form, and the priorities.
 run
     One agent's consecutive steps in one episode.
+store
+    Something to draw from: a table, trajectories, a mixture of stores, or a set of shards.
 dump
     A buffer's contents as plain values and streams of arrays, from which states and snapshots
     are made.
@@ -32,98 +34,59 @@ Every change has two steps. ``stage`` validates and allocates, but leaves the co
 ``commit`` cannot fail. That is how one call is all or nothing across several tables.
 """
 
-from .buffer import Backend, Buffer, backend_of, from_dump
+from . import snapshot as snapshots
+from .buffer import Backend, Buffer, backend_of
+from .columns import loose_rows
 from .columns.factory import ColumnFactory
-from .columns.loose_rows import as_stored
 from .columns.schema import Schema
 from .common import casting, dumps, nests, options, refusals, subclasses
 from .common.dumps import Dump
 from .common.guard import signals_waiting
 from .common.kernel import kernel, prefetch
 from .common.nests import Array, Data
-from .common.refusals import Warner
-from .demonstrations import Sources, is_demonstration
-from .hindsight import Hindsight
-from .items.values import STATE, GroupRows, Items, Sample
-from .joint.sampler import JointSample
-from .joint.teams import TeamSample
 from .mixture import Mixture
-from .runs import ragged
-from .runs.chunks import TERMINATED, TRUNCATED, AgentSteps, EpisodeChunk, WholeRuns, imported_id
-from .runs.continuation import same_rows
-from .runs.transition_stream import TransitionStream
-from .runs.unfinished import UnfinishedEpisodes
-from .runs.window import Window
-from .selection.priorities import PriorityRule, check_priorities, flat_update, mean_priorities
-from .selection.quota import Draw, Mass
-from .snapshot import atomic, manifest, row_facts, snapshots
-from .snapshot.footprint import leaf_columns
-from .snapshot.summary import GroupSummary, summarize
-from .table import Share, Table
-from .trajectories import Trajectories
-from .vector_trajectories import LaneRows, VectorStep, VectorTrajectories
-from .windows import WindowSample
+from .selection import prioritization
+from .selection.quota import Mass
+from .store import STATE, Part, Query, Receipt, Sample
+from .table import GroupRows, Items, Table
+from .trajectories import chunks, observations, step_writer
+from .trajectories.hindsight import Hindsight
+from .trajectories.store import Trajectories
 
 __all__ = [
     "STATE",
-    "TERMINATED",
-    "TRUNCATED",
-    "AgentSteps",
     "Array",
     "Backend",
     "Buffer",
     "ColumnFactory",
     "Data",
-    "Draw",
     "Dump",
-    "EpisodeChunk",
     "GroupRows",
-    "GroupSummary",
     "Hindsight",
     "Items",
-    "JointSample",
-    "LaneRows",
     "Mass",
     "Mixture",
-    "PriorityRule",
+    "Part",
+    "Query",
+    "Receipt",
     "Sample",
     "Schema",
-    "Share",
-    "Sources",
     "Table",
-    "TeamSample",
     "Trajectories",
-    "TransitionStream",
-    "UnfinishedEpisodes",
-    "VectorStep",
-    "VectorTrajectories",
-    "Warner",
-    "WholeRuns",
-    "Window",
-    "WindowSample",
-    "as_stored",
-    "atomic",
     "backend_of",
     "casting",
-    "check_priorities",
+    "chunks",
     "dumps",
-    "flat_update",
-    "from_dump",
-    "imported_id",
-    "is_demonstration",
     "kernel",
-    "leaf_columns",
-    "manifest",
-    "mean_priorities",
+    "loose_rows",
     "nests",
+    "observations",
     "options",
     "prefetch",
-    "ragged",
+    "prioritization",
     "refusals",
-    "row_facts",
-    "same_rows",
     "signals_waiting",
     "snapshots",
+    "step_writer",
     "subclasses",
-    "summarize",
-]  # fmt: skip
+]

@@ -3,23 +3,44 @@
 Pickles of released versions name `_rebuild` and `_blank` by this module's path.
 """
 
+import contextlib
 import inspect
 import itertools
 import os
 import threading
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from multiprocessing.context import get_spawning_popen
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from . import snapshot as snapshots
 from .common import options
 from .common.dumps import Dump, freeze, thaw
 from .common.guard import Guard, signals_waiting
 from .common.refusals import reading
 from .common.subclasses import own_class
-from .snapshot import atomic, snapshots
+from .history import History
+from .store import Query
+
+
+class LearnerScope(threading.local):
+    """What a learner needs of the samples that it draws through a buffer's public methods.
+
+    Within ``with scope(query):``, this thread's samples take the query's `groups`, `placement` and
+    `stack`. They are not arguments because a user's subclass may have spelled out RLlib's.
+    """
+
+    query: Query | None = None
+
+    @contextlib.contextmanager
+    def __call__(self, query: Query) -> Iterator[None]:
+        before, self.query = self.query, query
+        try:
+            yield
+        finally:
+            self.query = before
 
 
 class Backend:
@@ -41,11 +62,34 @@ class Backend:
         """Constructor arguments that hold functions. A pickle has them, and a dump does not."""
         self.guard: Any = Guard()
         """Entered for every change. Reading needs only `guard.lock`."""
+        self.history, self.for_learner = History(), LearnerScope()
         # The global generator is what RLlib's `debugging(seed=...)` seeds.
         entropy = np.random.randint(2**31, size=4) if seed is None else seed  # noqa: NPY002
         self.rng = np.random.default_rng(entropy)
         self._child_numbers = itertools.count()
         _backends.add(self)
+
+    @staticmethod
+    def rebuilt(kind: Any, dump: Dump, overrides: Mapping[str, Any]) -> Any:
+        """A buffer of class `kind` with the contents and options of `dump`.
+
+        `overrides` replace saved options, and saved contents of the same name. The key `capacity`
+        stands for the constructor's first argument, whatever its name.
+        """
+        known = inspect.signature(kind).parameters
+        size = next(iter(inspect.signature(own_class(kind)).parameters))
+        if size != "capacity" and {size, "capacity"} <= overrides.keys():
+            raise ValueError(f"capacity and {size} are the same option; give one of them")
+        overrides = {
+            size if name == "capacity" else name: value for name, value in overrides.items()
+        }
+        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values()):
+            for name in overrides.keys() - known.keys():
+                raise ValueError(f"{kind.__name__} has no option {name!r}; it has {list(known)}")
+        buffer = kind(**options.for_loading(dump["options"], overrides))
+        dump = {key: entry for key, entry in dump.items() if key not in overrides}
+        backend_of(buffer).resume(dump, keep_seed="seed" in overrides)
+        return buffer
 
     def seed_for_child(self) -> list[int]:
         """A seed for a child process's copy of the buffer, which differs on every call.
@@ -80,7 +124,7 @@ class Backend:
 
     def restore(self, dump: Dump) -> None:
         """Replace the contents with those of `dump`, or refuse it and change nothing."""
-        snapshots.check_version(dump)
+        dump = snapshots.migrated(dump)
         bits: Any = np.random.PCG64(0)
         counters = {key: int(value, 16) for key, value in dump["random"]["state"].items()}
         bits.state = dump["random"] | {"state": counters}
@@ -111,7 +155,7 @@ class Backend:
             self.restore(thaw(dict(state)))
 
     def save(self, path: snapshots.Path, allow_pickle: bool) -> None:
-        with signals_waiting(), atomic.replacing(path) as file, self.guard:
+        with signals_waiting(), snapshots.replacing(path) as file, self.guard:
             snapshots.write(file, self.dump(), allow_pickle)
 
     def load(self, path: snapshots.Path, allow_pickle: bool) -> None:
@@ -212,26 +256,6 @@ def backend_of(buffer: Buffer[B]) -> B:
     return buffer.__backend__()
 
 
-def from_dump(kind: Any, dump: Dump, overrides: Mapping[str, Any]) -> Any:
-    """A buffer of class `kind` with the contents and options of `dump`.
-
-    `overrides` replace saved options, and saved contents of the same name. The key `capacity`
-    stands for the constructor's first argument, whatever its name.
-    """
-    known = inspect.signature(kind).parameters
-    size = next(iter(inspect.signature(own_class(kind)).parameters))
-    if size != "capacity" and {size, "capacity"} <= overrides.keys():
-        raise ValueError(f"capacity and {size} are the same option; give one of them")
-    overrides = {size if name == "capacity" else name: value for name, value in overrides.items()}
-    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values()):
-        for name in overrides.keys() - known.keys():
-            raise ValueError(f"{kind.__name__} has no option {name!r}; it has {list(known)}")
-    buffer = kind(**options.for_loading(dump["options"], overrides))
-    dump = {key: entry for key, entry in dump.items() if key not in overrides}
-    backend_of(buffer).resume(dump, keep_seed="seed" in overrides)
-    return buffer
-
-
 def _blank(kind: Any, settings: Mapping[str, Any]) -> Any:
     """An empty buffer. As with any pickle, the constructor of a user's subclass is not called."""
     buffer = kind.__new__(kind)
@@ -241,5 +265,5 @@ def _blank(kind: Any, settings: Mapping[str, Any]) -> Any:
 
 
 def _rebuild(kind: Any, state: dict[str, Any]) -> Any:
-    """Unpickle a buffer that was pickled in format 1."""
-    return from_dump(kind, thaw(state), {})
+    """The first release's pickles call this."""
+    return Backend.rebuilt(kind, thaw(state), {})

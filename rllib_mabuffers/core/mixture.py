@@ -1,127 +1,195 @@
-"""Samples from several stores, such as the tables of shards, as if they were one.
+"""Several stores, drawn as one."""
 
-A store is picked with probability mass / total mass, and then picks an item with probability p **
-alpha / mass. Importance weights are normalised by the smallest p ** alpha of all stores. So a
-sample is distributed as if one store held all items. The stores may be in other processes: the
-caller sends them the requests and collects their `Share`s.
-"""
-
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from .columns.schema import Schema
 from .common.nests import Array
-from .items.values import Sample
 from .selection.quota import Mass, Quota, top_up
-from .table import Share
+from .store import STATE, Commit, Part, Query, Sample, Store, Updates
 
 ID_BITS = 40
 """An id in a mixture is its source's number, followed by this many bits of the source's own id."""
 
-_SUMMED_STATS = ("added_count", "sampled_count", "est_size_bytes", "num_entries", "dropped_updates")
+Requests = Mapping[Hashable, Mapping[int, tuple[int, Query]]]
+"""For each of several samples, the count and the query to ask of each store."""
 
 
 class Mixture:
-    """Plans and assembles one sample from several stores, given the `Mass` of each.
+    """A `Store` that splits each sample among `stores`, by their mass or by a fixed `share`.
 
-    It works in rounds. `split` says what to ask of each store, and `receive` takes the replies.
-    `fill` repeats this until the quota is met, and `sample` joins the result. The other arguments
-    are as in `Table.sample`.
+    By mass, a sample is distributed as if one store held all items, and its weights are normalised
+    by the smallest mass of all. That is how shards are drawn.
+
+    With a `share` there are two stores: a buffer's steps, and its demonstrations. Those give that
+    share of each sample, or all of it where nothing else can be drawn. Each store then normalises
+    its own weights.
     """
 
-    def __init__(
-        self,
-        masses: Mapping[int, Mass],
-        rng: np.random.Generator,
-        count: int,
-        *,
-        min_steps: int = 0,
-        replay_ratio: float = 1.0,
-    ) -> None:
-        self._masses, self._rng = dict(masses), rng
-        self._rounds: list[Sequence[Share]] = []
-        items, steps, fresh, total, least = zip(*masses.values(), strict=True)
-        self._mass = Mass(sum(items), sum(steps), sum(fresh), sum(total), min(least))
-        self.quota = Quota(count, min_steps, self._mass)
-        self.quota.mix_in(replay_ratio, rng)
+    def __init__(self, stores: Sequence[Store], schema: Schema, share: float | None = None) -> None:
+        self._stores, self._schema, self._share = stores, schema, share
 
-    def split(self) -> dict[int, tuple[int, int]]:
-        """The next round's requests: ``{store: (fresh, replayed)}``, for `Table.share`."""
-        stores, masses = list(self._masses), self._masses.values()
-        totals = np.array([mass.total for mass in masses])
-        replayed = self._rng.multinomial(self.quota.replayed, totals / totals.sum())
-        fresh = np.zeros_like(replayed)
-        if self.quota.fresh:
-            waiting = [mass.fresh for mass in masses]
-            fresh = self._rng.multivariate_hypergeometric(waiting, self.quota.fresh)
-        asked = np.flatnonzero(fresh + replayed)
-        return {stores[i]: (int(fresh[i]), int(replayed[i])) for i in asked}
+    def mass(self, query: Query) -> Mass:
+        return Mass.sum(self._masses(query).values())
 
-    @staticmethod
-    def fill(
-        mixtures: Mapping[Hashable, "Mixture"],
-        ask: Callable[[list[Hashable]], Mapping[Hashable, Sequence[Share]]],
-    ) -> None:
-        """Run rounds for several mixtures at once, until each has met its quota.
+    def sample(self, rng: np.random.Generator, count: int, beta: float, query: Query) -> Sample:
+        if self._share is None:
+            return self.sample_each(rng, count, beta, {None: query})[None]
+        masses = self._masses(query)
+        second = int(count * self._share + rng.random()) if len(masses) == 2 else count
+        counts = {1: second, 0: count - second} if 1 in masses else {}
+        asked = {index: number for index, number in counts.items() if number}
+        samples = [
+            self.tagged(self._stores[index].sample(rng, number, beta, query), index)
+            for index, number in (asked or {min(masses, default=0): count}).items()
+        ]
+        return samples[0] if len(samples) == 1 else self._with_demonstrations(*samples[::-1])
 
-        `ask` is given the keys of the mixtures that need another round. It sends the requests from
-        their `split`, and returns the shares by key.
-        """
+    def sample_each(
+        self, rng: np.random.Generator, count: int, beta: float, queries: Mapping[Hashable, Query]
+    ) -> dict[Hashable, Sample]:
+        """A sample by mass for each query. The stores are asked for all of them at once."""
+        masses = {key: self._masses(query) for key, query in queries.items()}
+        totals = {key: Mass.sum(by_store.values()) for key, by_store in masses.items()}
+        quotas = {key: Quota(count, query.min_steps, totals[key]) for key, query in queries.items()}
+        for key, query in queries.items():
+            quotas[key].mix_in(query.replay_ratio, rng)
+        rounds: dict[Hashable, list[list[Sample]]] = {key: [] for key in queries}
 
-        def draw_round(quotas: Mapping[Hashable, Quota]) -> dict[Hashable, int]:
-            return {key: mixtures[key].receive(own) for key, own in ask(list(quotas)).items()}
+        def draw_round(lacking: Mapping[Hashable, Quota]) -> dict[Hashable, int]:
+            requests = {
+                key: _split(rng, lacking[key], masses[key], queries[key]) for key in lacking
+            }
+            for key, samples in self._ask(rng, requests).items():
+                rounds[key].append(samples)
+            return {key: sum(sample.total_steps for sample in rounds[key][-1]) for key in lacking}
 
-        top_up({key: mixture.quota for key, mixture in mixtures.items()}, draw_round)
+        top_up(quotas, draw_round)
+        return {
+            key: self._assembled(rng, beta, rounds[key], quotas[key], totals[key].least)
+            for key in queries
+        }
 
-    def receive(self, shares: Sequence[Share]) -> int:
-        """Keep the shares of one round. Returns how many steps they have in all."""
-        self._rounds.append(shares)
-        return sum(own.total_steps for share in shares for own in share[:2] if own is not None)
+    def stage_update(self, updates: Updates) -> Commit:
+        commits = []
+        for index, part in self.split(updates, len(self._stores)).items():
+            untagged = {key: (ids - (index << ID_BITS), e) for key, (ids, e) in part.items()}
+            commits.append(self._stores[index].stage_update(untagged))
 
-    def sample(self, beta: float, schema: Schema) -> Sample:
-        """The fresh items, and then each round's replayed ones in random order."""
-        shares = [share for own in self._rounds for share in own]
-        least = min(self._mass.least, *(share.least for share in shares))
-        samples = [share.fresh for share in shares if share.fresh is not None]
-        order: list[Array] = [np.arange(sum(len(sample.ids) for sample in samples))]
-        for own in self._rounds:
-            for _, replayed, store_least in own:
-                weights = (replayed.weights * (least / store_least)) ** beta
-                samples.append(replayed._replace(weights=weights))
-            count = sum(len(share.replayed.ids) for share in own)
-            order.append(sum(map(len, order)) + self._rng.permutation(count))
-        joined, index = Sample.join(samples, schema), np.concatenate(order)
-        kept, excess = self.quota.cut(joined.steps[index])
-        return joined.take(index[:kept])._replace(excess=excess)
+        def commit() -> None:
+            for each in commits:
+                each()
+
+        return commit
 
     @staticmethod
-    def part_of(count: int, share: float, rng: np.random.Generator) -> int:
-        """A fixed `share` of `count` draws, rounded at random so that it is right on average."""
-        return int(count * share + rng.random())
+    def tagged(sample: Sample, source: int) -> Sample:
+        """`sample` with the number of its source in its ids and its episodes' numbers."""
 
-    @staticmethod
-    def tagged(share: Share, source: int) -> Share:
-        """`share` with the number of its source in its ids."""
+        def tag(ids: Array) -> Array:
+            return np.where(ids < 0, ids, ids + (source << ID_BITS))
 
-        def tag(sample: Sample) -> Sample:
-            return sample._replace(ids=sample.ids | source << ID_BITS)
+        def tag_part(part: Part) -> Part:
+            ids, step_ids, episodes = map(tag, (part.ids, part.step_ids, part.episodes))
+            return part._replace(ids=ids, step_ids=step_ids, episodes=episodes)
 
-        return Share(share.fresh and tag(share.fresh), tag(share.replayed), share.least)
+        if not source:
+            return sample
+        parts = {key: tag_part(part) for key, part in sample.parts.items()}
+        return sample._replace(ids=tag(sample.ids), parts=parts)
 
     @staticmethod
     def sources_of(ids: Array) -> Array:
-        """The source of each id. A -1, which marks padding, goes with the id before it."""
-        return ids[np.maximum.accumulate(np.where(ids == -1, 0, np.arange(len(ids))))] >> ID_BITS
+        """The source of each id. A negative id, such as padding, goes with the id before it."""
+        previous = np.maximum.accumulate(np.where(ids < 0, 0, np.arange(len(ids))))
+        return np.asarray(np.maximum(ids[previous], 0) >> ID_BITS)
 
     @staticmethod
     def untagged(ids: Array) -> Array:
-        """The ids without their source's number. Padding (-1) is kept."""
-        return np.where(ids == -1, -1, ids & (1 << ID_BITS) - 1)
+        """The ids without their source's number. Negative ones are kept."""
+        return np.where(ids < 0, ids, ids & (1 << ID_BITS) - 1)
 
-    @staticmethod
-    def stats(figures: Sequence[Mapping[str, Any]], stores: int) -> dict[str, Any]:
-        """Sum `Table.stats` over `stores` equally large stores. Missing ones count as empty."""
-        totals = {name: sum(own[name] for own in figures) for name in _SUMMED_STATS}
-        return totals | {"fill": sum(own["fill"] / stores for own in figures)}
+    @classmethod
+    def split(cls, updates: Updates, stores: int) -> dict[int, Updates]:
+        """Each store's part of `updates`. Store i has the sources i, i + `stores`, and so on."""
+        parts: dict[int, Any] = {}
+        for key, (ids, errors) in updates.items():
+            homes = cls.sources_of(ids) % stores
+            for index in np.unique(homes).tolist():
+                parts.setdefault(index, {})[key] = ids[homes == index], errors[homes == index]
+        return parts
+
+    def _masses(self, query: Query) -> dict[int, Mass]:
+        """The mass of each store that has items."""
+        masses = enumerate(store.mass(query) for store in self._stores)
+        return {index: mass for index, mass in masses if mass.items}
+
+    def _ask(self, rng: np.random.Generator, requests: Requests) -> dict[Hashable, list[Sample]]:
+        """The stores' samples for one round, tagged, and with a beta of 1."""
+        return {
+            key: [
+                self.tagged(self._stores[index].sample(rng, count, 1.0, query), index)
+                for index, (count, query) in by_store.items()
+            ]
+            for key, by_store in requests.items()
+        }
+
+    def _assembled(
+        self, rng: np.random.Generator, beta: float,
+        rounds: list[list[Sample]], quota: Quota, least: float,
+    ) -> Sample:  # fmt: skip
+        """The fresh entries, and then each round's drawn ones in random order."""
+        samples = [sample for replies in rounds for sample in replies]
+        least = min([least, *(sample.least for sample in samples)])
+        joined = Sample.join(samples, self._schema)
+        sizes = [len(sample.ids) for sample in samples]
+        is_fresh = np.concatenate([np.arange(len(s.ids)) < s.fresh for s in samples])
+        scales = np.repeat([least / sample.least for sample in samples], sizes)
+        weights = np.where(is_fresh, 1.0, (joined.weights * scales) ** beta)
+        round_of = np.repeat([n for n, replies in enumerate(rounds) for _ in replies], sizes)
+        drawn = (np.flatnonzero(~is_fresh & (round_of == n)) for n in range(len(rounds)))
+        order = np.concatenate([np.flatnonzero(is_fresh), *map(rng.permutation, drawn)])
+        kept, excess = quota.cut(joined.steps[order]) if len(joined.steps) else (len(order), 0)
+        sample = joined._replace(weights=weights).take(order[:kept])
+        return sample._replace(excess=excess, fresh=min(kept, int(is_fresh.sum())), least=least)
+
+    def _with_demonstrations(self, sample: Sample, demonstrations: Sample) -> Sample:
+        if (STATE in sample.parts) != (STATE in demonstrations.parts):
+            raise ValueError("demonstrations and other steps must both have a state, or neither")
+        for key in sample.parts.keys() & demonstrations.parts.keys():
+            _cast_floats(demonstrations.parts[key], sample.parts[key])
+        try:
+            return Sample.join([sample, demonstrations], self._schema)
+        except ValueError as error:
+            raise ValueError(f"the demonstrations do not fit the other steps: {error}") from None
+
+
+def _split(
+    rng: np.random.Generator, quota: Quota, masses: Mapping[int, Mass], query: Query
+) -> dict[int, tuple[int, Query]]:
+    """Divide a round's drawn items among the stores by their mass, and its fresh ones evenly."""
+    totals = np.array([mass.total for mass in masses.values()])
+    drawn = rng.multinomial(quota.replayed, totals / totals.sum()).tolist()
+    fresh = [0] * len(masses)
+    if quota.fresh:
+        waiting = [mass.fresh for mass in masses.values()]
+        fresh = rng.multivariate_hypergeometric(waiting, quota.fresh).tolist()
+    requests = {
+        index: (count, query._replace(min_steps=0, replay_ratio=1.0, fresh=first))
+        for index, count, first in zip(masses, drawn, fresh, strict=True)
+        if count or first
+    }
+    return requests or {next(iter(masses)): (0, query._replace(min_steps=0, fresh=0))}
+
+
+def _cast_floats(values: Any, like: Any) -> Any:
+    """`values`, whose floats have the width of those in `like`. Dicts are changed in place."""
+    if isinstance(values, dict) and isinstance(like, dict):
+        values |= {key: _cast_floats(values[key], like[key]) for key in values.keys() & like.keys()}
+    elif isinstance(values, tuple) and isinstance(like, tuple) and len(values) == len(like):
+        return tuple(map(_cast_floats, values, like))
+    elif type(values) is type(like) is np.ndarray and values.dtype.kind == like.dtype.kind == "f":
+        return values.astype(like.dtype, copy=False)
+    return values

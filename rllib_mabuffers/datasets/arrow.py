@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ..core import Array, manifest, nests
+from ..core import Array, nests, snapshots
 
 
 def common_type(arrays: list[Array]) -> Any:
@@ -27,7 +27,7 @@ def to_arrow(values: Array, kind: Any, allow_pickle: bool) -> Any:
     """`values` as the `common_type` `kind`. A row of several axes is flattened."""
     if kind is None:
         return pa.array(
-            [manifest.to_text(row, allow_pickle) for row in values.tolist()], pa.string()
+            [snapshots.to_text(row, allow_pickle) for row in values.tolist()], pa.string()
         )
     if not pa.types.is_large_list(kind):
         return _plain(values, kind)

@@ -1,11 +1,12 @@
 """What a buffer holds, as flat rows: one for each agent's step."""
 
-from collections.abc import Hashable, Iterator
+import itertools
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core import Array, Data, Table, Trajectories, WindowSample, nests
+from ..core import Array, Data, Table, Trajectories, chunks, nests
 from .dataset import BLOCK_BYTES, library
 from .flat_names import flattened
 from .progress import progress
@@ -54,19 +55,63 @@ def has_unit_actions(table: Table) -> bool:
     return True
 
 
-def step_rows(trajectories: Trajectories, sample: WindowSample, ids: Array) -> Data:
-    """The flat rows of a sample that `Trajectories.read_steps` has made of `ids`."""
-    identities = {
-        "eps_id": sample.episodes,
-        "t": sample.t,
-        "env_step": ids[sample.draws],
-        "agent_id": nests.objects(trajectories.agents(sample.owners)),
-        "priority": sample.weights,
-        "batch_indexes": sample.ids,
+def end_flags(endings: Array) -> Data:
+    return {
+        "terminateds": endings & chunks.TERMINATED > 0,
+        "truncateds": endings & chunks.TRUNCATED > 0,
     }
-    following = {f"new_{name}": values for name, values in sample.following.items()}
-    flags = {"terminateds": sample.terminated, "truncateds": sample.truncated}
-    return identities | sample.data | following | flags | identities
+
+
+def step_rows(trajectories: Trajectories, ids: Array) -> list[ModuleRows]:
+    """Each group's flat rows in the env steps `ids`."""
+    sample, found = trajectories.read_steps(ids), []
+    for key, part in sample.parts.items():
+        places = sample.for_rows(key, np.arange(len(ids)))
+        identities = {
+            "eps_id": part.episodes,
+            "t": part.t,
+            "env_step": ids[places],
+            "agent_id": part.agents,
+            "priority": trajectories.table.priorities_of(part.ids, key),
+            "batch_indexes": part.ids,
+        }
+        following = {f"new_{name}": values for name, values in part.following.items()}
+        table = identities | part.data | following | end_flags(part.endings) | identities
+        found.append(ModuleRows(key, table, places))
+    return found
+
+
+def step_contents(
+    trajectories: Trajectories, flat_rows: Callable[[Array], list[ModuleRows]], for_rllib: bool
+) -> Contents:
+    """Episode by episode. `flat_rows` is `step_rows` with a front's names."""
+    table, (order, _) = trajectories.table, trajectories.episodes.in_order()
+    layouts = {rows.module: rows.table for rows in flat_rows(np.empty(0, np.int64))}
+    rows = sum(len(table.positions(key)) for key in trajectories.held_groups)
+    steps = max(1, rows_per_block(layouts) * len(layouts) * len(order) // max(1, rows))
+    ids = (
+        order[n : n + steps].astype(np.int64) + table.ids.start for n in range(0, len(order), steps)
+    )
+    blocks = ([rows for rows in flat_rows(block) if len(rows.places)] for block in ids)
+    is_scaled = for_rllib and has_unit_actions(table)
+    return Contents(layouts, trajectories.held_agents, rows, blocks, is_scaled)
+
+
+def have_same_steps(first: Trajectories, second: Trajectories) -> bool:
+    """Whether both hold the same observations, actions, rewards and ends of episodes."""
+
+    def values(trajectories: Trajectories, ids: Array) -> Iterator[Array]:
+        for part in trajectories.read_steps(ids).parts.values():
+            stored = map(part.data.get, ("obs", "actions", "rewards"))
+            yield from nests.leaves((*stored, part.following["obs"], part.endings))
+
+    ids = first.table.ids
+    if ids != second.table.ids or first.held_groups != second.held_groups:
+        return False
+    size = rows_per_block(first.table.layout())
+    blocks = (np.arange(start, min(start + size, ids.stop)) for start in ids[::size])
+    pairs = (itertools.zip_longest(values(first, block), values(second, block)) for block in blocks)
+    return all(np.array_equal(*pair) for pair in itertools.chain.from_iterable(pairs))
 
 
 def to_frame(contents: Contents) -> Any:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core import TERMINATED, TRUNCATED, Array, Data, check_priorities, nests, same_rows
+from ..core import Array, Data, chunks, nests, observations, prioritization
 from .dataset import FLAGS, LAST, checked
 from .episode_ids import KEYS, NUMBER, codes_of, episode_numbers, times_in
 
@@ -28,8 +28,6 @@ class FlatRuns(NamedTuple):
     lengths: Array
     t_started: Array
     endings: Array
-    unfinished: Array
-    """Whether the data says that the run's episode had not ended there."""
     episodes: Array
     modules: Array
     agents: Array | None
@@ -66,14 +64,16 @@ def cut(given: Data) -> FlatRuns:
             nests.select(table["new_obs"], np.s_[:-1]),
             nests.select(table["obs"], np.s_[1:]),
         )
-        last[:-1] |= ~same_rows(before, after)
+        last[:-1] |= ~observations.same_rows(before, after)
     ends = np.flatnonzero(last)
     lengths = np.diff(ends, prepend=-1)
     firsts, prefix = ends - lengths + 1, "new_" * ("new_obs" in table)
     runs = FlatRuns(
         {name: own for name, own in table.items() if name not in NOT_STORED},
         table.get("env_step", table.get("t", blank)),
-        check_priorities(table["priority"], "column 'priority'") if "priority" in table else None,
+        prioritization.check_priorities(table["priority"], "column 'priority'")
+        if "priority" in table
+        else None,
         {
             n: nests.select(table[prefix + n], ends)
             for n in _CARRIED
@@ -81,8 +81,7 @@ def cut(given: Data) -> FlatRuns:
         },
         lengths,
         table["t"][firsts] if "t" in table else np.zeros_like(lengths),
-        terminated[ends] * TERMINATED + truncated[ends] * TRUNCATED,
-        ~(terminated | truncated)[ends] & (table.keys() >= {"eps_id", "truncateds"}),
+        terminated[ends] * chunks.TERMINATED + truncated[ends] * chunks.TRUNCATED,
         table["eps_id"][firsts] if "eps_id" in table else np.arange(len(ends)),
         _ids(table, "module_id", firsts, DEFAULT_MODULE),
         _ids(table, "agent_id", firsts, None) if "agent_id" in table else None,

@@ -5,21 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core import (
-    STATE,
-    TERMINATED,
-    TRUNCATED,
-    AgentSteps,
-    Array,
-    Data,
-    EpisodeChunk,
-    GroupRows,
-    Schema,
-    Trajectories,
-    WholeRuns,
-    imported_id,
-    nests,
-)
+from ..core import STATE, Array, Data, GroupRows, Schema, Trajectories, chunks, nests
 from .cutting import FlatRuns, cut
 from .dataset import Dataset
 from .progress import progress
@@ -63,18 +49,14 @@ def checked(
 def store(trajectories: Trajectories, block: list[FlatRuns], needs_chunks: bool) -> None:
     """Add a block. With `needs_chunks`, single agents' runs take the general path too."""
     if needs_chunks or any(runs.agents is not None or "state" in runs.end for runs in block):
-        first = trajectories.counts().episodes_added
-        chunks = [
-            own._replace(episode=imported_id(first + n)) for n, own in enumerate(_chunks(block))
-        ]
-        trajectories.add(chunks, _take_priorities, lambda _: None)
+        trajectories.chunk_writer.add(_chunks(block), _take_priorities, lambda _: None)
         return
     for runs in block:
         modules = runs.modules.tolist()
         for group in (groups := dict.fromkeys(modules)):
             own = runs if len(groups) == 1 else runs.only(np.array([m == group for m in modules]))
-            trajectories.add_whole(
-                group, WholeRuns._make(getattr(own, n) for n in WholeRuns._fields)
+            trajectories.chunk_writer.add_episodes(
+                group, own.data, own.end, own.lengths, own.t_started, own.endings, own.priorities
             )
 
 
@@ -83,46 +65,43 @@ def _take_priorities(_: Hashable, rows: GroupRows) -> Array | None:
     return priorities
 
 
-def _chunks(block: list[FlatRuns]) -> list[EpisodeChunk]:
-    """A chunk for each stretch of an episode that has no gap. Its `episode` remains to be set."""
-    by_episode: dict[Any, list[tuple[AgentSteps, bool]]] = {}
+def _chunks(block: list[FlatRuns]) -> list[chunks.EpisodeChunk]:
+    """A chunk for each stretch of an episode that has no gap."""
+    by_episode: dict[Any, list[chunks.AgentSteps]] = {}
     for runs in block:
         data = runs.data if runs.priorities is None else runs.data | {_PRIORITY: runs.priorities}
         for n, stop in enumerate(runs.lengths.cumsum().tolist()):
             length, ending = runs.lengths.item(n), runs.endings.item(n)
             rows, alone = slice(stop - length, stop), runs.agents is None
-            steps = AgentSteps(
+            steps = chunks.AgentSteps(
                 runs.modules[n], None if runs.agents is None else runs.agents[n],
                 runs.t_started.item(n), length,
                 nests.select(data, rows), nests.select(runs.end, slice(n, n + 1)),
-                bool(ending & TERMINATED), bool(ending & TRUNCATED),
+                bool(ending & chunks.TERMINATED), bool(ending & chunks.TRUNCATED),
                 np.arange(length) if alone else runs.env_steps[rows], (None, None),
             )  # fmt: skip
             key = runs.episodes.item(n), len(by_episode) * alone
-            by_episode.setdefault(key, []).append((steps, runs.unfinished.item(n)))
-    return [_chunk(*own) for key in sorted(by_episode) for own in _stretches(by_episode[key])]
+            by_episode.setdefault(key, []).append(steps)
+    return [_chunk(own) for key in sorted(by_episode) for own in _stretches(by_episode[key])]
 
 
-def _stretches(runs: list[tuple[AgentSteps, bool]]) -> Iterator[tuple[list[AgentSteps], bool]]:
-    """Split an episode where all its runs stop, and one of them without an ending.
-
-    Each stretch comes with whether its episode is unfinished there.
-    """
-    runs = sorted(runs, key=lambda run: run[0].env_steps.item(0))
-    start, reach, is_cut, unfinished = 0, -1, False, False
-    for n, (steps, is_open) in enumerate(runs):
+def _stretches(runs: list[chunks.AgentSteps]) -> Iterator[list[chunks.AgentSteps]]:
+    """Split an episode where all its runs stop, and one of them without an ending."""
+    runs = sorted(runs, key=lambda steps: steps.env_steps.item(0))
+    start, reach, is_cut = 0, -1, False
+    for n, steps in enumerate(runs):
         first, last = steps.env_steps.item(0), steps.env_steps.item(-1)
         if first > reach and is_cut:
-            yield [own for own, _ in runs[start:n]], unfinished
+            yield runs[start:n]
             start = n
         if last > reach:
-            reach, is_cut, unfinished = last, False, False
+            reach, is_cut = last, False
         if last == reach:
-            is_cut, unfinished = is_cut or not steps.ending, unfinished or is_open
-    yield [own for own, _ in runs[start:]], unfinished
+            is_cut = is_cut or not steps.ending
+    yield runs[start:]
 
 
-def _chunk(agents: list[AgentSteps], unfinished: bool) -> EpisodeChunk:
+def _chunk(agents: list[chunks.AgentSteps]) -> chunks.EpisodeChunk:
     every = np.concatenate([steps.env_steps for steps in agents])
     times, firsts = np.unique(every, return_index=True)
     agents = [steps._replace(env_steps=times.searchsorted(steps.env_steps)) for steps in agents]
@@ -133,9 +112,9 @@ def _chunk(agents: list[AgentSteps], unfinished: bool) -> EpisodeChunk:
         copies = [steps.data.pop("state") for steps in agents]
         states = nests.select(nests.map_leaves(lambda *own: nests.join(own), *copies), firsts)
         ends = {steps.env_steps.item(-1): steps.end.pop("state") for steps in agents}
-        shared = AgentSteps(
+        shared = chunks.AgentSteps(
             STATE, STATE, 0, len(times), {"obs": states}, {"obs": ends[len(times) - 1]},
             False, True, np.arange(len(times)), (None, None),
         )  # fmt: skip
         agents.append(shared)
-    return EpisodeChunk(None, len(times), not unfinished, False, agents)
+    return chunks.EpisodeChunk(None, len(times), True, False, agents)

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import parquet as pq
 
-from ..core import Array, Data, casting, manifest, nests
+from ..core import Array, Data, casting, nests, snapshots
 from . import arrow
 from .dataset import BLOCK_BYTES, Block, Dataset
 from .episode_ids import KEYS, NUMBER, TIMES, codes_of, episode_numbers
@@ -50,7 +50,7 @@ def read(files: list[Path], allow_pickle: bool) -> Dataset:
 
 def _about(file: Any, allow_pickle: bool) -> dict[str, Any]:
     text = json.loads((file.schema_arrow.metadata or {}).get(ATTRIBUTES, "{}")).get(ABOUT)
-    return dict(manifest.from_text(text, allow_pickle)) if text else {}
+    return dict(snapshots.from_text(text, allow_pickle)) if text else {}
 
 
 def _keep_episodes_together(files: list[Path]) -> bool:
@@ -108,7 +108,7 @@ def _decoded(flat: Data, about: dict[str, Any], allow_pickle: bool) -> Data:
         if isinstance(values := flat[name], dict):
             flat[name] = nests.objects(nests.unbatched(values))
         elif values.dtype.kind == "U":
-            flat[name] = nests.objects([manifest.from_text(own, allow_pickle) for own in values])
+            flat[name] = nests.objects([snapshots.from_text(own, allow_pickle) for own in values])
     return flat
 
 

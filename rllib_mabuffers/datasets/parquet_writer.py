@@ -12,7 +12,7 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import parquet as pq
 
-from ..core import atomic, manifest, nests, refusals, snapshots
+from ..core import nests, refusals, snapshots
 from . import arrow
 from .contents import UNKNOWN, Contents, ModuleRows, merged_order
 from .flat_names import flattened, names_in
@@ -33,7 +33,7 @@ def write(path: snapshots.Path, contents: Contents, allow_pickle: bool) -> None:
     writer = _Writer(contents, allow_pickle)
     with (
         progress("Exporting", contents.rows) as bar,
-        atomic.replacing(path) as file,
+        snapshots.replacing(path) as file,
         pq.ParquetWriter(file, writer.schema, use_dictionary=list(_IDS)) as output,
     ):
         for block in filter(None, contents.blocks):
@@ -79,7 +79,7 @@ class _Writer:
             (name, pa.string() if kind is None else kind) for name, kind in self._types.items()
         ]
         self.schema = pa.schema(
-            fields, {ATTRIBUTES: json.dumps({ABOUT: manifest.to_text(about, allow_pickle)})}
+            fields, {ATTRIBUTES: json.dumps({ABOUT: snapshots.to_text(about, allow_pickle)})}
         )
 
     def table(self, rows: ModuleRows) -> Any:

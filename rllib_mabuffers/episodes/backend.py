@@ -1,14 +1,14 @@
 """What an episode buffer holds: trajectories with a group for each module."""
 
-import contextlib
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import numpy as np
 
 from ..compat.chunks import OUTPUT, label
 from ..compat.columns import BURN_IN, SCHEMA, STARTS_EPISODE, weights_as_priorities
+from ..compat.learners import dealt_receipts
 from ..compat.modules import StoredModules
 from ..compat.replay_options import given_weight
 from ..core import (
@@ -17,51 +17,69 @@ from ..core import (
     ColumnFactory,
     Data,
     Dump,
-    EpisodeChunk,
     GroupRows,
-    PriorityRule,
+    Mixture,
+    Part,
+    Query,
+    Receipt,
+    Sample,
     Trajectories,
-    Window,
-    WindowSample,
-    is_demonstration,
+    chunks,
     nests,
+    prioritization,
     refusals,
 )
 from ..datasets import importing
+from ..datasets.contents import ModuleRows
 from ..datasets.cutting import FlatRuns
-from ..joint.agents import Agents, everyone
-from ..joint.backend import TrajectoryBackend
+from ..trajectory_buffer import Agents, TrajectoryBackend, others_than
 from . import data_columns
-from .latest import LatestSamples
 from .metrics import Metrics
-from .request import Request
+from .request import EpisodeSettings, Request
 
 _WEIGHTS = OUTPUT + "weights"
 
+Samples = dict[Hashable, Sample]
+"""For each module, the sample that has its part. Synchronized modules share one."""
 
-class EpisodeBackend(TrajectoryBackend):
+
+class EpisodeBackend(TrajectoryBackend[EpisodeSettings]):
     """The contents of an episode buffer, and how they are sampled, updated and saved.
 
-    Its methods expect the caller to hold `guard` or `guard.lock`.
+    The methods that this class adds expect the caller to hold `guard` or `guard.lock`, unless they
+    say otherwise.
     """
 
-    _is_for_rllib = True
+    _has_rllib_actions = True
 
     def __init__(
-        self, kind: type, settings: Mapping[str, Any], seed: Any, hindsight: Any, prioritized: bool
+        self, kind: type, settings: EpisodeSettings, seed: Any, hindsight: Any, prioritized: bool
     ) -> None:
         self._prioritized = prioritized
         super().__init__(kind, settings, seed, hindsight)
-        self.stored = StoredModules.parse(settings)
+        self.stored = StoredModules(settings.modules_to_store, settings.store_others_as)
         self.metrics = Metrics(self.trajectories)
-        self.latest = LatestSamples()
         self.samples = 0
         self._checked_spaces: set[Hashable] = set()
-        self._wanted: Collection[Hashable] | None = None
-        self.stack = 1
+        self._joint_columns = (OUTPUT + "*",) * settings.include_extra_model_outputs
 
-    def add(self, chunks: list[EpisodeChunk], weight: Any) -> None:
-        def priorities(module: Hashable, rows: GroupRows) -> Array | None:
+    @property
+    def spaces(self) -> Mapping[Hashable, tuple[Any, Any]]:
+        """The spaces of each group that has rows or demonstrations."""
+        spaces = self.trajectories.spaces
+        return spaces if self.demonstrations is None else self.demonstrations.spaces | spaces
+
+    def modules_of_agents(self) -> dict[Hashable, list[Hashable]]:
+        """The modules that each agent with rows has had. It takes the lock itself."""
+        modules: dict[Hashable, dict[Hashable, None]] = {}
+        with self.guard.lock:
+            for source in self.sources:
+                for agent in source.held_agents:
+                    modules.setdefault(agent, {}).update(dict.fromkeys(source.groups_of(agent)))
+        return {agent: list(found) for agent, found in modules.items()}
+
+    def add(self, episodes: list[chunks.EpisodeChunk], weight: Any) -> None:
+        def priorities_of(module: Hashable, rows: GroupRows) -> Array | None:
             if weight is not None and (given := given_weight(weight, module)) is not None:
                 return np.full(rows.rows, given)
             weights = rows.data.get(_WEIGHTS) if self._prioritized else None
@@ -70,102 +88,117 @@ class EpisodeBackend(TrajectoryBackend):
 
         trajectories = self.trajectories
         if self.stored.store_others_as is not None:
-            self._check_spaces(chunks)
-        trajectories.add(self.stored.rehomed(chunks), priorities, self._warn_of_unended)
+            self._check_spaces(episodes)
+        episodes = self.stored.rehomed(episodes)
+        trajectories.chunk_writer.add(episodes, priorities_of, self._warn_of_unended)
         if not trajectories.known_groups:
-            self.stored.warn_if_none_came(trajectories.steps_added, trajectories.factory.warn)
+            self.stored.warn_if_none_came(trajectories.steps_added, self.warn)
 
-    @contextlib.contextmanager
-    def sampling_for_learner(self, modules: Collection[Hashable], stack: int) -> Iterator[None]:
-        """Within the block, a sample that names no modules has only the rows of `modules`.
-
-        Its observations are stacks of `stack` stored ones, and its sequences are tiled and flagged
-        for our learners, whose errors come back in order. Other threads wait until the block ends.
-        """
-        with self.guard.lock:
-            self._wanted, self.stack = modules, stack
-            try:
-                yield
-            finally:
-                self._wanted, self.stack = None, 1
-
-    def sample(self, request: Request, num_learners: int) -> dict[Hashable, WindowSample]:
-        sources = self.sources
-        window = self.with_hindsight(request.window, request.window.length > 0)
-        is_ours = self._wanted is not None
-        window = window._replace(stack=self.stack, tiled=is_ours and window.length > 0)
-        for module in request.modules or ():
-            self.check_known(module)
-        modules = self._wanted if request.modules is None else request.modules
-        beta = self.beta(request.beta)
-        samples, own = sources.sample(self.rng, request.count, beta, window, modules)
-        for sample in samples.values():
+    def sample(self, request: Request, num_learners: int) -> Samples:
+        """Our own learners get flagged sequences, and send their errors back in order."""
+        query, learner = self._with_hindsight(request.query), self.for_learner.query
+        for module in query.groups or ():
+            self._check_known(module)
+        if learner is not None:
+            groups = learner.groups if query.groups is None else query.groups
+            query = query._replace(groups=groups, stack=learner.stack, placement=learner.placement)
+        samples = self._drawn(request.count, self.beta(request.beta), query)
+        parts = {module: sample.parts[module] for module, sample in samples.items()}
+        for part in parts.values():
             if request.ids:
-                agents = nests.objects(sources.agents(sample.owners))
-                _add_outputs(sample, window, agent_id=agents, t=sample.t, eps_id=sample.episodes)
-            if sources.shown is not None:
-                _add_outputs(sample, window, is_demonstration=is_demonstration(sample.ids))
-            if window.tiled:
-                _flag_steps(sample, window)
-        self.metrics.count(own)
+                _add_outputs(part, query, agent_id=part.agents, t=part.t, eps_id=part.episodes)
+            if self.demonstrations is not None:
+                _add_outputs(part, query, is_demonstration=Mixture.sources_of(part.ids) > 0)
+            if learner is not None and part.has_sequences:
+                _flag_steps(part, query)
+        self.metrics.count(parts, self.demonstrations is not None)
         self.samples += 1
         if self._prioritized:
-            self.latest.note(samples, window, 1 if is_ours else num_learners, sources.spaces)
+            receipts = {m: sample.receipt(m, width=query.length) for m, sample in samples.items()}
+            if learner is None and num_learners > 1:
+                receipts = dealt_receipts(receipts, num_learners)
+            self.history.note_latest(receipts, self.spaces)
         return samples
 
     def update(self, updates: Mapping[Hashable, Any]) -> None:
         """Set priorities from ``{module: (ids, errors)}``. An id of -1 marks padding."""
         by_module = {}
         for module, update in updates.items():
-            if not (isinstance(update, tuple | list) and len(update) == 2):
-                raise ValueError(f"{label(module)}: expected (batch_indexes, td_errors)")
-            by_module[self.meant_by(module)] = update
-        self.sources.update(by_module, lambda ids: ids != -1)
+            key = self.meant_by(module)
+            try:
+                if not (isinstance(update, tuple | list) and len(update) == 2):
+                    raise ValueError("expected (batch_indexes, td_errors)")
+                ids, errors = prioritization.update_arrays(update)
+                ids, errors = Receipt.of(ids).update(errors)
+            except ValueError as error:
+                raise refusals.located(label(module), error) from None
+            by_module[key] = ids[ids != -1], errors[ids != -1]
+        self.store.stage_update(by_module)()
 
     def update_latest(self, module: Hashable, errors: Any) -> None:
         """Set priorities from the errors on a module's latest sample."""
-        meant, table = self.meant_by(module), self.trajectories.table
-        module = next(iter(self.latest.by_module), meant) if module is None else module
+        meant, table, latest = self.meant_by(module), self.trajectories.table, self.history.latest
+        module = next(iter(latest), meant) if module is None else module
         try:
-            errors = nests.as_array(errors)
-            forgotten = module not in self.latest.by_module and table.knows(module)
-            if forgotten and not table.positions(module):
+            if (receipt := latest.get(module)) is None:
+                if not table.knows(module) or table.positions(module):
+                    raise ValueError("there is no sample to update; call sample first")
                 # The sample's ids are forgotten, since all the module's rows have been evicted.
                 # Id 0 is evicted too, so it makes these errors count as dropped updates.
-                update = np.zeros(len(np.atleast_1d(errors)), np.int64), errors
-            else:
-                update = self.latest.with_ids(module, errors)
+                receipt = Receipt(np.zeros(len(np.atleast_1d(nests.as_array(errors))), np.int64))
+            update = receipt.update(errors)
         except ValueError as error:
             raise refusals.located(label(module), error) from None
-        self.update({module: update})
+        self.store.stage_update({module: update})()
 
     def meant_by(self, module: Hashable) -> Hashable:
         """The checked `module`. None means the first, where there is just one set of priorities."""
         if module is None:
-            known = self.sources.known_groups
-            if self.options["replay_mode"] == "synchronized" or len(known) < 2:
+            known = self._known_modules()
+            if self.trajectories.synchronized or len(known) < 2:
                 return next(iter(known), None)
-        self.check_known(module)
+        self._check_known(module)
         return module
 
-    def check_known(self, module: Hashable) -> None:
-        """Refuse a module that has never had rows, unless no module has."""
-        if not self.sources.knows(module) and (known := self.sources.known_groups):
-            raise ValueError(f"unknown {label(module)}; the known modules are {known}")
-
     def check_synchronized(self) -> None:
-        if self.options["replay_mode"] != "synchronized":
+        if not self.trajectories.synchronized:
             raise ValueError("joint samples need a buffer with replay_mode='synchronized'")
 
-    def _prepare_joint(self, sequences: bool) -> None:
+    def _drawn(self, count: int, beta: float, query: Query) -> Samples:
+        """One sample for all modules if the layout is "steps", or else one for each."""
+        if query.layout == "steps":
+            sample = self.store.sample(self.rng, count, beta, query)
+            return dict.fromkeys(sample.parts, sample)
+        samples: Samples = {}
+        for module in dict.fromkeys(m for source in self.sources for m in source.held_groups):
+            if query.groups is None or module in query.groups:
+                sample = self.store.sample(self.rng, count, beta, query._replace(groups=[module]))
+                samples |= dict.fromkeys(sample.parts, sample)
+        for source in self.sources:  # RLlib counts the steps asked for once, not for each module.
+            source.table.count_sample(count * bool(samples))
+        return samples
+
+    def _known_modules(self) -> list[Hashable]:
+        return list(dict.fromkeys(m for source in self.sources for m in source.known_groups))
+
+    def _check_known(self, module: Hashable) -> None:
+        """Refuse a module that has never had rows, unless no module has."""
+        if module not in self.trajectories.known_groups:
+            known = self._known_modules()
+            if known and module not in known:
+                raise ValueError(f"unknown {label(module)}; the known modules are {known}")
+
+    def _check_joint(self) -> None:
         self.check_synchronized()
-        super()._prepare_joint(True)  # Transitions need the index too, to tell turn-based data.
+        super()._check_joint()
+        for source in self.sources:
+            source.episodes.refresh()  # It refuses turn-based data, also for transitions.
 
     def _slots(self, asked: Agents) -> Agents:
-        held = self.sources.held_agents
-        if absent := [agent for agent in everyone(asked) if agent not in held]:
+        held = list(dict.fromkeys(a for source in self.sources for a in source.held_agents))
+        if absent := others_than(held, asked):
             problem = f"No step of the agents {absent} is held, so their slots are empty."
-            self.trajectories.factory.warn("absent agents", problem)
+            self.warn("absent agents", problem)
         if asked:
             return asked
         try:
@@ -173,50 +206,49 @@ class EpisodeBackend(TrajectoryBackend):
         except TypeError:
             return sorted(held, key=repr)
 
-    def _reads(self, column: str) -> bool:
-        return column.startswith(OUTPUT) and bool(self.options["include_extra_model_outputs"])
-
     def _named(self, data: Data) -> Data:
         named = data_columns.public_names(data)
-        if (key := self.options["state_key"]) is not None:
+        if (key := self.settings.state_key) is not None:
             for name in ("obs", "new_obs"):
                 if isinstance(named.get(name), dict):
                     named[name].pop(key, None)
         return named
 
     def _imported(self, runs: FlatRuns) -> FlatRuns:
-        return data_columns.imported(runs, self.stored, self.options["state_key"])
+        return data_columns.imported(runs, self.stored, self.settings.state_key)
 
-    def _exported(self, table: Data) -> Data:
-        return data_columns.public_names(table)
+    def _flat_rows(self, ids: Array) -> list[ModuleRows]:
+        found = super()._flat_rows(ids)
+        return [rows._replace(table=data_columns.public_names(rows.table)) for rows in found]
 
-    def _store(self, trajectories: Trajectories, block: list[FlatRuns]) -> None:
-        importing.store(trajectories, block, needs_chunks=self.options["state_key"] is not None)
+    def _import(self, trajectories: Trajectories, block: list[FlatRuns]) -> None:
+        importing.store(trajectories, block, needs_chunks=self.settings.state_key is not None)
 
-    def _new_trajectories(self) -> Trajectories:
-        return self._new_demonstrations(self.options["capacity"])
-
-    def _new_demonstrations(self, capacity: int) -> Trajectories:
-        given = self.options
-        rule = PriorityRule(given["alpha"], given["eps"]) if self._prioritized else None
-        factory = ColumnFactory.of(SCHEMA, given, self.guard)
-        synchronized = given["replay_mode"] == "synchronized"
+    def _new_trajectories(self, demonstration_steps: int | None) -> Trajectories:
+        settings = self.settings
         return Trajectories(
-            capacity, factory, _label, rule, synchronized, state_key=given["state_key"]
+            demonstration_steps or settings.capacity,
+            ColumnFactory.of(SCHEMA, settings, self.guard),
+            _label,
+            prioritization.PriorityRule(settings.alpha, settings.eps)
+            if self._prioritized
+            else None,
+            synchronized=settings.replay_mode == "synchronized",
+            state_key=settings.state_key,
         )
 
-    def _check_spaces(self, chunks: list[EpisodeChunk]) -> None:
+    def _check_spaces(self, episodes: list[chunks.EpisodeChunk]) -> None:
         """Check, once for each module stored as `store_others_as`, that it has the same spaces."""
         home = self.stored.store_others_as
         expected = self.trajectories.spaces.get(home)
-        for steps in (steps for chunk in chunks for steps in chunk.agents):
+        for steps in (steps for chunk in episodes for steps in chunk.agents):
             if self.stored.home_of(steps.group) == home and steps.group not in self._checked_spaces:
                 expected = expected or steps.spaces
                 self.stored.check_spaces(steps.group, steps.spaces, expected)
                 self._checked_spaces.add(steps.group)
 
     def _warn_of_unended(self, agents: list[Hashable]) -> None:
-        self.trajectories.factory.warn(
+        self.warn(
             "endings",
             f"An episode ended without a last step for the agents {agents}. RLlib can drop "
             "that step and its reward if the env gives an agent no final observation: return "
@@ -224,11 +256,9 @@ class EpisodeBackend(TrajectoryBackend):
         )
 
     def _dump_contents(self) -> Dump:
-        table, dump = self.trajectories.table, super()._dump_contents()
-        dump["sampled"] = [self.samples, table.sampled_steps, dict(table.sampled_rows)]
-        if self._prioritized:
-            dump |= {"latest": self.latest.dump(), "reports": table.dump_pending_errors()}
-        return dump
+        table = self.trajectories.table
+        sampled = [self.samples, table.sampled_steps, dict(table.sampled_rows)]
+        return super()._dump_contents() | {"sampled": sampled}
 
     def _stage_contents(self, dump: Dump) -> Callable[[], None]:
         if "episodes" not in dump:
@@ -236,22 +266,14 @@ class EpisodeBackend(TrajectoryBackend):
         for name in ("replay_mode", "state_key"):
             if (theirs := dump["options"].get(name)) != self.options[name]:
                 raise ValueError(f"it has {name}={theirs!r}, expected {self.options[name]!r}")
-        (trajectories, shown), latest = self._restored(dump), LatestSamples()
+        trajectories, hold = self._stage_trajectories(dump)
         table, (samples, steps, by_module) = trajectories.table, dump["sampled"]
-        samples, table.sampled_steps, table.sampled_rows = (
-            int(samples),
-            int(steps),
-            Counter(by_module),
-        )
-        if self._prioritized:
-            latest.restore(dump.get("latest", []))
-            table.restore_pending_errors(dump.get("reports", []))
-        metrics = Metrics(trajectories)
+        table.sampled_steps, table.sampled_rows = int(steps), Counter(by_module)
+        samples, metrics = int(samples), Metrics(trajectories)
 
         def commit() -> None:
-            self._hold(trajectories, shown)
-            self.metrics = metrics
-            self.latest, self.samples, self._checked_spaces = latest, samples, set()
+            hold()
+            self.metrics, self.samples, self._checked_spaces = metrics, samples, set()
 
         return commit
 
@@ -260,20 +282,20 @@ def _label(group: Hashable) -> str:
     return "the state" if group == STATE else label(group)
 
 
-def _flag_steps(sample: WindowSample, window: Window) -> None:
+def _flag_steps(part: Part, query: Query) -> None:
     """Mark the burn-in and the episodes' first steps, as extra model outputs of the sequences."""
-    offsets = np.arange(sample.data["rewards"].shape[1]) - window.lookback
-    assert sample.burn_ins is not None
-    sample.data[OUTPUT + BURN_IN] = offsets < sample.burn_ins[:, None]
-    sample.data[OUTPUT + STARTS_EPISODE] = sample.t[:, None] + offsets == 0
+    offsets = np.arange(part.data["rewards"].shape[1]) - query.lookback
+    burn_ins = part.lengths - (part.step_ids >= 0).sum(axis=1)
+    part.data[OUTPUT + BURN_IN] = offsets < burn_ins[:, None]
+    part.data[OUTPUT + STARTS_EPISODE] = part.t[:, None] + offsets == 0
 
 
-def _add_outputs(sample: WindowSample, window: Window, **by_entry: Array) -> None:
-    """Give each step of `sample` its entry's values as extra model outputs. `t` counts on."""
-    if not window.length:
-        sample.data.update({OUTPUT + name: values.copy() for name, values in by_entry.items()})
-    if grids := sample.data if window.length else sample.earlier:
+def _add_outputs(part: Part, query: Query, **by_window: Array) -> None:
+    """Give each step of `part` its window's values as extra model outputs. `t` counts on."""
+    if not part.has_sequences:
+        part.data.update({OUTPUT + name: values.copy() for name, values in by_window.items()})
+    if grids := part.data if part.has_sequences else part.earlier:
         width = grids["rewards"].shape[1]
-        grids |= {OUTPUT + name: own[:, None].repeat(width, 1) for name, own in by_entry.items()}
-        if "t" in by_entry:
-            grids[OUTPUT + "t"] += np.arange(width) - window.lookback
+        grids |= {OUTPUT + name: v[:, None].repeat(width, 1) for name, v in by_window.items()}
+        if "t" in by_window:
+            grids[OUTPUT + "t"] += np.arange(width) - query.lookback

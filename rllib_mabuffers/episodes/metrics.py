@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from ray.rllib.core import DEFAULT_AGENT_ID
 
-from ..core import Array, Trajectories, WindowSample
+from ..core import Array, Mixture, Part, Trajectories, nests
 
 _CHANGES = ("steps_added", "episodes_added", "steps_evicted", "episodes_evicted")
 
@@ -26,15 +26,21 @@ class Metrics:
         self._reported = {m: trajectories.group_counts(m) for m in trajectories.known_groups}
         self._held = trajectories.held_groups
         self._sampled: Counter[Hashable] = Counter()
-        self._latest: dict[Hashable, WindowSample] = {}
+        self._latest: dict[Hashable, tuple[Array, ...]] = {}
 
-    def count(self, samples: dict[Hashable, WindowSample]) -> None:
-        """Count a sample for the next report. It keeps no array that the caller could change."""
+    def count(self, parts: dict[Hashable, Part], has_demonstrations: bool) -> None:
+        """Count a sample for the next report, without any demonstrations in it."""
         self._latest = {}
-        for module, sample in samples.items():
-            self._latest[module] = sample._replace(data={}, following={}, earlier=None)
-            self._sampled[module] += int(sample.lengths.sum())
-            self._trajectories.count_by_agent(sample)
+        for module, part in parts.items():
+            steps, n_step = np.ones_like(part.t), part.lengths
+            if part.has_sequences:
+                steps, n_step = n_step, steps
+            facts = steps, part.runs, part.t, part.episodes, part.env_steps, part.agents, n_step
+            if has_demonstrations:
+                facts = nests.select(facts, Mixture.sources_of(part.ids) == 0)
+            if len(facts[0]):
+                self._latest[module] = facts[1:]
+                self._sampled[module] += int(facts[0].sum())
 
     def report(self) -> tuple[dict[str, Any], dict[str, Any] | None]:
         """The arguments for adding, and those for sampling if there has been a sample."""
@@ -62,13 +68,11 @@ class Metrics:
     def _sampling_arguments(self, by_agent: dict[str, int]) -> dict[str, Any]:
         by_module, latest = {str(m): steps for m, steps in self._sampled.items()}, self._latest
         self._sampled, self._latest = Counter(), {}
-        fields = ("runs", "t", "episodes", "env_steps", "owners", "horizons")
-        runs, t, episodes, env_steps, owners, n_step = (
-            np.concatenate([getattr(sample, field) for sample in latest.values()])
-            for field in fields
+        runs, t, episodes, env_steps, agents, n_step = map(
+            np.concatenate, zip(*latest.values(), strict=True)
         )
-        modules = np.arange(len(latest)).repeat([len(sample.ids) for sample in latest.values()])
-        runs = runs * len(latest) + modules
+        modules = np.arange(len(latest)).repeat([len(facts[0]) for facts in latest.values()])
+        runs = runs.astype(np.int64) * len(latest) + modules
         steps = runs + (t << 32)
         report: dict[str, Any] = {
             "num_env_steps_sampled": sum(by_module.values()),
@@ -77,12 +81,9 @@ class Metrics:
             "sampled_n_step": float(n_step.mean()),
             "num_resamples": 0,
         }
-        # An agent that has left since the sample is not in `by_agent`. Nor is a new agent that has
-        # been given the same number.
-        distinct = np.unique(owners)
-        names = dict(zip(map(_name, self._trajectories.agents(distinct)), distinct, strict=True))
-        selections = {
-            "agent": {name: owners == owner for name, owner in names.items() if name in by_agent},
+        names = np.array([_name(agent) for agent in agents], object)
+        selections = {  # An agent that has left since the sample is not in `by_agent`.
+            "agent": {name: names == name for name in dict.fromkeys(names) if name in by_agent},
             "module": {str(module): modules == index for index, module in enumerate(latest)},
         }
         for (kind, chosen), counts in zip(selections.items(), (by_agent, by_module), strict=True):
@@ -91,7 +92,9 @@ class Metrics:
                 "num_steps_sampled": counts,
                 "num_episodes_per_sample": zeros | _distinct(runs, chosen),
                 "num_steps_per_sample": zeros | _distinct(steps, chosen),
-                "sampled_n_step": {name: float(n_step[own].mean()) for name, own in chosen.items()},
+                "sampled_n_step": {
+                    name: float(n_step[rows].mean()) for name, rows in chosen.items()
+                },
                 "num_resamples": zeros,
             }
             report |= {f"{kind}_to_{figure}": values for figure, values in figures.items()}
@@ -103,4 +106,4 @@ def _name(agent: Hashable) -> str:
 
 
 def _distinct(values: Array, chosen: dict[str, Array]) -> dict[str, int]:
-    return {name: len(np.unique(values[own])) for name, own in chosen.items()}
+    return {name: len(np.unique(values[rows])) for name, rows in chosen.items()}

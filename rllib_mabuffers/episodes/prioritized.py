@@ -41,8 +41,8 @@ class MultiAgentPrioritizedEpisodeReplayBuffer(
 
         Takes ``(td_errors, module_id)`` for that module's latest sample, or
         ``{module_id: (batch_indexes, td_errors)}`` for any. A sequence's errors are combined
-        into the priority of the row that was drawn, leaving out padding and burn-in. If anything
-        is wrong a `ValueError` says what, and no priority changes.
+        into the priority of each of its steps, leaving out padding and burn-in. If anything is
+        wrong a `ValueError` says what, and no priority changes.
 
         For a joint sample it takes ``(batch_indexes, errors)``, with errors shaped (B,) or (B, T).
         """
@@ -51,7 +51,7 @@ class MultiAgentPrioritizedEpisodeReplayBuffer(
                 self._backend.update(priorities)
             elif isinstance(module_id, list) or (hasattr(module_id, "ndim") and module_id.ndim):
                 self._backend.check_synchronized()
-                self._backend.sources.update_joint(priorities, module_id)
+                self._backend.update_joint(priorities, module_id)
             else:
                 self._backend.update_latest(module_id, priorities)
 

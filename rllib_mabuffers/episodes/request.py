@@ -1,11 +1,12 @@
-"""The arguments of `sample`."""
+"""The options of an episode buffer, and the arguments of its `sample`."""
 
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from ..compat.chunks import OUTPUT, STATE_OUT
-from ..core import Window, options
+from ..core import Query, options
+from ..trajectory_buffer import TrajectorySettings
 
 _MODES = ("independent", "synchronized", "lockstep")
 _NO_KEYWORDS = {"defaults", "unknown", "return"}
@@ -16,21 +17,33 @@ def is_synchronized(replay_mode: Any) -> bool:
     return options.choice("replay_mode", replay_mode, _MODES) != "independent"
 
 
+@dataclass(frozen=True)
+class EpisodeSettings(TrajectorySettings):
+    replay_mode: str
+    num_learners: int
+    batch_size_B: int
+    batch_length_T: int
+    metrics_num_episodes_for_smoothing: int
+    include_extra_model_outputs: bool
+    state_key: str | None
+    modules_to_store: list[Hashable] | None
+    store_others_as: Hashable | None
+
+
 @dataclass
 class Request:
     """The checked arguments of one call of `sample` or `sample_batch`."""
 
     count: int
-    window: Window
+    query: Query
     beta: Any
-    modules: list[Hashable] | None
     infos: bool
     ids: bool
     to_numpy: bool
 
 
 def parse(
-    defaults: dict[str, Any],
+    defaults: EpisodeSettings,
     num_items: Any = None,
     *,
     batch_size_B: Any = None,
@@ -59,7 +72,7 @@ def parse(
     if num_items is not None and batch_size_B is not None:
         raise ValueError("give either num_items or batch_size_B, not both")
     count = batch_size_B if num_items is None else num_items
-    length = defaults["batch_length_T"] if batch_length_T is None else batch_length_T
+    length = defaults.batch_length_T if batch_length_T is None else batch_length_T
     length = options.integer("batch_length_T", length, 0, options.MOST_STEPS)
     lookback = options.integer("lookback", lookback, 0, options.MOST_STEPS)
     burn_in = options.integer("min_batch_length_T", min_batch_length_T, 0)
@@ -75,22 +88,24 @@ def parse(
     elif burn_in >= length:
         raise ValueError(f"min_batch_length_T must be less than {length}, got {burn_in}")
     infos = options.flag("include_infos", include_infos or False)
-    name = "include_extra_model_outputs"
-    outputs = defaults[name] if include_extra_model_outputs is None else include_extra_model_outputs
-    outputs = options.flag(name, outputs)
-
-    def reads(column: str) -> bool:
-        if column.startswith(OUTPUT):
-            return outputs or (column == STATE_OUT and bool(length or lookback))
-        return infos and column == "infos"
-
-    gamma = options.number("gamma", gamma)
-    synchronized = is_synchronized(replay_mode or defaults["replay_mode"])
+    outputs = include_extra_model_outputs
+    outputs = defaults.include_extra_model_outputs if outputs is None else outputs
+    columns = (OUTPUT + "*",) * options.flag("include_extra_model_outputs", outputs)
+    query = Query(
+        groups=options.optional_ids("modules_to_sample", modules_to_sample),
+        layout="steps" if is_synchronized(replay_mode or defaults.replay_mode) else "rows",
+        window="sequence" if length else "transition",
+        n_step=horizons,
+        gamma=options.number("gamma", gamma),
+        length=length,
+        burn_in=burn_in,
+        lookback=lookback,
+        columns=columns + (STATE_OUT,) * bool(length or lookback) + ("infos",) * infos,
+    )
     return Request(
-        count=options.count("num_items", defaults["batch_size_B"] if count is None else count, 0),
-        window=Window(horizons, gamma, length, burn_in, lookback, synchronized, reads),
+        count=options.count("num_items", defaults.batch_size_B if count is None else count, 0),
+        query=query,
         beta=beta,
-        modules=options.optional_ids("modules_to_sample", modules_to_sample),
         infos=infos,
         ids=options.flag("include_ids", include_ids),
         to_numpy=options.flag("to_numpy", to_numpy or False),

@@ -21,13 +21,12 @@ from ..compat.replay_options import (
     warn_of_unknown,
 )
 from ..core import STATE, Array, Trajectories, options, refusals, subclasses
-from ..joint.backend import DEMONSTRATION_SHARE
-from ..joint.buffer import TrajectoryBuffer
+from ..trajectory_buffer import DEMONSTRATION_SHARE, TrajectoryBuffer
 from .backend import EpisodeBackend
 from .batch_output import to_batch
 from .episode_output import to_episodes
 from .held_episodes import episodes_in
-from .request import is_synchronized, parse
+from .request import EpisodeSettings, is_synchronized, parse
 
 
 class MultiAgentEpisodeReplayBuffer(TrajectoryBuffer[EpisodeBackend], EpisodeBufferBase):
@@ -92,7 +91,7 @@ class MultiAgentEpisodeReplayBuffer(TrajectoryBuffer[EpisodeBackend], EpisodeBuf
         **kwargs: Any,
     ) -> None:
         window = "metrics_num_episodes_for_smoothing"
-        shape = {
+        shape: dict[str, Any] = {
             "batch_size_B": options.count("batch_size_B", batch_size_B),
             "batch_length_T": options.integer(
                 "batch_length_T", batch_length_T, 0, options.MOST_STEPS
@@ -103,29 +102,29 @@ class MultiAgentEpisodeReplayBuffer(TrajectoryBuffer[EpisodeBackend], EpisodeBuf
         stored = StoredModules.parse(
             {"modules_to_store": modules_to_store, "store_others_as": store_others_as}
         )
-        settings = {
-            "capacity": options.integer("capacity", capacity),
-            "replay_mode": "synchronized" if is_synchronized(replay_mode) else "independent",
-            "num_learners": learners_of_caller() if num_learners is None else num_learners,
+        settings = EpisodeSettings(
+            capacity=options.integer("capacity", capacity),
+            replay_mode="synchronized" if is_synchronized(replay_mode) else "independent",
+            num_learners=learners_of_caller() if num_learners is None else num_learners,
             **shape,
-            "include_extra_model_outputs": options.flag(
+            include_extra_model_outputs=options.flag(
                 "include_extra_model_outputs", include_extra_model_outputs
             ),
-            "state_key": options.optional_name("state_key", state_key),
+            state_key=options.optional_name("state_key", state_key),
             **stored._asdict(),
-            "demonstration_share": options.number("demonstration_share", demonstration_share, 0, 1),
+            demonstration_share=options.number("demonstration_share", demonstration_share, 0, 1),
             **options.storage(
                 {"frame_stack": frame_stack, "compress": compress, "storage_dir": storage_dir}
             ),
             **priority_options(1.0, kwargs),
-        }
+        )
         name = subclasses.own_class(type(self)).__name__
-        warn_of_unknown(name, kwargs, [*settings, "seed", "demonstrations", "hindsight"])
+        warn_of_unknown(name, kwargs, [*vars(settings), "seed", "demonstrations", "hindsight"])
         warn_of_idle_priorities(name, self._prioritized, kwargs)
         self._backend = EpisodeBackend(type(self), settings, seed, hindsight, self._prioritized)
         self._backend.demonstrate(demonstrations)
         super().__init__(capacity=1, **shape)  # RLlib allocates by capacity, for its own storage.
-        self.capacity = settings["capacity"]
+        self.capacity = settings.capacity
         del self.__dict__["episodes"]
 
     @property
@@ -186,15 +185,16 @@ class MultiAgentEpisodeReplayBuffer(TrajectoryBuffer[EpisodeBackend], EpisodeBuf
                 `agent_id`, `t` and `eps_id`.
         """
         backend = self._backend
-        request = parse(backend.options, num_items, **kwargs)
+        request = parse(backend.settings, num_items, **kwargs)
         with backend.guard.lock:
-            samples = backend.sample(request, backend.options["num_learners"])
-            return to_episodes(backend.sources, samples, request, backend.samples, backend.stack)
+            samples = backend.sample(request, backend.settings.num_learners)
+            stack = (backend.for_learner.query or request.query).stack
+            return to_episodes(samples, backend.spaces, request, backend.samples, stack)
 
     @refusals.within_memory("num_items, batch_length_T or lookback")
     def sample_batch(self, num_items: int | None = None, **kwargs: Any) -> MultiAgentBatch:
         """As `sample`, but as the columns that a learner takes, with `batch_indexes`."""
-        request = parse(self._backend.options, num_items, **kwargs)
+        request = parse(self._backend.settings, num_items, **kwargs)
         with self._backend.guard.lock:
             samples = self._backend.sample(request, 1)
         return to_batch(samples, request)
@@ -221,10 +221,10 @@ class MultiAgentEpisodeReplayBuffer(TrajectoryBuffer[EpisodeBackend], EpisodeBuf
             modules = {f"policy_{m}": trajectories.group_stats(m, debug) for m in known}
             if STATE in trajectories.table.held_groups:
                 modules["state"] = trajectories.group_stats(STATE, False)
-            if (shown := self._backend.sources.shown) is not None:
+            if (demonstrations := self._backend.demonstrations) is not None:
                 modules["demonstrations"] = {
-                    f"policy_{module}": shown.group_stats(module, debug)
-                    for module in shown.held_groups
+                    f"policy_{module}": demonstrations.group_stats(module, debug)
+                    for module in demonstrations.held_groups
                 }
             return {"fill": len(trajectories.table) / self.capacity, **modules}
 
@@ -238,7 +238,7 @@ class MultiAgentEpisodeReplayBuffer(TrajectoryBuffer[EpisodeBackend], EpisodeBuf
     def get_module_ids(self) -> list[Hashable]:
         """The modules that have rows, or demonstrations."""
         with self._reading():
-            return [module for module in self._backend.sources.spaces if module != STATE]
+            return [module for module in self._backend.spaces if module != STATE]
 
     def get_num_timesteps(self, module_id: Hashable | None = None) -> int:
         """The env steps held, or one module's rows."""

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core import Array, Data, check_priorities, nests, options
+from ..core import Array, Data, nests, options, prioritization
 
 
 @dataclass(eq=False)
@@ -85,7 +85,7 @@ def checked_priorities(priorities: Any, moves: int) -> Array | None:
     """The initial priorities of a game of `moves` moves, if it has any."""
     if priorities is None:
         return None
-    values = check_priorities(nests.as_values(priorities), "priorities")
+    values = prioritization.check_priorities(nests.as_values(priorities), "priorities")
     if len(values) != moves:
         raise ValueError(f"priorities must have {moves} entries, one a move, got {len(values)}")
     return values

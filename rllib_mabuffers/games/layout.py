@@ -31,7 +31,6 @@ _SCALARS: dict[Hashable, dict[str, Any]] = {
         "draws": np.int64,
     },
 }
-_FORMAT_1_ONLY = ("agent_id", "network_id")
 
 
 def rows_of(game: Game) -> tuple[Data, Data]:
@@ -65,7 +64,7 @@ def read_game(table: Table, game_id: int) -> Game:
 
 def restore(table: Table, dump: Dump) -> None:
     """Fill a new table from a dump, and check it, since the kernels check no bounds."""
-    table.restore(dump | {"groups": list(map(_current_columns, dump["groups"]))})
+    table.restore(dump)
     if not (table.held_groups or table.ids.stop):
         return
     ids, held = np.arange(table.ids.start, table.ids.stop), table.positions(MOVES)
@@ -86,10 +85,3 @@ def restore(table: Table, dump: Dump) -> None:
     owners = table.read_rows(MOVES, np.arange(held.start, held.stop), ["game"])["game"]
     if not np.array_equal(owners, ids.repeat(lengths)):
         raise ValueError("the moves do not match the games")
-
-
-def _current_columns(group: Dump) -> Dump:
-    """A group's dump without the hashed ids that format 1 keeps for its statistics."""
-    rows = group["rows"]
-    columns = {name: node for name, node in rows["columns"].items() if name not in _FORMAT_1_ONLY}
-    return group | {"rows": rows | {"columns": columns}}

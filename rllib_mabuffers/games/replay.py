@@ -4,7 +4,7 @@ from typing import Any
 
 from ..core import Array, Buffer, Data, options, refusals
 from .game import Game, checked, checked_priorities, checked_refresh
-from .store import GameStore
+from .store import GameSettings, GameStore
 from .targets import optional_support
 
 
@@ -61,26 +61,26 @@ class GameReplay(Buffer[GameStore]):
         self.discount = options.number("discount", discount, high=1.0)
         self.value_support = optional_support("value_support", value_support)
         self.reward_support = optional_support("reward_support", reward_support)
-        settings = {
-            "window_size": self.window_size,
-            "unroll_steps": self.unroll_steps,
-            "td_steps": self.td_steps,
-            "discount": self.discount,
-            "alpha": options.number("alpha", alpha),
-            "eps": options.number("eps", eps),
-            "beta": options.schedule("beta", beta),
-            "value_support": self.value_support and list(self.value_support),
-            "reward_support": self.reward_support and list(self.reward_support),
-            "draw": options.choice("draw", draw, ("positions", "games")),
-            "normalize_weights": options.choice(
+        settings = GameSettings(
+            window_size=self.window_size,
+            unroll_steps=self.unroll_steps,
+            td_steps=self.td_steps,
+            discount=self.discount,
+            alpha=options.number("alpha", alpha),
+            eps=options.number("eps", eps),
+            beta=options.schedule("beta", beta),
+            value_support=self.value_support and list(self.value_support),
+            reward_support=self.reward_support and list(self.reward_support),
+            draw=options.choice("draw", draw, ("positions", "games")),
+            normalize_weights=options.choice(
                 "normalize_weights", normalize_weights, ("buffer", "batch")
             ),
-            "new_priority": options.choice("new_priority", new_priority, ("ever", "held")),
-        }
-        if settings["draw"] == "games" and settings["alpha"]:
+            new_priority=options.choice("new_priority", new_priority, ("ever", "held")),
+        )
+        if settings.draw == "games" and settings.alpha:
             raise ValueError(f"draw='games' draws evenly, so alpha must be 0, got {alpha!r}")
         for name, default in (("beta", 1.0), ("normalize_weights", "buffer")):
-            if settings[name] != default and not settings["alpha"]:
+            if getattr(settings, name) != default and not settings.alpha:
                 message = f"{name} has no effect, since alpha is 0 and so every weight is 1"
                 options.warn_once((GameReplay, name), message)
         self._backend = GameStore(type(self), settings, seed)

@@ -2,7 +2,8 @@
 
 import itertools
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
@@ -15,12 +16,13 @@ from ..core import (
     Dump,
     GroupRows,
     Items,
-    PriorityRule,
     Schema,
     Table,
-    Warner,
     dumps,
     nests,
+    options,
+    prioritization,
+    refusals,
 )
 from . import layout, sampling, targets
 from .game import Game
@@ -31,6 +33,24 @@ _IN_TARGETS = ("rewards", "root_values", "to_plays")
 _ROUNDING = 0.02  # How far from 1 a policy may sum. It allows for bfloat16.
 
 
+@dataclass(frozen=True)
+class GameSettings:
+    """Checked options, under their constructor names."""
+
+    window_size: int
+    unroll_steps: int
+    td_steps: int
+    discount: float
+    alpha: float
+    eps: float
+    beta: options.Schedule
+    value_support: list[Any] | None
+    reward_support: list[Any] | None
+    draw: str
+    normalize_weights: str
+    new_priority: str
+
+
 class GameStore(Backend):
     """The newest `window_size` games. It takes checked input.
 
@@ -39,21 +59,22 @@ class GameStore(Backend):
     same for any `td_steps`.
     """
 
-    def __init__(self, kind: type, settings: Mapping[str, Any], seed: Any) -> None:
-        super().__init__(kind, settings, seed)
+    def __init__(self, kind: type, settings: GameSettings, seed: Any) -> None:
+        super().__init__(kind, asdict(settings), seed)
+        self._settings = settings
         self._table = self._new_table()
-        self._tallies, self._warn = new_tallies(), Warner()
+        self._tallies, self._warn = new_tallies(), refusals.Warner()
         self._stalest: OrderedDict[int, None] = OrderedDict()
         """The ids of the games held, in the order in which they were last saved or refreshed."""
-        self._horizon = min(settings["td_steps"], 2**62), settings["discount"]
-        self._by_game = settings["draw"] == "games"
-        self._by_batch = settings["normalize_weights"] == "batch"
+        self._horizon = min(settings.td_steps, 2**62), settings.discount
+        self._by_game = settings.draw == "games"
+        self._by_batch = settings.normalize_weights == "batch"
 
     def __len__(self) -> int:
         with self.guard.lock:
             return len(self._table)
 
-    def add(self, game: Game, priorities: Array | None) -> None:
+    def add(self, game: Game, given: Array | None) -> None:
         """Store a game, and evict the oldest if the window is full."""
         count, (moves, game_row) = len(game), layout.rows_of(game)
         lengths = np.array([count])
@@ -63,11 +84,11 @@ class GameStore(Backend):
         with self.guard:
             table, ids = self._table, self._table.ids
             names = [tally.id_of(game.metadata) for tally in self._tallies]
-            if priorities is None and self.options["new_priority"] == "held":
-                priorities = np.full(count, table.largest_held(MOVES))
+            if given is None and self._settings.new_priority == "held":
+                given = np.full(count, table.largest_held(MOVES))
             moves["game"] = np.full(count, ids.stop, np.int64)
             by_group: dict[Hashable, GroupRows] = {
-                MOVES: GroupRows(moves, count, lengths, priorities),
+                MOVES: GroupRows(moves, count, lengths, given),
                 GAMES: GroupRows(game_row, 1),
             }
             table.add(Items(1, by_group))
@@ -87,7 +108,7 @@ class GameStore(Backend):
                 starts = sampling.draw_by_game(table, rng, count)
             else:
                 starts = sampling.draw_by_position(table, rng, count, self.beta(), self._by_batch)
-            return sampling.unrolled(table, rng, starts, self.options["unroll_steps"])
+            return sampling.unrolled(table, rng, starts, self._settings.unroll_steps)
 
     def update(self, positions: Any, errors: Any) -> None:
         with self.guard.lock:
@@ -105,14 +126,14 @@ class GameStore(Backend):
         """
         with self.guard.lock:
             table, ids = self._table, self._table.ids
-            first, priorities = table.positions(MOVES).start, table.priorities(MOVES)
+            first, held = table.positions(MOVES).start, table.priorities(MOVES)
         for game_id in ids:
             with self.guard.lock:
                 if game_id not in table.ids:
                     continue
                 game = layout.read_game(table, game_id)
                 positions = layout.positions_of(table, game_id)
-            yield game, priorities[positions - first]
+            yield game, held[positions - first]
 
     def stalest_games(self, count: int) -> Iterator[tuple[int, Game]]:
         """As `games`, for the `count` that are stalest now, each after its id."""
@@ -158,9 +179,9 @@ class GameStore(Backend):
         with self.guard.lock:
             oldest = np.array([self._table.positions(MOVES).start])
             row = self._table.read_rows(MOVES, oldest, ["observations", "policies"])
-        supports = (self.options[name] for name in ("reward_support", "value_support"))
+        supports = self._settings.reward_support, self._settings.value_support
         rewards, values = (support[2] + 1 if support else 1 for support in supports)
-        moves, actions = self.options["unroll_steps"], row["policies"].size
+        moves, actions = self._settings.unroll_steps, row["policies"].size
         masks, weight_and_id = 2, 3
         words = moves * (1 + rewards) + (moves + 1) * (values + actions + masks) + weight_and_id
         return int(sum(leaf.nbytes for leaf in nests.leaves(row["observations"])) + 4 * words)
@@ -197,9 +218,9 @@ class GameStore(Backend):
             )
 
     def _new_table(self) -> Table:
-        rule = PriorityRule(self.options["alpha"], self.options["eps"])
+        rule = prioritization.PriorityRule(self._settings.alpha, self._settings.eps)
         factory = ColumnFactory(Schema())
-        return Table(self.options["window_size"], factory, lambda _: "game", rule, by_row=True)
+        return Table(self._settings.window_size, factory, lambda _: "game", rule, by_row=True)
 
     def _values(self, moves: Data, lengths: Array, truncated: Array) -> tuple[Array, Array]:
         """The value target of each move and the total value of each game, for games end to end."""
@@ -246,9 +267,9 @@ class GameStore(Backend):
 
 
 def _restored_tallies(dump: Dump, table: Table, ids: Array) -> tuple[Tally, Tally]:
-    """The tallies of a dump. Format 1 has none, so they start from the games `ids` in `table`."""
+    """The tallies of a dump. Where it has none, they start from the games `ids` in `table`."""
     tallies = new_tallies()
-    if "tallies" in dump:
+    if dump["tallies"] is not None:
         for tally in tallies:
             tally.restore(dump["tallies"][tally.role])
     elif len(ids):
@@ -260,9 +281,7 @@ def _restored_tallies(dump: Dump, table: Table, ids: Array) -> tuple[Tally, Tall
 
 
 def _restored_order(dump: Dump, table: Table, ids: Array) -> OrderedDict[int, None]:
-    """The games `ids`, stalest first. In format 1 that is the order of arrival."""
-    if "stalest" not in dump:
-        return OrderedDict.fromkeys(ids.tolist())
+    """The games `ids`, stalest first."""
     order = dump["stalest"].expect(np.int64, len(dump["stalest"])).read()
     order = order[order >= table.ids.start]
     if not np.array_equal(np.sort(order), ids):

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core import Dump, Warner, dumps
+from ..core import Dump, dumps, refusals
 from .players import UNKNOWN, read_id
 
 MOST_IDS = 10_000
@@ -35,7 +35,7 @@ class Tally:
     def __init__(self, role: str, key: str, window: int | None) -> None:
         self.role, self._key, self._window = role, key, window
         self._records: dict[str, _Record] = {}
-        self._warn = Warner()
+        self._warn = refusals.Warner()
 
     def __len__(self) -> int:
         return len(self._records)

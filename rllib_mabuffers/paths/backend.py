@@ -1,11 +1,25 @@
 """What a path buffer holds: one table of transitions."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
 from typing import Any
 
-from ..core import Backend, ColumnFactory, Data, Dump, Schema, Table, Warner, nests
+from ..core import Backend, ColumnFactory, Data, Dump, Schema, Table, nests, refusals
 
 _GROUP = "transitions"
+
+
+@dataclass(frozen=True)
+class PathSettings:
+    """Checked options, under their constructor names."""
+
+    max_replay_buffer_size: int
+    observation_dim: int | None
+    action_dim: int | None
+    env_info_sizes: dict[str, int]
+    one_hot: dict[str, int]
+    replace: bool
+    log_dir: str | None
 
 
 class PathBackend(Backend):
@@ -16,13 +30,13 @@ class PathBackend(Backend):
     """
 
     def __init__(
-        self, kind: type, settings: Mapping[str, Any], seed: Any, widths: dict[str, int | None]
+        self, kind: type, settings: PathSettings, seed: Any, widths: dict[str, int | None]
     ) -> None:
-        super().__init__(kind, settings, seed)
-        self.widths = widths
+        super().__init__(kind, asdict(settings), seed)
+        self.settings, self.widths = settings, widths
         self._table = self._new_table()
-        self._distinct = not settings["replace"]
-        self._warn = Warner()
+        self._distinct = not settings.replace
+        self._warn = refusals.Warner()
 
     def __len__(self) -> int:
         with self.guard.lock:
@@ -51,7 +65,7 @@ class PathBackend(Backend):
             self._table = self._new_table()
 
     def _new_table(self) -> Table:
-        capacity = self.options["max_replay_buffer_size"]
+        capacity = self.settings.max_replay_buffer_size
         return Table(capacity, ColumnFactory(Schema()), str, row_per_step=True)
 
     def _dump_contents(self) -> Dump:

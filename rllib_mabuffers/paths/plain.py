@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 from ..core import Buffer, Data, Schema, nests, options, refusals
-from .backend import PathBackend
+from .backend import PathBackend, PathSettings
 from .fields import Field
 
 _Self = TypeVar("_Self", bound="PathReplayBuffer")
@@ -84,15 +84,15 @@ class PathReplayBuffer(Buffer[PathBackend]):
             Field("terminals", 1, "flag"),
         )
         self._info_fields = [Field(key, size, "float") for key, size in sizes.items()]
-        settings = {
-            "max_replay_buffer_size": capacity,
-            "observation_dim": observation_dim,
-            "action_dim": action_dim,
-            "env_info_sizes": sizes,
-            "one_hot": firsts,
-            "replace": options.flag("replace", replace),
-            "log_dir": options.optional_path("log_dir", log_dir),
-        }
+        settings = PathSettings(
+            max_replay_buffer_size=capacity,
+            observation_dim=observation_dim,
+            action_dim=action_dim,
+            env_info_sizes=sizes,
+            one_hot=firsts,
+            replace=options.flag("replace", replace),
+            log_dir=options.optional_path("log_dir", log_dir),
+        )
         widths = {field.name: field.width for field in (*self._fields, *self._info_fields)}
         backend = self._backend = PathBackend(type(self), settings, seed, widths)
         options.warn_of_unknown(backend.class_name, unknown, [*backend.options, *self._own_options])
@@ -217,7 +217,7 @@ class PathReplayBuffer(Buffer[PathBackend]):
         self._backend.load(self._epoch_path(epoch), allow_pickle=False)
 
     def _epoch_path(self, epoch: int) -> str:
-        if (log_dir := self._backend.options["log_dir"]) is None:
+        if (log_dir := self._backend.settings.log_dir) is None:
             raise ValueError("save_buffer and load_buffer need a buffer that was given log_dir")
         # rlkit counts the epochs of offline training up from below 0.
         return os.path.join(log_dir, "buffer", f"{options.integer('epoch', epoch, -(2**63))}.zip")

@@ -17,19 +17,30 @@ from ray.rllib.policy.sample_batch import MultiAgentBatch
 
 from ..batches.backend import BatchBackend
 from ..batches.output import to_sample_batches
-from ..compat.columns import SCHEMA
-from ..core import Backend, Dump, Mixture, Warner, backend_of, dumps, options, snapshots
-from . import routing, sampling, saving, updates
+from ..batches.policy_rows import label
+from ..core import (
+    Backend,
+    Dump,
+    Query,
+    backend_of,
+    dumps,
+    options,
+    prioritization,
+    refusals,
+    snapshots,
+)
+from . import routing, saving
 from .client import ShardClient
 from .input_checks import InputChecks
-from .sampling import TableStatuses
 from .sending import Sender
 from .server import ShardServer, Status
+from .store import ShardLost, ShardStore
 
 _Choice = Callable[[list[Hashable]], Collection[Hashable]]
 """Given the keys of the tables that have items, returns those to sample from."""
 
 _SHARED = ("class_name", "options", "settings", "client")
+_SUMMED_STATS = ("added_count", "sampled_count", "est_size_bytes", "num_entries", "dropped_updates")
 
 
 class ShardBackend(Backend):
@@ -82,26 +93,47 @@ class ShardBackend(Backend):
             self._sender.settle()
             self._checks.admit(batch, deliver)
 
+    def store(self, statuses: Mapping[int, Status] | None = None) -> ShardStore:
+        """The shards as they are now, or as `statuses` say."""
+        statuses = self._fetch_statuses() if statuses is None else statuses
+        return ShardStore(self.client, statuses, self._count_undelivered)
+
     def sample(self, count: int, beta: Any, choose: _Choice) -> MultiAgentBatch:
         plan = self.settings.beta if beta is None else options.schedule("beta", beta)
+        ratio = self.options["replay_buffer_config"].get("replay_ratio", 1.0)
+        query, samples = (
+            Query(min_steps=self.settings.min_sample_size or 0, replay_ratio=ratio),
+            None,
+        )
         with self.guard:
-            while True:  # Start again if a shard is lost while sampling.
-                statuses = self._fetch_statuses()
-                tables = sampling.by_table(statuses)
-                mixtures = self._mixtures(tables, count, choose(list(tables)))
-                if sampling.fill(self.client, mixtures, tables):
-                    break
-            beta = options.value_at(plan, self._added(statuses) if isinstance(plan, list) else 0)
-            batches, steps = {}, 0
-            for mixture in mixtures.values():
-                sample = mixture.sample(beta, SCHEMA)
+            while samples is None:
+                store = self.store(statuses := self._fetch_statuses())
+                chosen = choose(list(store.tables))
+                queries = {k: query._replace(groups=[k]) for k in store.tables if k in chosen}
+                beta = options.value_at(
+                    plan, self._added(statuses) if isinstance(plan, list) else 0
+                )
+                with contextlib.suppress(ShardLost):
+                    samples = store.sample_each(self.rng, count, beta, queries)
+        batches, steps = {}, 0
+        for sample in samples.values():
+            if len(sample.ids) or not count:  # A mix-in gives nothing if nothing is fresh.
                 batches.update(to_sample_batches(sample, self.settings))
                 steps += sample.total_steps
         return MultiAgentBatch(batches, steps)
 
     def update(self, by_policy: Mapping[Hashable, Any]) -> None:
+        """Set priorities in the shards, or in none if any refuses its part."""
+        updates = {}
+        for policy_id, given in by_policy.items():
+            try:
+                ids, _ = updates[policy_id] = prioritization.flat_update(given)
+                if len(ids) and (ids[0] < 0 or ids.min() < -1):
+                    raise ValueError(f"batch_indexes must be ids, got {ids.min()}")
+            except ValueError as error:
+                raise refusals.located(label(policy_id), error) from None
         with self.guard:
-            self._undelivered_updates += updates.update(self.client, by_policy)
+            self.store({}).stage_update(updates)()
 
     def discard(self, policy_id: Hashable) -> None:
         """Drop the items of a policy that is gone."""
@@ -131,7 +163,7 @@ class ShardBackend(Backend):
         for name in (name for own in shards.values() for name in own if name.startswith("policy_")):
             if name not in stats:
                 figures = [own[name] for own in shards.values() if name in own]
-                stats[name] = Mixture.stats(figures, len(client))
+                stats[name] = _summed(figures, len(client))
         return stats | shards
 
     def get_state(self) -> dict[str, Any]:
@@ -154,7 +186,7 @@ class ShardBackend(Backend):
 
     def _reset_user_state(self, turn: int) -> None:
         self._sender = Sender(self.client, turn)
-        self._warn = Warner()
+        self._warn = refusals.Warner()
         self._checks = InputChecks(self.client, self._warn)
         self._undelivered_updates = 0
 
@@ -169,19 +201,8 @@ class ShardBackend(Backend):
         counts = [*self.client.ask_supervisor("losses"), *(s.held for s in statuses.values())]
         return sum(count.added for count in counts)
 
-    def _mixtures(
-        self, tables: TableStatuses, count: int, chosen: Collection[Hashable]
-    ) -> dict[Hashable, Mixture]:
-        """A `Mixture` over the shards for each `chosen` table, unless its sample would be empty."""
-        ratio = self.options["replay_buffer_config"].get("replay_ratio", 1.0)
-        least, mixtures = self.settings.min_sample_size or 0, {}
-        for key, shards in tables.items():
-            if key in chosen:
-                masses = {index: status.mass for index, status in shards.items()}
-                mixtures[key] = Mixture(
-                    masses, self.rng, count, min_steps=least, replay_ratio=ratio
-                )
-        return {key: mixture for key, mixture in mixtures.items() if not mixture.quota.is_empty}
+    def _count_undelivered(self, errors: int) -> None:
+        self._undelivered_updates += errors
 
     @contextlib.contextmanager
     def _dumping(self) -> Iterator[Dump]:
@@ -205,3 +226,9 @@ class ShardBackend(Backend):
             saving.adopt_shards(client, self._ticket, generations)
 
         return commit
+
+
+def _summed(figures: list[dict[str, Any]], shards: int) -> dict[str, Any]:
+    """One table's statistics over all `shards`. Those that are missing count as empty."""
+    totals = {name: sum(stats[name] for stats in figures) for name in _SUMMED_STATS}
+    return totals | {"fill": sum(stats["fill"] / shards for stats in figures)}

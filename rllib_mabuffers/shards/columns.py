@@ -9,7 +9,7 @@ from ray.rllib.policy.sample_batch import SampleBatch
 from ..batches.policy_rows import label
 from ..compat.columns import SCHEMA
 from ..compat.sample_batches import columns_of
-from ..core import Array, Data, Warner, as_stored, nests
+from ..core import Array, Data, loose_rows, nests, refusals
 
 
 def layout(data: Data) -> str:
@@ -33,7 +33,9 @@ def converted(policy_id: Hashable, rows: SampleBatch, stored: Data) -> SampleBat
     for name, like in stored.items():
 
         def convert(old: Array, new: Array, name: str = name) -> Any:
-            return as_stored(SCHEMA, label(policy_id), {name: old}, {name: new}, len(new))[name]
+            return loose_rows.as_stored(
+                SCHEMA, label(policy_id), {name: old}, {name: new}, len(new)
+            )[name]
 
         changed[name] = nests.map_leaves(convert, like, given[name])
     return _with_columns(rows, changed)
@@ -46,7 +48,7 @@ def without_tensors(values: Any) -> Any:
     )
 
 
-def portable(policy_id: Hashable, rows: SampleBatch, warn: Warner) -> SampleBatch:
+def portable(policy_id: Hashable, rows: SampleBatch, warn: refusals.Warner) -> SampleBatch:
     """`rows` with no tensors among its columns, and nothing in its infos that cannot be sent."""
     others = {k: v for k, v in dict.items(rows) if type(v) is not np.ndarray and k != "infos"}
     changed, infos = without_tensors(others), dict.get(rows, "infos", ())

@@ -7,7 +7,7 @@ from ray.rllib.policy.sample_batch import MultiAgentBatch
 
 from ..batches.policy_rows import label, read_policy_rows
 from ..compat.columns import SCHEMA
-from ..core import Data, Warner, as_stored, nests
+from ..core import Data, loose_rows, nests, refusals
 from . import columns
 from .client import Arguments, ShardClient
 from .server import HeldColumns
@@ -19,7 +19,7 @@ class InputChecks:
     The result is cached, so the shards are asked only when a policy's rows come in a new layout.
     """
 
-    def __init__(self, client: ShardClient, warn: Warner) -> None:
+    def __init__(self, client: ShardClient, warn: refusals.Warner) -> None:
         self._client, self._warn = client, warn
         self._conversions: dict[Hashable, dict[str, Data]] = collections.defaultdict(dict)
         """By policy and incoming layout, the stored columns whose dtypes differ from it."""
@@ -61,7 +61,9 @@ class InputChecks:
             checked = {
                 name: stored[name] for name in stored if name in data or name in SCHEMA.required
             }
-            as_stored(SCHEMA, label(key), checked, {name: data[name] for name in shared}, 0)
+            loose_rows.as_stored(
+                SCHEMA, label(key), checked, {name: data[name] for name in shared}, 0
+            )
             if (
                 data.keys() - stored.keys()
             ) & SCHEMA.required:  # Later batches must have these too.

@@ -11,7 +11,7 @@ from ..batches.cutting import ends_episode
 from ..batches.output import plain_batch
 from ..batches.policy_rows import BEGINS, PolicyRows, flat_column, read_policy_rows
 from ..batches.settings import Settings
-from ..core import Array, Warner, nests
+from ..core import Array, nests, refusals
 
 
 class Delivery(NamedTuple):
@@ -23,7 +23,9 @@ class Delivery(NamedTuple):
     """False if the next batch must go to the same shard, because it continues an episode."""
 
 
-def route(batch: MultiAgentBatch, settings: Settings, shards: int, warn: Warner) -> list[Delivery]:
+def route(
+    batch: MultiAgentBatch, settings: Settings, shards: int, warn: refusals.Warner
+) -> list[Delivery]:
     """Split a batch into deliveries. Usually the whole batch is one.
 
     With `storage_unit` "episodes", rows go to the shard that their `eps_id` maps to. A batch of

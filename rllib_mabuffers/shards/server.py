@@ -10,7 +10,19 @@ import ray
 
 from ..batches.backend import BatchBackend
 from ..batches.uniform import MultiAgentReplayBuffer
-from ..core import Array, Data, Dump, Mass, Mixture, Share, Table, backend_of, nests, refusals
+from ..core import (
+    Array,
+    Data,
+    Dump,
+    Mass,
+    Mixture,
+    Query,
+    Sample,
+    Table,
+    backend_of,
+    nests,
+    refusals,
+)
 from .actors import ShardCounts
 from .transfer import Spool, StagedContents, spooled
 
@@ -62,7 +74,9 @@ class ShardServer:
 
     def status(self) -> Status:
         tables = {key: store.table for key, store in self._backend.stores.items() if store.table}
-        statuses = {key: TableStatus(own.mass(), _checksum(own)) for key, own in tables.items()}
+        statuses = {
+            key: TableStatus(own.mass(Query()), _checksum(own)) for key, own in tables.items()
+        }
         return Status(self._held(), statuses)
 
     def stats(self, debug: bool) -> tuple[ShardCounts, int, dict[str, Any]]:
@@ -97,16 +111,17 @@ class ShardServer:
             self._last_stored.popitem(last=False)
         return self._held()
 
-    def share(self, requests: Mapping[Hashable, tuple[int, int]]) -> dict[Hashable, Share]:
-        """Sample from each table in `requests`, which gives its (fresh, replayed) item counts."""
-        backend, shares = self._backend, {}
+    def share(
+        self, requests: Mapping[Hashable, tuple[Hashable, int, int]]
+    ) -> dict[Hashable, Sample]:
+        """This shard's share of several samples. A request is (table, drawn items, fresh items)."""
+        backend, samples = self._backend, {}
         with backend.sample_timer:
-            for key, request in requests.items():
+            for name, (key, count, fresh) in requests.items():
                 if key in backend.stores and len(table := backend.stores[key].table):
-                    shares[key] = Mixture.tagged(
-                        table.share(backend.rng, *request), self._generation
-                    )
-        return shares
+                    sample = table.sample(backend.rng, count, 1.0, Query(fresh=fresh))
+                    samples[name] = Mixture.tagged(sample, self._generation)
+        return samples
 
     def check_update(self, updates: Updates) -> None:
         self._backend.stage_update(self._own(updates))

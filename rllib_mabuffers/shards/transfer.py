@@ -9,7 +9,7 @@ import numpy as np
 
 from ..batches.adding import add_items
 from ..batches.uniform import MultiAgentReplayBuffer
-from ..core import Array, Dump, Sample, Table, backend_of, dumps, refusals
+from ..core import Array, Dump, Items, Sample, Table, backend_of, dumps, refusals
 
 CHUNK_BYTES = 8 << 20
 
@@ -134,5 +134,5 @@ class StagedContents(Spool):
     def take(self, dealt: Mapping[Hashable, tuple[Sample, float]]) -> None:
         """Store dealt items. The mix-in does not serve them as fresh."""
         for key, (sample, largest) in dealt.items():
-            table = add_items(backend_of(self.buffer), key, sample.as_items())
+            table = add_items(backend_of(self.buffer), key, Items.of(sample))
             table.largest_priority, table.first_fresh = largest, table.ids.stop

@@ -1,6 +1,7 @@
 """What a `StepReplay` holds: trajectories that its envs write side by side."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,24 +12,25 @@ from ..core import (
     ColumnFactory,
     Data,
     Dump,
-    LaneRows,
-    PriorityRule,
+    Query,
+    Receipt,
     Trajectories,
-    VectorStep,
-    VectorTrajectories,
-    Window,
-    check_priorities,
-    flat_update,
     nests,
     options,
+    prioritization,
+    step_writer,
 )
 from ..datasets import importing
 from ..datasets.contents import ModuleRows
 from ..datasets.cutting import DEFAULT_MODULE, NOT_STORED, FlatRuns
 from ..datasets.dataset import KNOWN
-from ..joint.agents import Agents, everyone, parse_agents, teams_of
-from ..joint.backend import TrajectoryBackend
-from ..joint.output import to_columns
+from ..trajectory_buffer import (
+    Agents,
+    TrajectoryBackend,
+    TrajectorySettings,
+    others_than,
+    parse_agents,
+)
 from .teams import TeamStep
 from .values import SCHEMA, ValueReader, endings, following
 
@@ -36,23 +38,29 @@ GROUP = "steps"
 """The one group of a buffer without `agents`."""
 _RESERVED = {"n_step", "loss_mask", "agents", *NOT_STORED, *KNOWN}
 """The names that samples, exports and data sets use."""
+_ADDED = ("new_obs", "terminateds", "truncateds", "n_step", "weights", "batch_indexes")
 
 
-class StepBackend(TrajectoryBackend):
-    """Its methods expect the caller to hold `guard` or `guard.lock`."""
+@dataclass(frozen=True)
+class StepSettings(TrajectorySettings):
+    num_envs: int | None
+    agents: list[Hashable] | None
+    autoreset: str | None
 
-    trajectories: VectorTrajectories
 
-    def __init__(self, kind: type, settings: Mapping[str, Any], seed: Any, hindsight: Any) -> None:
-        self._agents, self._autoreset = settings["agents"], settings["autoreset"]
+class StepBackend(TrajectoryBackend[StepSettings]):
+    """Turns what an env returns into steps for the step writer."""
+
+    def __init__(self, kind: type, settings: StepSettings, seed: Any, hindsight: Any) -> None:
+        self._agents, self._autoreset = settings.agents, settings.autoreset
         super().__init__(kind, settings, seed, hindsight)
-        self._values = ValueReader(settings["num_envs"])
-        self._lanes, self._state_lanes = (self.trajectories.lanes_of([n]) for n in (0, -1))
+        self._values = ValueReader(settings.num_envs)
+        self._lanes, self._state_lanes = map(self.trajectories.step_writer.lanes_of, ([0], [-1]))
 
     def add(
         self, columns: Data, terminateds: Any, truncateds: Any, infos: Any, further: Data
     ) -> None:
-        """`columns` has `obs`, `actions`, `rewards` and `new_obs`, and `further` the keywords."""
+        """`columns` has `obs`, `actions`, `rewards` and `new_obs`. The caller holds `guard`."""
         weight, alive = further.pop("weight", None), further.pop("alive", None)
         state, new_state = further.pop("state", None), further.pop("new_state", None)
         for name in further:
@@ -66,36 +74,38 @@ class StepBackend(TrajectoryBackend):
         self._add_state(step, state, new_state)
         if weight is not None:
             step = step._replace(priorities=self._priorities(weight))
-        self.trajectories.add_step(step, self._autoreset == "next_step", self._warn_of_cut_off)
+        skips_resets = self._autoreset == "next_step"
+        self.trajectories.step_writer.add(step, skips_resets, self._warn_of_cut_off)
 
-    def sample(self, count: int, n_step: int, gamma: float, agents: Any, beta: Any) -> Data:
-        trajectories, window = self.trajectories, Window((n_step, n_step), gamma)
-        is_plain = not (self._agents or self.sources.shown) and agents is None
-        if not is_plain or trajectories.table.held_groups != [GROUP]:
-            return self.joint_columns(count, window, False, agents, beta)
-        (data, *further), ids, weights = trajectories.sample_steps(
-            self.rng, count, self.beta(beta), self.with_hindsight(window, False)
-        )
-        data["new_obs"], data["terminateds"], data["truncateds"], data["n_step"] = further
-        data["weights"], data["batch_indexes"] = weights, ids
-        return data
+    def sample(self, count: int, query: Query, agents: Any, beta: Any) -> Data:
+        """One agent's transitions, without a state or demonstrations, take a direct path."""
+        with self.guard.lock:
+            trajectories = self.trajectories
+            is_plain = self.store is trajectories and len(trajectories.runs) == 1
+            if is_plain and self._agents is None and agents is None:
+                data, *further = trajectories.sample_plain(
+                    self.rng, count, self.beta(beta), self._with_hindsight(query)
+                )
+                data.update(zip(_ADDED, further, strict=True))
+                if self.history.joint:
+                    self.history.note_joint(Receipt(further[-1].copy()), further[-1])
+                return data
+        return self.sample_joint(count, query, agents, beta)
 
     def update(self, ids: Any, errors: Any) -> None:
-        """It takes the lock itself. A single kernel call needs no guard against signals."""
-        with self.guard.lock:
-            sources = self.sources
-            if sources.shown is None and not sources.own.joint.recent:
-                sources.own.table.update_items(*flat_update((ids, errors)))
+        with self.guard.lock:  # The direct path is one kernel call, which no signal interrupts.
+            if self.demonstrations is None and not self.history.joint:
+                self.trajectories.update_plain(ids, errors)
                 return
-        with self.guard:
-            self.sources.update_joint(ids, errors)
+        self.update_joint(ids, errors)
 
     def iter_episodes(self, agents: Any) -> Iterator[Data]:
         slots = self._slots(parse_agents(agents))
 
         def read(trajectories: Trajectories, ids: Array) -> Data:
-            sample = trajectories.joint.read(ids, ids, Window(), teams_of(slots), self.rng)
-            columns = to_columns(sample, slots, self._named)
+            columns = self._columns(
+                trajectories.read_steps(ids, self._joint(Query(), slots)), slots
+            )
             del columns["weights"], columns["n_step"]
             return columns
 
@@ -103,7 +113,7 @@ class StepBackend(TrajectoryBackend):
 
     def _single_step(
         self, columns: Data, terminateds: Any, truncateds: Any, infos: Any
-    ) -> VectorStep:
+    ) -> step_writer.VectorStep:
         values = self._values
         ends = endings(
             values.flags("terminateds", terminateds), values.flags("truncateds", truncateds)
@@ -112,12 +122,14 @@ class StepBackend(TrajectoryBackend):
             columns["new_obs"] = values.with_final(columns["new_obs"], infos, ends)
         data = {name: values.column(name, raw) for name, raw in columns.items()}
         end = following("obs", data["obs"], data.pop("new_obs"), len(ends))
-        return VectorStep({GROUP: LaneRows(self._lanes, data, end)}, ends.reshape(-1, 1), ends)
+        return step_writer.VectorStep(
+            {GROUP: step_writer.LaneRows(self._lanes, data, end)}, ends.reshape(-1, 1), ends
+        )
 
     def _team_step(
         self, columns: Data, terminateds: Any, truncateds: Any, infos: Any, alive: Any
-    ) -> VectorStep:
-        team = TeamStep(self._values, self._agents, self.trajectories)
+    ) -> step_writer.VectorStep:
+        team = TeamStep(self._values, self._agents or (), self.trajectories)
         acts = team.acting(columns["actions"], alive)
         ends = team.endings(terminateds, truncateds, acts)
         # new_obs tells of no joiner if it may be the next episode's, or has padded slots.
@@ -127,12 +139,12 @@ class StepBackend(TrajectoryBackend):
             columns["new_obs"] = self._values.with_final(columns["new_obs"], infos, done)
         by_group = team.rows(columns, acts)
         if idlers := team.rewarded_idlers(columns["rewards"], acts, ends):
-            self.trajectories.factory.warn(
+            self.warn(
                 "idle", f"The agents {idlers} got a reward but have no action, so it is not stored."
             )
-        return VectorStep(by_group, ends, done.view(np.uint8))
+        return step_writer.VectorStep(by_group, ends, done.view(np.uint8))
 
-    def _add_state(self, step: VectorStep, state: Any, new_state: Any) -> None:
+    def _add_state(self, step: step_writer.VectorStep, state: Any, new_state: Any) -> None:
         if (given := state is not None) != (new_state is not None):
             raise ValueError("give both state and new_state, or neither")
         _check_state(self.trajectories, given)
@@ -142,21 +154,19 @@ class StepBackend(TrajectoryBackend):
                 self._values.column("new_state", new_state),
             )
             end = following("state", before, after, len(self._lanes))
-            step.by_group[STATE] = LaneRows(self._state_lanes, {"obs": before}, end)
+            step.by_group[STATE] = step_writer.LaneRows(self._state_lanes, {"obs": before}, end)
 
     def _priorities(self, weight: Any) -> Any:
-        priorities = check_priorities(weight, "weight")
-        if len(priorities) not in (1, len(self._lanes)):
-            raise ValueError(
-                f"weight must be one number, or one for each env; got {len(priorities)}"
-            )
-        if not self.options["alpha"]:
+        given = prioritization.check_priorities(weight, "weight")
+        if len(given) not in (1, len(self._lanes)):
+            raise ValueError(f"weight must be one number, or one for each env; got {len(given)}")
+        if not self.settings.alpha:
             options.warn_once("step weight", "StepReplay ignores weight, since alpha is 0.")
             return None
-        return np.broadcast_to(priorities, len(self._lanes))
+        return np.broadcast_to(given, len(self._lanes))
 
     def _warn_of_cut_off(self) -> None:
-        self.trajectories.factory.warn(
+        self.warn(
             "cut off",
             "An obs or state differs from the last new_obs or new_state, though no end flag was "
             "set. A new episode starts there, which shortens returns. After a reset by hand that "
@@ -164,7 +174,7 @@ class StepBackend(TrajectoryBackend):
         )
 
     def _slots(self, asked: Agents) -> Agents:
-        if unknown := [agent for agent in everyone(asked) if agent not in (self._agents or ())]:
+        if unknown := asked and others_than(self._agents or (), asked):
             raise ValueError(f"unknown agents {unknown}; this buffer has agents={self._agents}")
         return asked or self._agents
 
@@ -176,41 +186,37 @@ class StepBackend(TrajectoryBackend):
             )
             raise ValueError(f"it has {found}, but this buffer has agents={self._agents}")
         data, end = (
-            {n: own for n, own in each.items() if n != "infos"} for each in (runs.data, runs.end)
+            {n: v for n, v in columns.items() if n != "infos"} for columns in (runs.data, runs.end)
         )
         for name in data.keys() - {"obs", "actions", "rewards"}:
             _check_name(name)
-        groups = [next(iter(self.trajectories.groups_of(own)), own) for own in agents]
+        groups = [next(iter(self.trajectories.groups_of(agent)), agent) for agent in agents]
         modules = nests.objects(groups or [GROUP] * len(runs.lengths))
         return runs._replace(data=data, end=end, modules=modules)
 
-    def _store(self, trajectories: Trajectories, block: list[FlatRuns]) -> None:
+    def _import(self, trajectories: Trajectories, block: list[FlatRuns]) -> None:
         for runs in block:
             _check_state(trajectories, "state" in runs.end)
         importing.store(trajectories, block, needs_chunks=False)
 
     def _flat_rows(self, ids: Array) -> list[ModuleRows]:
-        states = self.trajectories.joint.states(ids, np.ones_like(ids))
         found = super()._flat_rows(ids)
-        for rows in found if states[0] is not None else ():
-            rows.table["state"], rows.table["new_state"] = nests.select(states, rows.places)
+        if state := self.trajectories.read_steps(ids, Query(layout="joint")).parts.get(STATE):
+            for rows in found:
+                states = state.data["obs"], state.following["obs"]
+                rows.table["state"], rows.table["new_state"] = nests.select(states, rows.places)
         return found if self._agents else [rows._replace(module=DEFAULT_MODULE) for rows in found]
 
-    def _new_trajectories(self) -> VectorTrajectories:
-        envs = self.options["num_envs"] or 1
-        return VectorTrajectories(self.options["capacity"], *self._parts(), envs, self._agents)
-
-    def _new_demonstrations(self, capacity: int) -> Trajectories:
-        return Trajectories(capacity, *self._parts(), True, row_per_step=self._agents is None)
-
-    def _parts(self) -> tuple[ColumnFactory, Callable[[Hashable], str], PriorityRule | None]:
-        given = self.options
-        rule = PriorityRule(given["alpha"], given["eps"]) if given["alpha"] else None
-        label = _label if self._agents else _single_label
-        return (
-            ColumnFactory.of(SCHEMA, given, self.guard),
-            label,
-            rule,
+    def _new_trajectories(self, demonstration_steps: int | None) -> Trajectories:
+        settings = self.settings
+        return Trajectories(
+            demonstration_steps or settings.capacity,
+            ColumnFactory.of(SCHEMA, settings, self.guard),
+            _label if self._agents else _single_label,
+            prioritization.PriorityRule(settings.alpha, settings.eps) if settings.alpha else None,
+            row_per_step=self._agents is None,
+            num_envs=0 if demonstration_steps else settings.num_envs or 1,
+            agents=self._agents,
         )
 
     def _dump_contents(self) -> Dump:
@@ -222,9 +228,9 @@ class StepBackend(TrajectoryBackend):
         theirs, ours = dump["options"]["agents"], self._agents
         if (theirs is None) != (ours is None) or set(theirs or ()) - set(ours or ()):
             raise ValueError(f"it has agents={theirs}, but this buffer has agents={ours}")
-        trajectories, shown = self._restored(dump)
+        trajectories, commit = self._stage_trajectories(dump)
         trajectories.table.sampled_steps = int(dump["sampled"])
-        return lambda: self._hold(trajectories, shown)
+        return commit
 
 
 def _check_name(name: str) -> None:

@@ -7,12 +7,10 @@ from collections.abc import Generator, Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 from ..core import STATE, Array, Data, options, refusals
-from ..joint.agents import agent_list
-from ..joint.backend import DEMONSTRATION_SHARE
-from ..joint.buffer import TrajectoryBuffer, checked_return
 from ..tensors import checked_device, to_device
+from ..trajectory_buffer import DEMONSTRATION_SHARE, TrajectoryBuffer, agent_list, transition_query
 from . import envs
-from .backend import StepBackend
+from .backend import StepBackend, StepSettings
 from .prefetch import made_ahead
 
 _BETA, _EPS = 0.4, 1e-6
@@ -68,24 +66,24 @@ class StepReplay(TrajectoryBuffer[StepBackend]):
         compress: bool = False,
         storage_dir: str | os.PathLike[str] | None = None,
     ) -> None:
-        settings: dict[str, Any] = {
-            "capacity": options.integer("capacity", capacity),
-            "num_envs": options.optional_integer("num_envs", num_envs, 1, _MOST_ENVS),
-            "agents": agent_list(agents),
-            "autoreset": envs.autoreset_mode(autoreset),
-            "alpha": options.number("alpha", alpha),
-            "beta": options.schedule("beta", beta),
-            "eps": options.number("eps", eps),
-            "demonstration_share": options.number("demonstration_share", demonstration_share, 0, 1),
+        settings = StepSettings(
+            capacity=options.integer("capacity", capacity),
+            num_envs=options.optional_integer("num_envs", num_envs, 1, _MOST_ENVS),
+            agents=agent_list(agents),
+            autoreset=envs.autoreset_mode(autoreset),
+            alpha=options.number("alpha", alpha),
+            beta=options.schedule("beta", beta),
+            eps=options.number("eps", eps),
+            demonstration_share=options.number("demonstration_share", demonstration_share, 0, 1),
             **options.storage(
                 {"frame_stack": frame_stack, "compress": compress, "storage_dir": storage_dir}
             ),
-        }
-        if settings["capacity"] < (settings["num_envs"] or 1):
+        )
+        if settings.capacity < (settings.num_envs or 1):
             raise ValueError(f"capacity must be at least num_envs, {num_envs}; got {capacity!r}")
-        for name in {STATE, "__all__", None}.intersection(settings["agents"] or ()):
+        for name in {STATE, "__all__", None}.intersection(settings.agents or ()):
             raise ValueError(f"agents cannot include {name!r}")
-        if not settings["alpha"] and (settings["beta"], settings["eps"]) != (_BETA, _EPS):
+        if not settings.alpha and (settings.beta, settings.eps) != (_BETA, _EPS):
             options.warn_once("step beta", "StepReplay ignores beta and eps, since alpha is 0.")
         self._backend = StepBackend(type(self), settings, seed, hindsight)
         self._backend.demonstrate(demonstrations)
@@ -149,9 +147,7 @@ class StepReplay(TrajectoryBuffer[StepBackend]):
             they are torch tensors there, with rewards and weights as float32.
         """
         count, device = options.count("batch_size", batch_size, 0), checked_device(device)
-        n_step, gamma = checked_return(n_step, gamma)
-        with self._backend.guard.lock:
-            sample = self._backend.sample(count, n_step, gamma, agents, beta)
+        sample = self._backend.sample(count, transition_query(n_step, gamma), agents, beta)
         return to_device(sample, device)
 
     def batches(
@@ -171,8 +167,8 @@ class StepReplay(TrajectoryBuffer[StepBackend]):
     def update_priorities(self, batch_indexes: Any, errors: Any) -> None:
         """Set priorities from TD errors: one for each index, or a row of them that is combined.
 
-        Errors on a sequence's burn-in and padding are ignored. If anything is wrong, nothing
-        changes.
+        A sequence's errors set the priority of each of its steps that had a loss. Those on burn-in,
+        padding and absent agents are ignored. If anything is wrong, nothing changes.
         """
         self._backend.update(batch_indexes, errors)
 
@@ -191,5 +187,5 @@ class StepReplay(TrajectoryBuffer[StepBackend]):
     def stats(self, debug: bool = False) -> dict[str, Any]:
         """Monitoring statistics. `debug` adds the spread of the priorities."""
         with self._backend.guard.lock:
-            own, *shown = (each.stats(debug) for each in self._backend.sources.all)
-            return own | ({"demonstrations": shown[0]} if shown else {})
+            stats, *others = (source.stats(debug) for source in self._backend.sources)
+            return stats | ({"demonstrations": others[0]} if others else {})

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core import Array, Data, LaneRows, VectorTrajectories, nests
+from ..core import Array, Data, Trajectories, nests, step_writer
 from .values import SCHEMA, ValueReader, endings, following
 
 _ALL = "__all__"
@@ -15,11 +15,11 @@ class TeamStep:
     """The per-agent arguments of one `add`, checked and sorted into groups of like agents."""
 
     def __init__(
-        self, values: ValueReader, agents: Sequence[Hashable], trajectories: VectorTrajectories
+        self, values: ValueReader, agents: Sequence[Hashable], trajectories: Trajectories
     ) -> None:
         self._values, self._agents, self._trajectories = values, agents, trajectories
         self._places = {agent: place for place, agent in enumerate(agents)}
-        self._ended = trajectories.have_ended()
+        self._ended = trajectories.step_writer.have_ended()
 
     def acting(self, actions: Any, alive: Any) -> Array:
         """By env and agent, whether the agent has an action."""
@@ -56,18 +56,18 @@ class TeamStep:
             if self._of("rewards", rewards, agent)[idle[:, self._places[agent]]].any()
         ]
 
-    def rows(self, columns: Data, acts: Array) -> dict[Hashable, LaneRows]:
+    def rows(self, columns: Data, acts: Array) -> dict[Hashable, step_writer.LaneRows]:
         """The rows of the agents that act, by group. `columns` includes `new_obs`."""
         places = _in_any_env(acts)
         read = {name: self._column(name, raw, places) for name, raw in columns.items()}
         by_group = {}
         for group, own in self._groups(read, places).items():
             data = {name: self._stacked(name, values, own) for name, values in read.items()}
-            lanes = self._trajectories.lanes_of(own)
+            chosen = self._trajectories.step_writer.lanes_of(own)
             if not (kept := acts[:, own].ravel()).all():
-                lanes, data = lanes[kept], nests.select(data, kept)
-            end = following("obs", data["obs"], data.pop("new_obs"), len(lanes))
-            by_group[group] = LaneRows(lanes, data, end)
+                chosen, data = chosen[kept], nests.select(data, kept)
+            end = following("obs", data["obs"], data.pop("new_obs"), len(chosen))
+            by_group[group] = step_writer.LaneRows(chosen, data, end)
         return by_group
 
     def _is_by_agent(self, name: str, raw: Any) -> bool:

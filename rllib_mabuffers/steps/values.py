@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core import TERMINATED, TRUNCATED, Array, Schema, as_stored, kernel, nests
+from ..core import Array, Schema, chunks, kernel, loose_rows, nests
 
 SCHEMA = Schema(observation="obs", action="actions", reward="rewards")
 _NUMERIC = ("obs", "new_obs", "actions", "state", "new_state")
@@ -95,7 +95,7 @@ class ValueReader:
 @kernel
 def endings(terminateds: Array, truncateds: Array) -> Array:
     """The ending bits, as uint8."""
-    bits: Array = (terminateds * TERMINATED + truncateds * TRUNCATED).astype(np.uint8)
+    bits: Array = (terminateds * chunks.TERMINATED + truncateds * chunks.TRUNCATED).astype(np.uint8)
     return bits
 
 
@@ -108,7 +108,7 @@ def following(name: str, before: Any, after: Any, count: int) -> dict[str, Any]:
         raise ValueError(f"new_{name} has shape {shape}, but {name} {nests.row_shape(before)}")
     if nests.same_types(before, after):
         return {"obs": after}
-    return as_stored(SCHEMA, f"new_{name}", {"obs": before}, {"obs": after}, count)
+    return loose_rows.as_stored(SCHEMA, f"new_{name}", {"obs": before}, {"obs": after}, count)
 
 
 def _holding(values: Array, final: Array) -> Array:

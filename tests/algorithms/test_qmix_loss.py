@@ -15,7 +15,7 @@ from rllib_mabuffers.algorithms.qmix_learner import QMIXLearner
 from rllib_mabuffers.algorithms.team_batches import TeamBatches
 from rllib_mabuffers.algorithms.team_spaces import TeamSpaces
 from rllib_mabuffers.compat.learners import initial_states, take_td_errors
-from rllib_mabuffers.core import Window, backend_of
+from rllib_mabuffers.core import Query, backend_of
 
 from .teams import LSTM, SMALL, squad
 
@@ -78,11 +78,12 @@ def loss_and_errors(learner, scripts, window):
     """Also returns the sample, which has the weights 1, 1/2, 1/3 and so on."""
     buffer = EpisodeReplayBuffer(99, replay_mode="synchronized", state_key="state", seed=0)
     buffer.add(list(map(episode_of, scripts)))
-    agents = {"all": [0, 1]}
-    sample, _ = backend_of(buffer).sample_joint(24, window, True, agents, None)
-    sample = sample._replace(weights=1 / np.arange(1, 25))
+    placement, *shape = window
+    with backend_of(buffer).for_learner(Query(placement=placement)):
+        sample = buffer.sample_sequences(24, *shape, agents={"all": [0, 1]})
+    sample["weights"] = 1 / np.arange(1, 25)
     batches = TeamBatches(TEAM, initial_states(learner), "mixer" in learner.module)
-    result = learner.update(batch=batches.make(sample, agents, GAMMA, slice(None)))
+    result = learner.update(batch=batches.make(sample, GAMMA, slice(None)))
     errors = take_td_errors([result])[ALL_MODULES]
     return float(result[ALL_MODULES]["qf_loss"].peek()), errors, sample
 
@@ -122,12 +123,12 @@ def test_a_death_a_mask_and_a_time_limit_by_hand(mixer, double_q, expected):
             w1, b1, w2, hidden, b2 = linear_layers(own)
             set_linear(w1, [-1, 0], [0, 3]), set_linear(b1, [0], [-1]), set_linear(w2, [0], [-2])
             set_linear(hidden, [1], [0]), set_linear(b2, [slope], [0])
-    window = Window(length=1, starts_at_draw=True)
+    window = "start", 1
     loss, errors, sample = loss_and_errors(learner, [DEATH_THEN_TIME_LIMIT, TERMINATION], window)
-    assert set(sample.ids) == {0, 1, 2}
-    expected = np.take(expected, sample.ids)
+    assert set(sample["batch_indexes"]) == {0, 1, 2}
+    expected = np.take(expected, sample["batch_indexes"])
     assert errors[:, 0] == pytest.approx(abs(expected), abs=1e-5)
-    assert loss == pytest.approx((sample.weights * expected**2).mean())
+    assert loss == pytest.approx((sample["weights"] * expected**2).mean())
 
 
 class Reference:
@@ -171,9 +172,9 @@ class Reference:
 @pytest.mark.parametrize(
     ("model", "window"),
     [
-        (LSTM, Window()),
-        (LSTM, Window(length=3, burn_in=1)),
-        (SMALL, Window(length=3, starts_at_draw=True)),
+        (LSTM, ("even", None)),
+        (LSTM, ("even", 2, 1)),
+        (SMALL, ("start", 3)),
     ],
     ids=["whole episodes", "burn-in", "n-step"],
 )
@@ -187,16 +188,16 @@ def test_padded_sequences_with_deaths_and_a_joiner(model, window):
     scripts = [DEATH_THEN_TIME_LIMIT, TERMINATION, LATE_JOINER]
     steps = [(script, t) for script in scripts for t in range(len(script) - 1)]
     loss, errors, sample = loss_and_errors(learner, scripts, window)
-    assert not sample.loss_mask.all()
+    assert not sample["loss_mask"].all()
     terms, recurrent = [], model is LSTM
-    for entry, (script, drawn) in enumerate(steps[i] for i in sample.ids):
+    for entry, (script, drawn) in enumerate(steps[i] for i in sample["batch_indexes"]):
         states = [script[0][0], *(step[1] for step in script[1:])]
-        first_two = sample.state[entry, :2, 0].tolist()
+        first_two = sample["state"][entry, :2, 0].tolist()
         (start,) = (t for t in range(drawn + 1) if states[t : t + 2] == first_two)
         with torch.no_grad():
             reference = Reference(learner, script, start)
-            for column in np.flatnonzero(sample.loss_mask[entry]) if recurrent else [0]:
+            for column in np.flatnonzero(sample["loss_mask"][entry]) if recurrent else [0]:
                 error = reference.error(start + column, 1 if recurrent else 3)
                 assert errors[entry, column] == pytest.approx(abs(error), abs=1e-4)
-                terms.append(sample.weights[entry] * error**2)
+                terms.append(sample["weights"][entry] * error**2)
     assert loss == pytest.approx(np.mean(terms), rel=1e-4)

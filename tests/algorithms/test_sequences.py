@@ -14,7 +14,7 @@ from ray.rllib.env.multi_agent_env import make_multi_agent
 
 from rllib_mabuffers import DQNConfig, EpisodeReplayBuffer
 from rllib_mabuffers.algorithms.dqn_module import DQNModule
-from rllib_mabuffers.core import backend_of
+from rllib_mabuffers.core import Query, backend_of
 
 from ..episodes.helpers import prioritized, team
 from .helpers import brief, trained, two_policies
@@ -25,7 +25,7 @@ RLLIBS = "ray.rllib.utils.replay_buffers.EpisodeReplayBuffer"
 
 
 def tiles(buffer, steps, length, burn_in, modules=("m0",)):
-    with backend_of(buffer).sampling_for_learner(modules, 1):
+    with backend_of(buffer).for_learner(Query(modules, placement="even")):
         return buffer.sample_batch(
             steps, batch_length_T=length, lookback=1, min_batch_length_T=burn_in
         )

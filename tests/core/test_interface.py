@@ -10,6 +10,7 @@ from rllib_mabuffers import core
 PACKAGE = Path(core.__file__).parents[1]
 FRONTS = [path for path in sorted(PACKAGE.rglob("*.py")) if PACKAGE / "core" not in path.parents]
 PARTS_OF_A_TABLE = {"selector", "clock", "spans", "groups", "retired", "ends"}
+OF_A_QUERY = {"query.groups", "learner.groups"}
 
 
 def nodes(paths, kind):
@@ -20,7 +21,13 @@ def nodes(paths, kind):
 
 
 def test_no_front_reaches_for_the_parts_of_a_table():
-    assert [at for at, node in nodes(FRONTS, ast.Attribute) if node.attr in PARTS_OF_A_TABLE] == []
+    found = [pair for pair in nodes(FRONTS, ast.Attribute) if pair[1].attr in PARTS_OF_A_TABLE]
+    assert [at for at, node in found if ast.unparse(node) not in OF_A_QUERY] == []
+
+
+def test_no_algorithm_takes_a_buffers_lock():
+    attributes = nodes((PACKAGE / "algorithms").rglob("*.py"), ast.Attribute)
+    assert [at for at, node in attributes if node.attr in ("guard", "lock")] == []
 
 
 def test_every_export_is_used_by_a_front():

@@ -19,7 +19,7 @@ def priority_after(events, restoring):
                 selector, {p: (np.array([0]), np.array([e], float)) for p, e in event.items()}
             )
         if restoring:
-            reports = PendingErrors.restored(thaw(freeze(reports.dump())), 1)
+            reports = PendingErrors.restored(thaw(freeze(reports.dump())))
     return selector.priorities()[0]
 
 

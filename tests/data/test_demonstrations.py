@@ -118,7 +118,7 @@ def test_what_does_not_fit_is_refused_and_an_idle_share_is_named(new):
         new(9, demonstration_share=0.5),
     )
     buffer.add_dataset(flat([3])), idle.add_dataset(flat([3]))
-    with pytest.raises(ValueError, match="do not fit: in a sample their actions"):
+    with pytest.raises(ValueError, match="do not fit the other steps: column 'actions'"):
         sample_of(buffer, 8)
     with pytest.warns(UserWarning, match="demonstration_share has no effect"):
         sample_of(idle, 1)

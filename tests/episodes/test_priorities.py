@@ -32,7 +32,7 @@ def test_errors_go_to_the_latest_sample_and_nothing_piles_up():
     buffer.update_priorities([10 + episode.t_started for episode in latest], "m0")
     drawn = {episode.t_started for episode in latest}
     assert buffer.priorities("m0").tolist() == [10 + t if t in drawn else 1 for t in range(30)]
-    assert [entry["ids"]["shape"] for entry in buffer.get_state()["latest"]] == [[4], [4]]
+    assert [entry["ids"]["shape"] for entry in buffer.get_state()["history"]] == [[4], [4]]
 
 
 def test_updates_for_evicted_rows_are_dropped_and_bad_ones_refused():

@@ -66,7 +66,7 @@ def test_errors_on_burn_in_and_padding_are_ignored(errors, expected):
     (episode,) = buffer.sample(1, **REQUEST)
     assert len(episode) == 4
     buffer.update_priorities(np.array(errors), "m0")
-    assert buffer.priorities()[0] == pytest.approx(expected)
+    assert buffer.priorities() == pytest.approx([1, 0, expected, expected], abs=1e-9)
 
 
 @pytest.mark.parametrize("mode", ["independent", "synchronized"])

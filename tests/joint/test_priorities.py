@@ -80,12 +80,14 @@ def test_an_episodes_update_sets_all_its_steps_and_ignores_padding():
     assert replay.priorities()[2:].tolist() == [1, 7, 7]
 
 
-def test_a_windows_update_sets_its_drawn_step_also_after_later_samples():
+def test_a_windows_update_sets_its_steps_with_a_loss_also_after_later_samples():
     replay = filled([9])
     batches = [replay.sample_sequences(1, 2, burn_in=2) for _ in range(5)]
     (step,), mask = batches[0]["batch_indexes"], batches[0]["loss_mask"]
     replay.update_priorities([step], np.where(mask, 5, 1e9)[..., None].repeat(2, axis=2))
-    assert replay.priorities().tolist() == [5 if n == step else 1 for n in range(9)]
+    with_loss = batches[0]["obs"][:, :-1][mask] - 1
+    assert step in with_loss
+    assert replay.priorities().tolist() == [5 if n in with_loss else 1 for n in range(9)]
     before = replay.get_state()
     for errors, message in [(np.ones((1, 3)), "fit none"), (np.where(mask, np.nan, 0), "finite")]:
         with pytest.raises(ValueError, match=message):
@@ -93,13 +95,13 @@ def test_a_windows_update_sets_its_drawn_step_also_after_later_samples():
     assert replay.get_state() == before
 
 
-def test_an_update_for_an_episode_that_has_lost_its_start_is_dropped():
+def test_an_update_for_an_episode_that_has_lost_its_start_sets_the_rest():
     replay = filled([3], capacity=4)
     ids = replay.sample_sequences(1)["batch_indexes"]
     for step in range(2):
         replay.add(step, 0, 0, step + 1, False, False)
     replay.update_priorities(ids, [5])
-    assert (replay.priorities().tolist(), replay.stats()["dropped_updates"]) == ([1] * 4, 1)
+    assert (replay.priorities().tolist(), replay.stats()["dropped_updates"]) == ([5, 5, 1, 1], 1)
 
 
 def test_wrong_windows_are_refused_by_name():

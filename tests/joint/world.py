@@ -75,15 +75,15 @@ def add_dicts(replay, step):
     replay.add(obs, actions, rewards, new_obs | step.joining, *flags, **states)
 
 
-def add_arrays(replay, steps):
+def add_arrays(replay, steps, dress=np.asarray):
     """One step of several envs, with an agent axis."""
     idle = np.full(2, 7, np.float32), 0, 0.0, np.full(2, 8, np.float32), False, False
-    columns = (
+    obs, actions, rewards, new_obs, *flags = (
         np.array([[s.rows.get(a, idle)[n] for a in AGENTS] for s in steps]) for n in range(6)
     )
     alive = [[agent in step.rows for agent in AGENTS] for step in steps]
     states = {name: np.array([getattr(s, name) for s in steps]) for name in ("state", "new_state")}
-    replay.add(*columns, alive=alive, **states)
+    replay.add(dress(obs), actions, rewards, dress(new_obs), *flags, alive=alive, **states)
 
 
 def added(steps):
@@ -112,8 +112,11 @@ def assert_transitions(batch, log, agents, n_step, gamma):
             assert (batch["new_state"][entry] == ahead[longest - 1].new_state).all()
 
 
-def assert_sequences(batch, log, head, agents, length, burn_in=0):
-    """Returns each entry's steps that get a loss. The batch must have a state."""
+def assert_sequences(batch, log, head, agents, length, burn_in=0, padded=False):
+    """Returns each entry's steps that get a loss. The batch must have a state.
+
+    With `padded` it is a part of a sample, whose longest episode may be in the other part.
+    """
     assert batch["agents"] == agents
     width, losses = batch["loss_mask"].shape[1], []
     assert length is None or width == burn_in + length
@@ -132,7 +135,7 @@ def assert_sequences(batch, log, head, agents, length, burn_in=0):
             assert len(with_loss) == length or (len(with_loss) < length and cropped)
         _assert_window(batch, entry, steps, held[start + len(steps) :][:1], agents)
         losses.append(steps[skipped:])
-    assert length or width == max(map(len, losses))
+    assert length or padded or width == max(map(len, losses))
     return losses
 
 
@@ -178,10 +181,11 @@ def assert_all_samples(buffer, log, head, rng):
         assert sorted(set(buffer.sample_sequences(300, agents=agents)["batch_indexes"])) == whole
 
 
-def chunks_of(steps, cuts, state_in):
+def chunks_of(steps, cuts, state_in, dress=np.asarray):
     """RLlib's chunks of an episode, each with its steps. A chunk ends where `cuts` says so."""
 
     def given(observations, state):
+        observations = {agent: dress(obs) for agent, obs in observations.items()}
         if state_in == "obs":
             return {a: {"obs": obs, "state": state} for a, obs in observations.items()}, None
         return observations, {agent: {"state": state, "n": 1} for agent in observations}

@@ -13,7 +13,7 @@ import tempfile
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
 from rllib_mabuffers import ApexDQNConfig, DQNConfig, SACConfig
-from rllib_mabuffers.core.snapshot.snapshots import FORMAT_VERSION
+from rllib_mabuffers.core.snapshot import FORMAT_VERSION
 
 from ..algorithms.helpers import Strict, Turns, brief, old_stack, trained
 from ..algorithms.teams import squad

@@ -5,6 +5,7 @@
 
 from examples import local_ray
 
+import functools
 import json
 import pickle
 import zlib
@@ -15,7 +16,7 @@ import numpy as np
 from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
 
 import rllib_mabuffers
-from rllib_mabuffers.core.snapshot.snapshots import FORMAT_VERSION
+from rllib_mabuffers.core.snapshot import FORMAT_VERSION
 
 from ..batches.helpers import multi, steps
 from ..episodes.helpers import chunk, team
@@ -39,7 +40,7 @@ def batch_calls(buffer, turn):
 
 def episode_calls(buffer, turn):
     if turn and hasattr(buffer, "update_priorities"):  # For the sample of the turn before.
-        count = len(buffer._backend.latest.by_module["default_policy"][0])
+        count = len(buffer._backend.history.latest["default_policy"].ids)
         buffer.update_priorities(np.arange(count) + turn, "default_policy")
     finished = team([2, 1], base=turn)
     finished.id_ = f"team {turn}"
@@ -124,10 +125,24 @@ def frame_calls(buffer, turn):
     return sample | {name: zlib.crc32(sample[name].tobytes()) for name in ("obs", "new_obs")}
 
 
-def team_step_calls(buffer, turn):
+def update_all_steps(buffer, receipt, _):
+    buffer.update_priorities(receipt.ids, np.arange(receipt.width) + receipt.ids[:, None])
+
+
+def update_as_format_2(buffer, receipt, turn):
+    """The releases that wrote format 2 set only a window's drawn step, as the fixture expects."""
+    if turn % 2:
+        update_all_steps(buffer, receipt, turn)
+    else:
+        entries, steps = np.nonzero(receipt.step_ids >= 0)
+        buffer._backend.trajectories.update_plain(
+            receipt.ids[entries], steps + receipt.ids[entries]
+        )
+
+
+def team_step_calls(buffer, turn, update=update_all_steps):
     if turn:  # For the sample of the turn before.
-        ids = buffer._backend.trajectories.joint.recent._samples[-1]
-        buffer.update_priorities(ids.ids, np.arange(ids.width) + ids.ids[:, None])
+        update(buffer, buffer._backend.history.joint[-1][0], turn - 1)
     for t in range(3 * turn, 3 * turn + 3):
         agents = ["a", "b"][: 1 + (t % 4 < 2)]
         obs, new_obs = (
@@ -168,6 +183,7 @@ def episodes(name, kind="MultiAgentPrioritizedEpisodeReplayBuffer", **options):
     return Specimen(name, kind, {"capacity": 17, **options}, episode_calls)
 
 
+TEAM = {"capacity": 13, "agents": ["a", "b"], "alpha": 1}
 SPECIMENS = [
     batches("uniform", "MultiAgentReplayBuffer"),
     batches("prioritized", beta=[[0, 0.2], [50, 1]]),
@@ -199,8 +215,9 @@ SPECIMENS = [
         step_calls,
     ),
     Specimen(
-        "team", "StepReplay", {"capacity": 13, "agents": ["a", "b"], "alpha": 1}, team_step_calls
+        "team", "StepReplay", TEAM, functools.partial(team_step_calls, update=update_as_format_2)
     ),
+    Specimen("team_windows", "StepReplay", TEAM, team_step_calls),
     Specimen("paths", "PathReplayBuffer", {"max_replay_buffer_size": 8}, path_calls),
     Specimen(
         "ensemble",

@@ -9,7 +9,7 @@ from ray.rllib.algorithms.algorithm import Algorithm
 
 import rllib_mabuffers
 from rllib_mabuffers.compat.versions import RAY
-from rllib_mabuffers.core.snapshot.snapshots import FORMAT_VERSION
+from rllib_mabuffers.core.snapshot import FORMAT_VERSION
 
 from .checkpoints import CONFIGS, summary
 from .specimens import FIXTURES, SPECIMENS, WITH_FIXTURES, as_plain

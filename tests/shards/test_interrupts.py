@@ -11,9 +11,9 @@ import pytest
 import ray
 from ray.rllib.policy.sample_batch import SampleBatch
 
+from rllib_mabuffers.core import snapshots as snapshot
 from rllib_mabuffers.core.common.guard import signals_waiting
 from rllib_mabuffers.core.mixture import ID_BITS
-from rllib_mabuffers.core.snapshot import snapshots as snapshot
 from tests.batches.helpers import P, held, prioritized
 from tests.faults.test_interrupts import until_interrupted
 from tests.shards.helpers import sharded

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from ..common.dumps import Dump
 from ..common.guard import Guard
 from ..common.memory import gigabytes
 from ..common.nests import Array, Data, leaves
+from ..common.options import Storage
 from ..common.refusals import Warner
 from . import disk
 from .column import ArrayColumn, Column
@@ -59,9 +60,8 @@ class ColumnFactory:
         self._restored: list[FrameColumn] = []
 
     @classmethod
-    def of(cls, schema: Schema, given: Mapping[str, Any], guard: Guard) -> "ColumnFactory":
-        """A factory with the options that `options.storage` has checked."""
-        return cls(schema, given["frame_stack"], given["storage_dir"], guard, given["compress"])
+    def of(cls, schema: Schema, storage: Storage, guard: Guard) -> "ColumnFactory":
+        return cls(schema, storage.frame_stack, storage.storage_dir, guard, storage.compress)
 
     def column(self, name: str, size: int, like: Array, may_grow: bool) -> Column:
         """An empty column of `size` slots for typed values."""
@@ -168,7 +168,7 @@ class ColumnFactory:
         It stays a frame column whatever this factory's `frame_stack` is.
         """
         like, (_, depth) = np.empty((0, *dump["shape"]), dump["dtype"]), dump["numbers"].shape
-        axis = dump.get("axis", LAST)  # Format 1 knows no other.
+        axis = dump["axis"]
         if (
             axis not in (FIRST, LAST)
             or stacking_axis(like, depth) is None

@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from ..common import object_codec
 from ..common.dumps import Dump
-from ..common.nests import Data
+from ..common.nests import Data, leaves
 from .factory import ColumnFactory
 from .rows import Rows
 from .schema import Schema
@@ -39,3 +40,10 @@ def restore_rows(schema: Schema, dump: Dump) -> tuple[Data, int]:
     rows = Rows(ColumnFactory(schema), _LABEL)
     rows.restore(dump, 0, dump["tail"])
     return rows.read(np.arange(rows.tail)), rows.tail
+
+
+def nbytes(data: Data) -> int:
+    """The size of `data` as a table counts it, with objects at their encoded size."""
+    objects = (value for leaf in leaves(data) if leaf.dtype == object for value in leaf.flat)
+    encoded = map(object_codec.encode, objects)
+    return sum(leaf.nbytes for leaf in leaves(data)) + sum(map(len, encoded))

@@ -1,12 +1,12 @@
 """A ring buffer of rows in named columns."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..common import object_codec, ring
-from ..common.dumps import Dump
+from ..common.dumps import Dump, Stream
 from ..common.nests import PRIVATE, Array, Data, leaves, select
 from . import object_streams
 from .column import (
@@ -280,6 +280,27 @@ class Rows:
             blanks = self.schema.blank(name, like, segment.stop - segment.start)
             column.put(segment, column.admit(blanks, [], make)[1])
         return column
+
+
+def without_rows(dump: Dump, unused: Array) -> Dump:
+    """A dump of rows whose `unused` ones repeat a used one, so that their frames are not loaded."""
+    used = np.arange(len(unused)) == unused.argmin()
+
+    def replaced(stream: Stream) -> Stream:
+        def chunks() -> Iterator[Array]:
+            filler, first = stream.only(used).read(), 0
+            for chunk in map(np.copy, stream.chunks()):
+                chunk[unused[first : first + len(chunk)]], first = filler, first + len(chunk)
+                yield chunk
+
+        return Stream(stream.dtype, stream.shape, chunks)
+
+    def column(node: Dump) -> Dump:
+        if "members" in node:
+            return node | {"members": [[key, column(member)] for key, member in node["members"]]}
+        return node | {name: replaced(node[name]) for name in node.keys() & {"values", "numbers"}}
+
+    return dump | {"columns": {name: column(node) for name, node in dump["columns"].items()}}
 
 
 def _put(column: Column, size: int, position: int, admitted: Any, count: int) -> None:

@@ -109,7 +109,7 @@ def assign(target: Any, index: Any, values: Any) -> None:
     map_leaves(lambda into, leaf: into.__setitem__(index, leaf), target, values)
 
 
-def overlaid(target: Any, places: Array, values: Any) -> Any:
+def overlaid(target: Any, places: Any, values: Any) -> Any:
     """`target` with `values` at `places`. It is changed in place, unless it needs a wider dtype."""
     if type(target) is not np.ndarray:
         return map_leaves(lambda into, leaf: overlaid(into, places, leaf), target, values)

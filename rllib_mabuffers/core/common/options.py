@@ -7,6 +7,7 @@ import numbers
 import os
 import re
 from collections.abc import Collection, Hashable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -106,8 +107,17 @@ def optional_name(name: str, value: Any) -> str | None:
     return value
 
 
+@dataclass(frozen=True)
+class Storage:
+    """The options that say how a buffer's columns are kept."""
+
+    frame_stack: int | None
+    compress: bool
+    storage_dir: str | None
+
+
 def storage(given: Mapping[str, Any]) -> dict[str, Any]:
-    """The options of a `ColumnFactory` among `given`."""
+    """The fields of `Storage` among `given`, checked."""
     return {
         "frame_stack": optional_integer("frame_stack", given.get("frame_stack"), 1, _MOST_FRAMES),
         "compress": flag("compress", given.get("compress") or False),

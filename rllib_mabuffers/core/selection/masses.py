@@ -73,7 +73,7 @@ def advance(
             tree.refresh(nodes, levels, changed)
             count = 0
     last, mass = -1.0, 0.0
-    slot = admitted.start % size - 1
+    slot = admitted.start % max(size, 1) - 1
     for item in admitted:
         priority = given[item - old_tail] if len(given) else np.nan
         priority = default if np.isnan(priority) else max(priority, floor, _MIN_PRIORITY)
@@ -121,10 +121,11 @@ def update(
         tally[row, 0] = max(tally[row, 0], error)
         tally[row, 2] += 1.0
         tally[row, 1] += (error - tally[row, 1]) / tally[row, 2]
-    largest = 0.0
+    largest = last = mass = 0.0
     for row in range(items):
         priority = max(combined_error(tally[row, 0], tally[row, 1]) + eps, _MIN_PRIORITY)
-        priorities[slots[row]], nodes[slots[row]] = priority, _mass(priority, alpha)
-        largest = max(largest, priority)
+        if priority != last:  # The steps of a sequence share theirs.
+            last, mass, largest = priority, _mass(priority, alpha), max(largest, priority)
+        priorities[slots[row]], nodes[slots[row]] = priority, mass
     tree.refresh(nodes, levels, slots[:items])
     return dropped, largest

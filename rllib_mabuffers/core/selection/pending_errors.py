@@ -8,7 +8,6 @@ from ..common.dumps import Dump, Stream
 from ..common.kernel import kernel
 from ..common.nests import Array
 from .masses import combined_error
-from .priorities import flat_update
 from .selector import Selector
 
 PATIENCE = 16
@@ -54,17 +53,8 @@ class PendingErrors:
         }
 
     @classmethod
-    def restored(cls, dump: Dump | list[Dump], issued: int) -> "PendingErrors":
-        """The pending errors in a dump. `issued` is the number of item ids given out so far."""
+    def restored(cls, dump: Dump) -> "PendingErrors":
         pending = cls()
-        if isinstance(dump, list):  # Format 1 has each policy's errors since the latest sample.
-            items = Selector()
-            items.advance(0, issued)
-            for node in dump:
-                update = flat_update((node["ids"].read(), node["errors"].read()))
-                items.check_update(*update)
-                pending._record({node["key"]: update})
-            return pending
         pending.samples, pending._calls = map(int, dump["counts"])
         pending._items = _read_records(dump["items"], _ITEM_WIDTH)
         for node in dump["policies"]:
@@ -78,12 +68,12 @@ class PendingErrors:
         ids, errors = map(np.concatenate, zip(*updates.values(), strict=True))
         self._items, places = _merged(self._items, ids, ids.argsort(), self.samples)
         previous_calls = []
-        for policy, (own_ids, _) in updates.items():
+        for policy, (policy_ids, _) in updates.items():
             records = self._policies.pop(policy, np.empty((0, _POLICY_WIDTH)))
-            self._policies[policy], own_places = _merged(
-                records, own_ids, own_ids.argsort(), self.samples
+            self._policies[policy], policy_places = _merged(
+                records, policy_ids, policy_ids.argsort(), self.samples
             )
-            previous_calls.append(_mark_updated(self._policies[policy], own_places, *now))
+            previous_calls.append(_mark_updated(self._policies[policy], policy_places, *now))
         for idle in self._idle_policies():
             del self._policies[idle]
         return ids, _combine(self._items, places, np.concatenate(previous_calls), errors, *now)

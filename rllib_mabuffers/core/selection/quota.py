@@ -1,7 +1,7 @@
 """How many items a sample needs, and the one loop that draws until it has them."""
 
 import math
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -27,14 +27,19 @@ NO_DRAW = Draw(np.empty(0, np.int64), np.empty(0))
 class Mass(NamedTuple):
     """A store's totals: enough to plan a sample, or to split one among several stores."""
 
-    items: int
-    steps: int
-    fresh: int
+    items: int = 0
+    steps: int = 0
+    fresh: int = 0
     """The items that the mix-in has not served yet."""
-    total: float
+    total: float = 0.0
     """The sum of p ** alpha."""
-    least: float
+    least: float = math.inf
     """The minimum of p ** alpha, by which importance weights are normalised."""
+
+    @classmethod
+    def sum(cls, masses: Iterable["Mass"]) -> "Mass":
+        items, steps, fresh, total, least = zip(cls(), *masses, strict=True)
+        return cls(sum(items), sum(steps), sum(fresh), sum(total), min(least))
 
 
 class Quota:
@@ -46,20 +51,18 @@ class Quota:
     Args:
         mass: The store's totals, which give the mean steps per item. Without them, each
             round asks for twice as many items as the one before.
+        fresh: How many fresh items come before the `count` drawn ones.
     """
 
-    def __init__(self, count: int, min_steps: int = 0, mass: Mass | None = None) -> None:
-        self.fresh, self.replayed = 0, count
+    def __init__(
+        self, count: int, min_steps: int = 0, mass: Mass | None = None, fresh: int = 0
+    ) -> None:
+        self.fresh, self.replayed = fresh, count
         self._count, self._mass = count, mass
         self._min_steps = self._missing_steps = min_steps if count else 0
         self._cut_to_min_steps = mass is None
         if mass is not None and mass.items == mass.steps:
             self.replayed = max(count, self._min_steps)
-
-    @property
-    def is_empty(self) -> bool:
-        """Whether items were asked for, but the sample is empty for lack of fresh items."""
-        return bool(self._count) and not (self.fresh or self.replayed or self._min_steps)
 
     def mix_in(self, replay_ratio: float, rng: np.random.Generator) -> None:
         """Start with fresh items, so that `replay_ratio` of the sample is replayed."""

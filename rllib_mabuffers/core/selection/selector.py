@@ -11,7 +11,7 @@ from ..common.kernel import kernel
 from ..common.memory import allocate
 from ..common.nests import Array
 from . import masses, max_tree, tree
-from .priorities import PriorityRule, check_priorities
+from .prioritization import PriorityRule, check_priorities
 
 _NO_PRIORITIES = np.empty(0)
 
@@ -24,8 +24,6 @@ class Selector:
         self.largest = 1.0
         """The largest priority that an update has set, and at least 1. New items default to it."""
         self.dropped_updates = 0
-        self.updates = 0
-        """How often priorities have been updated, by which others tell that theirs are stale."""
         self.sample_age = 0.0
         """How many items were newer than those of the latest draw, on average."""
 
@@ -91,6 +89,10 @@ class Selector:
     def mass(self) -> tuple[float, float]:
         """The sum and the minimum of p ** alpha, which a `Mixture` needs from each store."""
         return float(len(self)), 1.0
+
+    @property
+    def least(self) -> float:
+        return self.mass()[1]
 
     def health(self, debug: bool) -> dict[str, float]:
         """Monitoring statistics. `debug` adds those of the priorities, in O(items held)."""
@@ -190,7 +192,6 @@ class PrioritySelector(Selector):
         if self._maxima is not None:
             max_tree.refresh(self._maxima, self._priorities, ids, self.head, self.tail)
         self.dropped_updates += dropped
-        self.updates += 1
         if largest > self.largest:
             self.largest = largest
 

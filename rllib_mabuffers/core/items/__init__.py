@@ -1,1 +1,0 @@
-"""How rows form items, which are stored and evicted as one."""

@@ -1,1 +1,0 @@
-"""Samples in which all agents' rows of an env step lie side by side."""

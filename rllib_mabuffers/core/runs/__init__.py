@@ -1,1 +1,0 @@
-"""How an agent's consecutive steps are linked into a run, and how runs are followed."""

@@ -1,0 +1,1 @@
+"""Rows linked into agents' runs, and env steps linked into episodes."""

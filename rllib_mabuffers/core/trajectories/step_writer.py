@@ -1,0 +1,306 @@
+"""Plans the add of one step of several envs, which write side by side.
+
+A *lane* is one agent's place in one env. Lane ``env * width + agent`` has a record of the run that
+it is writing, and each env has a record of its episode. An env's last lane is the state's.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from ..common.dumps import Dump, Stream
+from ..common.kernel import kernel
+from ..common.nests import Array, Data, select
+from ..store import STATE
+from ..table import GroupRows
+from . import links
+from .links import ABOUT, ITEM, LINKS, NewOwners, NewRows, whole_id
+from .observations import KERNEL_TYPES, equal_row, same_rows
+
+if TYPE_CHECKING:
+    from .store import Trajectories
+
+_SLOT, _OWNER, _T, _LAST_ROW_STEP, _HAS_ENDED = range(5)
+"""A lane's record: its run's slot and owner, the step that it makes next, the id of the env step of
+its newest row (-1 if it has none in this episode), and whether its agent has ended."""
+
+_EPISODE, _LAST_STEP, _PHASE = range(3)
+"""An env's record: its episode's number, the id of its newest env step, and its phase."""
+_IDLE, _RUNNING, _JUST_ENDED = range(3)
+
+_DROPPED, _ENDS, _CONTINUES, _OPENS, _JOINS = range(5)
+"""A lane's fate in a step. From `_CONTINUES` on it gets a row. With `_ENDS` it gets none, but its
+run ends. It opens a run with `_OPENS` in an episode's first step, and later with `_JOINS`."""
+
+_NO_ROW, _SAME, _DIFFERENT = range(3)
+"""Whether a lane was given a row, and how its observation compares with its run's last one."""
+
+_NO_RUNS = np.empty((0, 4), np.int64)
+
+
+class LaneRows(NamedTuple):
+    """One group's rows in one step of all envs."""
+
+    lanes: Array
+    """Each row's lane, in rising order. See `StepWriter.lanes_of`."""
+    data: Data
+    end: Data
+    """The observations after the step."""
+
+
+class VectorStep(NamedTuple):
+    """One step of all envs. It may still refer to the caller's arrays."""
+
+    by_group: dict[Hashable, LaneRows]
+    endings: Array
+    """The `TERMINATED` and `TRUNCATED` bits as uint8, by env and agent."""
+    done: Array
+    """For each env, whether its episode is over."""
+    priorities: Array | None = None
+    """One for each env."""
+
+
+class StepWriter:
+    """Writes the steps of `num_envs` envs into a synchronized `store`.
+
+    A run goes on while its agent acts in every step, from the observation that it last saw. An
+    agent whose end flag stays set gets no further rows in that episode.
+
+    Args:
+        agents: The agents that each env may have, or None for envs with a single one.
+    """
+
+    def __init__(
+        self, store: "Trajectories", num_envs: int, agents: Sequence[Hashable] | None
+    ) -> None:
+        self._store, self._agents, self._is_team = store, [*(agents or [None]), STATE], bool(agents)
+        self._envs = np.tile(np.array([-1, -1, _IDLE]), (num_envs, 1))
+        self._lanes = np.tile(np.array([0, 0, 0, -1, 0]), (num_envs * len(self._agents), 1))
+
+    def lanes_of(self, agents: Sequence[int]) -> Array:
+        """The lanes of the agents with these indexes, env by env. Index -1 is the state's."""
+        lanes: Array = np.arange(len(self._lanes)).reshape(len(self._envs), -1)[:, agents].ravel()
+        return lanes
+
+    def have_ended(self) -> Array:
+        """By env and agent, whether the agent has ended in an episode that goes on."""
+        ended = self._lanes[:, _HAS_ENDED].reshape(len(self._envs), -1)[:, :-1] > 0
+        return np.asarray(ended & (self._envs[:, [_PHASE]] == _RUNNING))
+
+    def open_episodes(self) -> Array:
+        return np.asarray(self._envs[self._envs[:, _PHASE] == _RUNNING, _EPISODE])
+
+    def add(
+        self, step: VectorStep, skips_resets: bool, warn_of_cut_off: Callable[[], None]
+    ) -> None:
+        """Store all of `step`, or nothing.
+
+        Args:
+            skips_resets: Drop an env's first step after an episode's end, if it starts from that
+                episode's last observations and ends nothing.
+            warn_of_cut_off: Called if an unexpected observation starts a new episode.
+        """
+        store, is_team, owners, new = self._store, self._is_team, NewOwners({}, {}), {}
+        head, first = store.table.selector.head, store.table.selector.tail
+        envs, lanes = self._envs.copy(), self._lanes.copy()
+        fates, stepped, next_episode, unusual, cut_off = _plan(
+            envs, lanes, self._compare(step, head), step.endings, step.done,
+            skips_resets, head, first, store.episodes.added,
+        )  # fmt: skip
+        if cut_off:
+            warn_of_cut_off()
+        count = len(stepped)
+        for group, rows in step.by_group.items():
+            runs, opened, lengths = store.runs_of(group), 0, None
+            if unusual or count < len(envs) or is_team:
+                opening = rows.lanes[fates[rows.lanes] >= _OPENS].tolist()
+                for opened, lane in enumerate(opening, 1):
+                    owner = store.owners.number(self._agent_of(lane), group, owners)
+                    lanes[lane, _SLOT], lanes[lane, _OWNER] = runs.vacant(opened - 1), owner
+                if len(kept := (fates[rows.lanes] >= _CONTINUES).nonzero()[0]) < len(rows.lanes):
+                    rows = LaneRows(*select(tuple(rows), kept))
+            if len(rows.lanes):
+                about = runs.ends.array(ABOUT) if runs.ends.tail else _NO_RUNS
+                records, about, slots = _records(
+                    envs, lanes, rows.lanes, fates, step.endings, about
+                )
+                if is_team:
+                    lengths = np.bincount(
+                        whole_id(records[:, ITEM], first) - first, minlength=count
+                    )
+                linked = GroupRows(rows.data | {LINKS: records}, len(records), lengths)
+                new[group] = NewRows(runs, linked, slots, rows.end | {ABOUT: about}, slots, opened)
+
+        def commit() -> None:
+            self._envs, self._lanes, store.episodes.added = envs, lanes, next_episode
+            store.steps_added += count
+
+        ending = np.flatnonzero(fates == _ENDS).tolist() if unusual and is_team else ()
+        ended = [(self._group_of(n), lanes[n, _SLOT], step.endings[self._place(n)]) for n in ending]
+        priorities = None if step.priorities is None else step.priorities[stepped]
+        store.append(count, new, owners, priorities, ended, commit)
+
+    def renumber(self, group: Hashable, slots: Array) -> None:
+        """Follow a group's runs to their new slots. `slots` maps old slots to new ones."""
+        moved = [lane for lane in self._held_lanes() if self._group_of(lane) == group]
+        self._lanes[moved, _SLOT] = slots[self._lanes[moved, _SLOT]]
+
+    def dump(self) -> Dump:
+        records = {"envs": Stream.of(self._envs), "lanes": Stream.of(self._lanes)}
+        return {"vector": {"agents": self._agents, **records}} if len(self._envs) else {}
+
+    def restore(self, dump: Dump) -> None:
+        """Episodes under way go on only if the envs and agents are those of the dump."""
+        saved = dump["vector"] if len(self._envs) else None
+        if not saved or saved["agents"] != self._agents or len(saved["envs"]) != len(self._envs):
+            return
+        for name, records in (("envs", self._envs), ("lanes", self._lanes)):
+            if (saved[name].dtype, saved[name].shape) != (records.dtype, records.shape):
+                raise ValueError("the running episodes are malformed")
+            saved[name].into(records)
+        for lane in self._held_lanes():
+            slot, owner, t, last_step, _ = self._lanes[lane].tolist()
+            if owner != self._store.owners.numbers[self._agent_of(lane)]:
+                raise ValueError("a running episode does not match its agent")
+            episode = self._envs.item(self._place(lane)[0], _EPISODE)
+            self._store.runs[self._group_of(lane)].check_open(slot, owner, episode, t, last_step)
+
+    def _compare(self, step: VectorStep, head: int) -> Array:
+        """For each lane, `_NO_ROW`, or how its observation compares with its run's last."""
+        given, name = np.zeros(len(self._lanes), np.int8), self._store.factory.schema.observation
+        for group, rows in step.by_group.items():
+            if (runs := self._store.runs.get(group)) is None:
+                given[rows.lanes] = _DIFFERENT
+                continue
+            ends, obs = runs.ends, rows.data[name]
+            is_usual = type(obs) is np.ndarray and obs.size and obs.dtype.char in KERNEL_TYPES
+            if is_usual and (obs.dtype, obs.shape[1:]) == ends.columns[name].usual:
+                _compare(self._lanes, rows.lanes, head, ends.array(name), obs, given)
+            else:
+                records = self._lanes[rows.lanes]
+                slots = records[:, _SLOT] * (records[:, _LAST_ROW_STEP] >= head)
+                given[rows.lanes] = _DIFFERENT - same_rows(ends.take(slots, [name])[name], obs)
+        return given
+
+    def _held_lanes(self) -> list[int]:
+        is_held = self._lanes[:, _LAST_ROW_STEP] >= self._store.table.ids.start
+        return list(np.flatnonzero(is_held).tolist())
+
+    def _place(self, lane: int) -> tuple[int, int]:
+        """A lane's env, and the index of its agent."""
+        return divmod(lane, len(self._agents))
+
+    def _agent_of(self, lane: int) -> Hashable:
+        return self._agents[lane % len(self._agents)]
+
+    def _group_of(self, lane: int) -> Hashable:
+        return self._store.owners.groups[self._agent_of(lane)][0]
+
+
+@kernel
+def _compare(lanes: Array, chosen: Array, head: int, ends: Array, obs: Array, given: Array) -> None:
+    """Set `given` for the `chosen` lanes, whose observations and runs' `ends` are plain arrays."""
+    held, new = ends.reshape(len(ends), -1), np.ascontiguousarray(obs).reshape(len(obs), -1)
+    for i, lane in enumerate(chosen):
+        same = lanes[lane, _LAST_ROW_STEP] >= head and equal_row(held, lanes[lane, _SLOT], new, i)
+        given[lane] = _SAME if same else _DIFFERENT
+
+
+@kernel
+def _plan(
+    envs: Array, lanes: Array, given: Array, endings: Array, done: Array,
+    skips_resets: bool, head: int, first: int, episode: int,
+) -> tuple[Array, Array, int, int, int]:  # fmt: skip
+    """Advance the records `envs` and `lanes` by one step, except for the slots of new runs.
+
+    New env steps get ids from `first` on, and new episodes numbers from `episode` on.
+
+    Returns:
+        Each lane's fate, the envs that made a step, the next episode's number, how many runs open
+        or end without a row, and how many episodes were cut off by an unexpected observation.
+    """
+    width, agents = len(lanes) // len(envs), endings.shape[1]
+    fates, stepped = np.zeros(len(lanes), np.int8), np.empty(len(envs), np.int64)
+    steps = unusual = cut_off = 0
+    for env in range(len(envs)):
+        low, last, phase = env * width, envs[env, _LAST_STEP], envs[env, _PHASE]
+        acts = differs = flagged = returns = lives = False
+        for agent in range(agents):
+            lane, ending = low + agent, endings[env, agent]
+            lives |= lanes[lane, _LAST_ROW_STEP] >= 0 and not lanes[lane, _HAS_ENDED]
+            if given[lane] != _NO_ROW and not (
+                ending and phase == _RUNNING and lanes[lane, _HAS_ENDED]
+            ):
+                fates[lane], acts, flagged = _OPENS, True, flagged or ending > 0
+                returns |= lanes[lane, _HAS_ENDED] > 0
+            elif ending and phase == _RUNNING and not lanes[lane, _HAS_ENDED]:
+                lanes[lane, _HAS_ENDED] = 1
+                if lanes[lane, _LAST_ROW_STEP] >= head:
+                    fates[lane] = _ENDS
+                    unusual += 1
+        if acts and given[low + agents] != _NO_ROW:
+            fates[low + agents] = _OPENS
+        for lane in range(low, low + width):
+            goes_on = lanes[lane, _LAST_ROW_STEP] == last and last >= head
+            if fates[lane] == _OPENS and goes_on and given[lane] == _DIFFERENT:
+                # After an episode's end, only the agents' observations tell of a reset by hand.
+                differs |= (
+                    lane < low + agents if phase == _JUST_ENDED else not lanes[lane, _HAS_ENDED]
+                )
+        if not acts:
+            envs[env, _PHASE] = _JUST_ENDED if phase == _RUNNING and done[env] else phase
+            continue
+        if skips_resets and phase == _JUST_ENDED and not (differs or flagged):
+            fates[low : low + width], envs[env, _PHASE] = _DROPPED, _IDLE
+            continue
+        # An episode stays open after its last agent ends if the env has announced a joiner. Should
+        # an agent that had ended act instead, the env was reset, and this is a new episode.
+        was_over = phase != _RUNNING or (returns and not lives)
+        starts = was_over or differs
+        if starts:
+            cut_off += not was_over
+            envs[env, _EPISODE], episode = episode, episode + 1
+        for lane in range(low, low + width):
+            if starts:
+                lanes[lane, _LAST_ROW_STEP], lanes[lane, _HAS_ENDED] = -1, 0
+                fates[lane] = _DROPPED if fates[lane] == _ENDS else fates[lane]
+            if fates[lane] != _OPENS:
+                continue
+            if lanes[lane, _LAST_ROW_STEP] == last >= 0 and not lanes[lane, _HAS_ENDED]:
+                fates[lane] = _CONTINUES if last >= head else _JOINS
+            else:
+                fates[lane], lanes[lane, _T] = _OPENS if starts else _JOINS, 0
+            unusual += fates[lane] != _CONTINUES
+            lanes[lane, _T] += 1
+            lanes[lane, _LAST_ROW_STEP] = first + steps
+            lanes[lane, _HAS_ENDED] = lane < low + agents and endings[env, lane - low] > 0
+        envs[env, _LAST_STEP], envs[env, _PHASE] = (
+            first + steps,
+            _JUST_ENDED if done[env] else _RUNNING,
+        )
+        stepped[steps] = env
+        steps += 1
+    return fates, stepped[:steps], episode, unusual, cut_off
+
+
+@kernel
+def _records(
+    envs: Array, lanes: Array, chosen: Array, fates: Array, endings: Array, about: Array
+) -> tuple[Array, Array, Array]:
+    """For the rows of the `chosen` lanes, after `_plan`: their `LINKS`, `ABOUT` and run slots."""
+    width = len(lanes) // len(envs)
+    new_links = np.zeros((len(chosen), 5), np.int32)
+    new_about, slots = np.zeros((len(chosen), 4), np.int64), np.empty(len(chosen), np.int64)
+    for i, lane in enumerate(chosen):
+        env, agent = divmod(lane, width)
+        slots[i] = new_links[i, links.RUN] = lanes[lane, _SLOT]
+        new_links[i, links.PREVIOUS] = links.JOINED if fates[lane] == _JOINS else 0
+        new_links[i, links.STEP] = min(lanes[lane, _T] - 1, links.MOST)
+        new_links[i, links.ITEM] = envs[env, _LAST_STEP]
+        new_about[i, links.LAST] = about[slots[i], links.LAST] if fates[lane] == _CONTINUES else -1
+        new_about[i, links.OWNER] = lanes[lane, _OWNER]
+        new_about[i, links.EPISODE] = envs[env, _EPISODE]
+        if agent < endings.shape[1]:
+            new_about[i, links.ENDING] = endings[env, agent]
+    return new_links, new_about, slots

@@ -1,1 +1,0 @@
-"""What `StepReplay` and the episode buffers share: joint samples, data sets and hindsight."""
