@@ -28,7 +28,7 @@ import rllib_mabuffers
 from . import episodes, frames, operations, peers, steps, team_sampling
 from .measure import Ratio, print_machine, print_table, resident
 
-ROUNDS, TURN_SECONDS = 15, 0.04
+ROUNDS, TURN_SECONDS = 75, 0.008
 
 
 class Operation(NamedTuple):
@@ -159,7 +159,10 @@ def turn(operation: Operation) -> float:
 
 
 def timed(before: Operation | None, now: Operation) -> list[float | None]:
-    """The median time of each. `before` has none if it calls a method that its commit lacks."""
+    """The median time of each, and the median ratio of neighbouring turns, which drifts least.
+
+    `before` has no time if it calls a method that its commit lacks.
+    """
     try:
         if before:
             turn(before)
@@ -168,7 +171,10 @@ def timed(before: Operation | None, now: Operation) -> list[float | None]:
     turn(now)
     rounds = [(before and turn(before), turn(now)) for _ in range(ROUNDS)]
     earlier, later = zip(*rounds, strict=True)
-    return [statistics.median(earlier) if before else None, statistics.median(later)]
+    if not before:
+        return [None, statistics.median(later), None]
+    ratio = Ratio(statistics.median(new / old for old, new in rounds))
+    return [statistics.median(earlier), statistics.median(later), ratio]
 
 
 def compared(label: str, before: float | None, now: float) -> list[object]:
@@ -199,7 +205,7 @@ def main() -> None:
             old, old_bytes = filled(case, earlier) if hasattr(earlier, case.needs) else ({}, None)
             new, new_bytes = filled(case, rllib_mabuffers)
             memory.append(compared(name, old_bytes, new_bytes))
-            times += [compared(f"{name}: {op}", *timed(old.get(op), new[op])) for op in new]
+            times += [[f"{name}: {op}", *timed(old.get(op), new[op])] for op in new]
     print_table(["µs a call", args.commit, "now", "ratio"], times)
     print_table(["resident bytes a step", args.commit, "now", "ratio"], memory)
 

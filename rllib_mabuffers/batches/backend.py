@@ -93,9 +93,12 @@ class BatchBackend(ExportingBackend):
         is_one_table = len(updates) == 1 and not self.settings.lockstep
         with self.guard.lock if is_one_table else self.guard:
             start = perf_counter()
-            if is_one_table and not self._padded:
-                (policy_id,) = updates
-                self.store_of(policy_id).table.update(updates)
+            if is_one_table:
+                ((policy_id, update),) = updates.items()
+                store = self.store_of(policy_id)
+                store.table.update_group(
+                    policy_id, update, store.real_rows if self._padded else None
+                )
             else:
                 for commit in self.stage_update(updates):
                     commit()
@@ -105,15 +108,14 @@ class BatchBackend(ExportingBackend):
         self, updates: Mapping[Hashable, Any], exact: bool = False
     ) -> list[Callable[[], None]]:
         """`Table.stage_update` for each table in ``{policy_id: (ids, errors)}``."""
-        stores = {policy_id: self.store_of(policy_id) for policy_id in updates}
-        if self.settings.lockstep and updates:
-            return [self.stores[ALL_POLICIES].table.stage_update(updates, None, exact)]
-        return [
-            store.table.stage_update(
-                {key: updates[key]}, store.real_rows if self._padded else None, exact
-            )
-            for key, store in stores.items()
-        ]
+        by_store: dict[PolicyStore, dict[Hashable, Any]] = {}
+        for policy_id, update in updates.items():
+            by_store.setdefault(self.store_of(policy_id), {})[policy_id] = update
+        commits = []
+        for store, given in by_store.items():
+            flat = store.table.flattened(given, store.real_rows if self._padded else None)
+            commits.append(store.table.stage_update(flat, exact))
+        return commits
 
     def contents(self) -> Contents:
         return contents_of(store.table for store in self.stores.values())

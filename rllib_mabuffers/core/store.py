@@ -13,7 +13,7 @@ import numpy as np
 
 from .columns.schema import Schema
 from .common.nests import PRIVATE, Array, Data, map_leaves, ranges, select
-from .selection.prioritization import combined_errors, flat_update, update_arrays
+from .selection.prioritization import combined_errors, flattened
 from .selection.quota import Mass
 
 if TYPE_CHECKING:
@@ -120,16 +120,13 @@ class Receipt(NamedTuple):
                 return cls(ids.max(axis=1), np.where(ids < 0, BURN_IN, ids), None, ids.shape[1])
         return cls(ids)
 
-    def update(self, errors: Any) -> tuple[Array, Array]:
-        """The flat (ids, errors) that a store takes for these errors on the sample.
+    def update(self, errors: Array) -> tuple[Array, Array]:
+        """The flat (ids, errors) that a store takes for these float64 errors on the sample.
 
         A sequence's errors are combined into one, which goes to each of its steps that had a loss.
         """
-        if self.step_ids is None and self.alive is None:
-            return flat_update((self.ids, errors))
-        _, errors = update_arrays((self.ids, errors))
         if self.step_ids is None:
-            ids, flat = flat_update((self.ids, errors))
+            ids, flat = flattened(self.ids, errors)
             if self.alive is None or self.alive.shape != errors.shape[:2]:
                 return ids, flat
             counted = self.alive.repeat(errors[:1, :1].size)
@@ -192,7 +189,7 @@ class Part(NamedTuple):
     runs: Array = _UNUSED
     """A number for each run, which is unique within its group."""
     env_steps: Array = _UNUSED
-    """A number for each window's first env step, which is unique among those held."""
+    """The id of each window's first env step."""
     t: Array = _UNUSED
     """How many steps the agent had made in its episode before the window."""
 

@@ -13,7 +13,7 @@ from .columns.factory import ColumnFactory
 from .columns.rows import Rows, StagedRows
 from .common import ring
 from .common.dumps import Dump
-from .common.nests import Array, Data, ranges
+from .common.nests import Array, Data, ranges, select
 from .common.refusals import located
 from .selection.pending_errors import PendingErrors
 from .selection.prioritization import PriorityRule, check_priorities, flat_update
@@ -446,22 +446,40 @@ class Table:
         """Replace held rows' values in some array columns, in all of them or none."""
         self.groups[group].rows.overwrite(positions, data)
 
-    def stage_update(
-        self, updates: Mapping[Hashable, Any], counted: Counted | None = None, exact: bool = False
-    ) -> Commit:
-        """As in `Store`, from ids and errors in any form that users give them.
+    def flattened(self, given: Mapping[Hashable, Any], counted: Counted | None = None) -> Updates:
+        """``{group: (ids, errors)}`` in any form that users give it, as `stage_update` takes it."""
+        updates = {}
+        for group, update in given.items():
+            try:
+                ids, errors = flat_update(update)
+            except ValueError as error:
+                raise self._refusal(group, error) from None
+            updates[group] = (
+                (ids, errors) if counted is None else select((ids, errors), counted(ids))
+            )
+        return updates
 
-        Errors from groups that share an item are combined into one. With `exact`, the values are
-        the priorities themselves, and no eps is added.
+    def stage_update(self, updates: Updates, exact: bool = False) -> Commit:
+        """Errors from groups that share an item are combined into one.
+
+        With `exact`, the values are the priorities themselves, and no eps is added.
         """
-        checked = self._checked(updates, counted)
-        for _, values in checked.values() if exact else ():
+        self._check_update(updates)
+        for _, values in updates.values() if exact else ():
             check_priorities(values, "priorities")
-        return functools.partial(self._commit_update, checked, 0.0 if exact else None)
+        return functools.partial(self._commit_update, updates, 0.0 if exact else None)
 
-    def update(self, updates: Mapping[Hashable, Any], counted: Counted | None = None) -> None:
-        """Stage an update and commit it."""
-        self._commit_update(self._checked(updates, counted), None)
+    def update_group(self, group: Hashable, update: Any, counted: Counted | None = None) -> None:
+        """The direct path of an update, for one group whose items no other group shares."""
+        selector = self._selector(group) if self._by_row else self.selector
+        try:
+            ids, errors = flat_update(update)
+            if counted is not None:
+                ids, errors = select((ids, errors), counted(ids))
+            selector.check_update(ids, errors)
+        except ValueError as error:
+            raise self._refusal(group, error) from None
+        selector.update(ids, errors)
 
     # Saving.
 
@@ -510,26 +528,22 @@ class Table:
     def restore_pending_errors(self, dump: Dump) -> None:
         self._pending = PendingErrors.restored(dump)
 
-    def _checked(self, updates: Mapping[Hashable, Any], counted: Counted | None) -> Updates:
-        checked = {}
-        for group, update in updates.items():
+    def _refusal(self, group: Hashable, error: ValueError) -> ValueError:
+        return error if group == ITEMS else located(self._label(group), error)
+
+    def _check_update(self, updates: Updates) -> None:
+        for group, (ids, errors) in updates.items():
             try:
-                ids, errors = flat_update(update)
-                if counted is not None:
-                    index = counted(ids)
-                    ids, errors = ids[index], errors[index]
-                (self._selector(group) if self._by_row else self.selector).check_update(ids, errors)
+                self._selector(group).check_update(ids, errors)
             except ValueError as error:
-                raise (error if group == ITEMS else located(self._label(group), error)) from None
-            checked[group] = ids, errors
-        return checked
+                raise self._refusal(group, error) from None
 
     def _commit_update(self, updates: Updates, eps: float | None) -> None:
         if self._is_shared and eps is None and ITEMS not in updates:
             self._pending.apply(self.selector, updates)
             return
         for group, (ids, errors) in updates.items():
-            (self._selector(group) if self._by_row else self.selector).update(ids, errors, eps)
+            self._selector(group).update(ids, errors, eps)
 
     def _selector(self, group: Hashable) -> Selector:
         if not self._by_row:

@@ -132,7 +132,8 @@ class EpisodeBackend(TrajectoryBackend[EpisodeSettings]):
                 ids, errors = Receipt.of(ids).update(errors)
             except ValueError as error:
                 raise refusals.located(label(module), error) from None
-            by_module[key] = ids[ids != -1], errors[ids != -1]
+            is_padded = len(ids) and ids.item(ids.argmin()) < 0
+            by_module[key] = (ids[ids != -1], errors[ids != -1]) if is_padded else (ids, errors)
         self.store.stage_update(by_module)()
 
     def update_latest(self, module: Hashable, errors: Any) -> None:
@@ -146,7 +147,7 @@ class EpisodeBackend(TrajectoryBackend[EpisodeSettings]):
                 # The sample's ids are forgotten, since all the module's rows have been evicted.
                 # Id 0 is evicted too, so it makes these errors count as dropped updates.
                 receipt = Receipt(np.zeros(len(np.atleast_1d(nests.as_array(errors))), np.int64))
-            update = receipt.update(errors)
+            update = receipt.update(prioritization.update_arrays((receipt.ids, errors))[1])
         except ValueError as error:
             raise refusals.located(label(module), error) from None
         self.store.stage_update({module: update})()

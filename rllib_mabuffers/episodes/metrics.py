@@ -32,15 +32,14 @@ class Metrics:
         """Count a sample for the next report, without any demonstrations in it."""
         self._latest = {}
         for module, part in parts.items():
-            steps, n_step = np.ones_like(part.t), part.lengths
-            if part.has_sequences:
-                steps, n_step = n_step, steps
-            facts = steps, part.runs, part.t, part.episodes, part.env_steps, part.agents, n_step
+            facts = part.runs, part.t, part.episodes, part.env_steps, part.agents, part.lengths
             if has_demonstrations:
                 facts = nests.select(facts, Mixture.sources_of(part.ids) == 0)
-            if len(facts[0]):
-                self._latest[module] = facts[1:]
-                self._sampled[module] += int(facts[0].sum())
+            if count := len(lengths := facts[-1]):
+                self._latest[module] = (
+                    (*facts[:-1], np.ones(count)) if part.has_sequences else facts
+                )
+                self._sampled[module] += int(lengths.sum()) if part.has_sequences else count
 
     def report(self) -> tuple[dict[str, Any], dict[str, Any] | None]:
         """The arguments for adding, and those for sampling if there has been a sample."""
@@ -72,7 +71,7 @@ class Metrics:
             np.concatenate, zip(*latest.values(), strict=True)
         )
         modules = np.arange(len(latest)).repeat([len(facts[0]) for facts in latest.values()])
-        runs = runs.astype(np.int64) * len(latest) + modules
+        runs = runs * len(latest) + modules
         steps = runs + (t << 32)
         report: dict[str, Any] = {
             "num_env_steps_sampled": sum(by_module.values()),

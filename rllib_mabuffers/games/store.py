@@ -113,7 +113,7 @@ class GameStore(Backend):
     def update(self, positions: Any, errors: Any) -> None:
         with self.guard.lock:
             counted = sampling.is_move if self._by_game else None
-            self._table.update({MOVES: (positions, errors)}, counted)
+            self._table.update_group(MOVES, (positions, errors), counted)
 
     def priorities(self) -> Array:
         with self.guard.lock:

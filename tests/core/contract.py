@@ -42,7 +42,7 @@ class Case:
 
     def updates(self, sample, errors):
         key = ITEMS if self.query.layout == "joint" else self.key
-        return {key: sample.receipt(self.key).update(errors)}
+        return {key: sample.receipt(self.key).update(np.array(errors, float))}
 
 
 class StoreContract:

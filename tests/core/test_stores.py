@@ -74,5 +74,7 @@ def test_a_mixture_by_mass_pads_sequences_and_routes_their_errors(query):
     )
     counted = receipt.step_ids >= 0
     assert set(seen[:, :-1][counted]) == {20, 21, 40, 41, 42, 43}
-    mixture.stage_update({P: receipt.update(np.where(counted, seen[:, :-1] // 10, np.nan))})()
+    mixture.stage_update(
+        {P: receipt.update(np.where(counted, seen[:, :-1] // np.float64(10), np.nan))}
+    )()
     assert [buffer.priorities().tolist() for buffer in buffers] == [[2] * 2, [4] * 4]

@@ -28,26 +28,24 @@ def mean_age(ids: Array, tail: int) -> float:
 
 
 @kernel
-def draw_evenly(uniforms: Array, head: int, tail: int) -> tuple[Array, Array, float]:
-    ids = np.empty(len(uniforms), np.int64)
+def draw_evenly(numbers: Array, ids: Array, head: int, tail: int) -> float:
+    """As `draw`. A kernel that fills arrays is called sooner than one that returns them."""
     for i in range(len(ids)):
-        ids[i] = min(head + int(uniforms[i] * (tail - head)), tail - 1)
-    return ids, np.ones(len(ids)), mean_age(ids, tail)
+        ids[i], numbers[i] = min(head + int(numbers[i] * (tail - head)), tail - 1), 1.0
+    return mean_age(ids, tail)
 
 
 @kernel
 def draw(
-    nodes: Array, levels: Array, uniforms: Array, head: int, tail: int, size: int
-) -> tuple[Array, Array, float]:
-    """Draw by priority. Returns the ids, their weights before beta, and their mean age."""
-    ids = tree.descend(nodes, levels, uniforms)
+    nodes: Array, levels: Array, numbers: Array, ids: Array, head: int, tail: int, size: int
+) -> float:
+    """Draw `ids` with uniform `numbers`, which become the weights before beta. Returns the age."""
+    slots = tree.descend(nodes, levels, numbers)
     least, oldest = tree.smallest(nodes, levels), head % size
-    ratios = np.empty(len(ids))
-    for i in range(len(ids)):
-        slot = ids[i]
-        ratios[i] = least / nodes[slot]
+    for i, slot in enumerate(slots):
+        numbers[i] = least / nodes[slot]
         ids[i] = head + slot - oldest + (size if slot < oldest else 0)
-    return ids, ratios, mean_age(ids, tail)
+    return mean_age(ids, tail)
 
 
 @kernel

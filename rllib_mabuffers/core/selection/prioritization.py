@@ -60,8 +60,11 @@ def update_arrays(update: Any) -> tuple[Array, Array]:
 
 
 def flat_update(update: Any) -> tuple[Array, Array]:
-    """A pair (ids, errors) as new flat arrays of one length. An id may have a row of errors."""
-    ids, errors = update_arrays(update)
+    return flattened(*update_arrays(update))
+
+
+def flattened(ids: Array, errors: Array) -> tuple[Array, Array]:
+    """Ids and errors as flat arrays of one length. An id may have a row of errors."""
     if ids.ndim != 1 or ids.shape != errors.shape:
         if errors.ndim > 1 and ids.shape == errors.shape[:1]:
             ids = ids.repeat(errors[:1].size)

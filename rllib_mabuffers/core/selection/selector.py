@@ -53,7 +53,8 @@ class Selector:
 
     def draw(self, rng: np.random.Generator, count: int, beta: float) -> tuple[Array, Array]:
         """`count` independent draws: the ids, and their importance weights."""
-        ids, weights, self.sample_age = masses.draw_evenly(rng.random(count), self.head, self.tail)
+        ids, weights = np.empty(count, np.int64), rng.random(count)
+        self.sample_age = masses.draw_evenly(weights, ids, self.head, self.tail)
         return ids, weights
 
     def draw_among(
@@ -170,13 +171,9 @@ class PrioritySelector(Selector):
         self.head, self.tail = head, tail
 
     def draw(self, rng: np.random.Generator, count: int, beta: float) -> tuple[Array, Array]:
-        ids, ratios, self.sample_age = masses.draw(
-            self._nodes,
-            self._levels,
-            rng.random(count),
-            self.head,
-            self.tail,
-            self._priorities.size,
+        ids, ratios, size = np.empty(count, np.int64), rng.random(count), self._priorities.size
+        self.sample_age = masses.draw(
+            self._nodes, self._levels, ratios, ids, self.head, self.tail, size
         )
         ratios **= beta  # NumPy's power is vectorised, and a kernel's is not.
         return ids, ratios

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..columns.column import NO_SLOTS
 from ..common.kernel import kernel
 from ..common.nests import Array
 from ..selection.quota import Draw, draw_useful
@@ -22,17 +23,17 @@ from .links import STEP, Runs, next_row, previous_row
 
 
 class Windows(NamedTuple):
-    """One group's windows. Transitions have a length of 1, and no burn-in."""
+    """One group's windows. Transitions need no lengths or burn-ins."""
 
     entries: Array
     """The draw that each is from."""
     firsts: Array
     """The position of each one's first row."""
-    lengths: Array
-    burn_ins: Array
+    lengths: Array = NO_SLOTS
+    burn_ins: Array = NO_SLOTS
 
     def where(self, kept: Array) -> "Windows":
-        return self if kept.all() else Windows._make(field[kept] for field in self)
+        return self if kept.all() else Windows._make(f[kept] if len(f) else f for f in self)
 
 
 def draw_windows(
@@ -46,6 +47,10 @@ def draw_windows(
     by_rows, is_sequence = query.layout == "rows", query.window == "sequence"
     selector = next(iter(groups.values())).group.selector if by_rows else table.selector
     from_draw = is_sequence and query.placement == "start"
+    if by_rows and not is_sequence:
+        draw = Draw(*selector.draw(rng, steps, beta))
+        return draw, dict.fromkeys(groups, Windows(np.arange(steps), draw.ids))
+    is_dense = is_dense or any(len(runs.group.spans) == len(table) for runs in groups.values())
 
     def place(ids: Array) -> dict[Hashable, Windows]:
         starts = _common_starts(groups.values(), ids, query) if from_draw and not by_rows else ids

@@ -143,11 +143,13 @@ class Episodes:
         firsts, lengths = (self._whole[chosen, field] for field in (_FIRST, _LENGTH))
         return self.windows(firsts, np.zeros_like(firsts), lengths.max(initial=0), 0)
 
-    def forget_priorities(self, ids: Array) -> None:
-        """Note that the priorities of the env steps `ids` have changed."""
+    def forget_priorities(self, ids: Array | None) -> None:
+        """Note that the priorities of the env steps `ids` have changed, or with None, of any."""
         if len(self._whole):
-            numbers = self.numbers_of(ids[ids >= self._table.ids.start])
-            self._priorities[np.isin(self._whole[:, _NUMBER], numbers)] = np.nan
+            changed = numbers = self._whole[:, _NUMBER]
+            if ids is not None:
+                changed = self.numbers_of(ids[ids >= self._table.ids.start])
+            self._priorities[np.isin(numbers, changed)] = np.nan
             self._selector = None
 
     def _link_steps(self, first: int, held: range) -> None:

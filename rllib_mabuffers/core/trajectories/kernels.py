@@ -4,7 +4,20 @@ import numpy as np
 
 from ..common.kernel import kernel, prefetch
 from ..common.nests import Array
-from .links import ENDING, NEXT, RUN, TERMINATED, TRUNCATED, next_row, previous_row
+from .links import (
+    ENDING,
+    EPISODE,
+    ITEM,
+    NEXT,
+    OWNER,
+    RUN,
+    STEP,
+    TERMINATED,
+    TRUNCATED,
+    next_row,
+    previous_row,
+    whole_id,
+)  # fmt: skip
 
 
 @kernel
@@ -59,6 +72,22 @@ def transitions(
             flags[0, i], flags[1, i] = ending & TERMINATED, ending & TRUNCATED
             at_end += 1
     return returns, flags, found, at_end
+
+
+@kernel
+def origins(links: Array, about: Array, firsts: Array, after: Array, oldest: int) -> Array:
+    """For windows from the rows `firsts` up to the rows `after`, six rows of integers.
+
+    They are each window's ending, episode, owner, run, env step, and the agent's step number.
+    """
+    found = np.empty((6, len(firsts)), np.int64)
+    for i, first in enumerate(firsts):
+        row = links[first % len(links)]
+        run = about[row[RUN]]
+        found[0, i] = run[ENDING] if after[i] < 0 else 0
+        found[1, i], found[2, i], found[3, i] = run[EPISODE], run[OWNER], row[RUN]
+        found[4, i], found[5, i] = whole_id(row[ITEM], oldest), row[STEP]
+    return found
 
 
 @kernel

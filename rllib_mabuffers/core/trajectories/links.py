@@ -232,6 +232,10 @@ class Owners:
                 self.agents[number], self.counts[number] = None, 0
                 bisect.insort(self._free, number)
 
+    def count_sampled(self, numbers: Array, lengths: Array, are_sequences: bool) -> None:
+        """Count windows by their agents' `numbers`. A transition is one step."""
+        _count_sampled(self.counts, numbers, lengths, are_sequences)
+
     def take_counts(self) -> dict[Hashable, list[int]]:
         """Each agent's counts before `RUNS_HELD`, which are then reset to 0."""
         numbers = list(self.numbers.values())
@@ -293,6 +297,12 @@ def previous_row(links: Array, position: int) -> int:
 def whole_id(low_bits: Any, least: int) -> Any:
     """The id, or array of ids, with these `ITEM` values that are `least` or a little more."""
     return least + ((low_bits - least) & 0xFFFFFFFF)
+
+
+@kernel
+def _count_sampled(counts: Array, owners: Array, lengths: Array, are_sequences: bool) -> None:
+    for i, owner in enumerate(owners):
+        counts[owner, ROWS_SAMPLED] += lengths[i] if are_sequences else 1
 
 
 @kernel

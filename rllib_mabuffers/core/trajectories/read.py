@@ -9,20 +9,7 @@ from ..common.nests import Array, Data, map_leaves, overlaid
 from ..store import BURN_IN, PADDING, Part, Query
 from . import kernels
 from .draw import Windows
-from .links import (
-    ABOUT,
-    ENDING,
-    EPISODE,
-    ITEM,
-    LAST,
-    LINKS,
-    RUN,
-    STEP,
-    TERMINATED,
-    TRUNCATED,
-    Runs,
-    whole_id,
-)  # fmt: skip
+from .links import ABOUT, LAST, LINKS, STEP, TERMINATED, TRUNCATED, Runs
 
 
 class Reader:
@@ -42,7 +29,7 @@ class Reader:
         observation, *others = self.rows.schema.carried
         names = [observation, *filter(query.reads, others)]
         data = self.rows_at(np.maximum(after, self.rows.head), names)
-        if len(at_end := np.flatnonzero(after < 0)):
+        if len(at_end := (after < 0).nonzero()[0]):
             data = overlaid(data, at_end, self.ends_at(slots[at_end], names))
         return data
 
@@ -123,14 +110,12 @@ def transitions(
         runs.links, rows.array(reward), firsts, horizons, gamma
     )
     data, earlier = reader.rows_at(firsts, _names(reader, query)), {}
-    links, data[reward] = data.pop(LINKS), returns
+    data[reward] = returns
     if query.lookback:
         earlier = _read_grid(reader, query, reader.history(firsts, query.lookback + 1)[:, :-1])
-        del earlier[LINKS]
-    following = reader.following(after, links[:, RUN], query)
-    part = _part(runs, links, after, data, following=following, earlier=earlier, lengths=lengths)
+    part = _part(reader, firsts, after, query, data=data, earlier=earlier, lengths=lengths)
     if relabelled:
-        relabelled.apply(returns, data[name], following[name], grids=earlier.get(name))
+        relabelled.apply(returns, data[name], part.following[name], grids=earlier.get(name))
         if (terminated := relabelled.terminated) is not None:
             part.endings[relabelled.entries] &= TRUNCATED
             part.endings[relabelled.entries] |= terminated * TERMINATED
@@ -143,14 +128,13 @@ def sequences(reader: Reader, windows: Windows, query: Query, by_env_step: bool)
     grid = kernels.sequence_grid(runs.links, reader.rows.head, firsts, lengths, back)
     ends = np.arange(len(grid)), back + lengths
     after, grid[ends] = grid[ends], -1
-    data = _read_grid(reader, query, grid)
-    links, step_ids = data.pop(LINKS)[:, back:-1], grid[:, back:-1]
-    for name, values in reader.following(after, links[:, 0, RUN], query).items():
+    data, step_ids = _read_grid(reader, query, grid), grid[:, back:-1]
+    step_ids = marked(runs.env_steps_at(step_ids) if by_env_step else step_ids, burn_ins, lengths)
+    part = _part(reader, firsts, after, query, data=data, lengths=lengths, step_ids=step_ids)
+    while part.following:
+        name, values = part.following.popitem()
         data[name] = overlaid(data[name], ends, values)
-    if by_env_step:
-        step_ids = whole_id(links[..., ITEM], runs.group.spans.oldest)
-    step_ids = marked(step_ids, burn_ins, lengths)
-    return _part(runs, links[:, 0], after, data, lengths=lengths, step_ids=step_ids)
+    return part
 
 
 def marked(step_ids: Array, burn_ins: Array, lengths: Array) -> Array:
@@ -166,22 +150,26 @@ def shaped(values: Any, *axes: int) -> Any:
     return map_leaves(lambda leaf: leaf.reshape(*axes, *leaf.shape[1:]), values)
 
 
-def _part(runs: Runs, links: Array, after: Array, data: Data, **fields: Any) -> Part:
-    """A part whose windows' first rows have these `links`, and whose next rows are `after`."""
-    about = runs.about.take(links[:, RUN], 0)
+def _part(reader: Reader, firsts: Array, after: Array, query: Query, **fields: Any) -> Part:
+    """The part whose windows go from the rows `firsts` up to the rows `after`.
+
+    Its `agents` are still their numbers.
+    """
+    runs = reader.runs
+    endings, episodes, owners, slots, env_steps, t = kernels.origins(
+        runs.links, runs.about, firsts, after, runs.group.spans.oldest
+    )
     return Part(
-        data, endings=about[:, ENDING] * (after < 0), episodes=about[:, EPISODE],
-        runs=links[:, RUN], env_steps=links[:, ITEM], t=links[:, STEP].astype(np.int64), **fields,
+        following=reader.following(after, slots, query), endings=endings, episodes=episodes,
+        agents=owners, runs=slots, env_steps=env_steps, t=t, **fields,
     )  # fmt: skip
 
 
 def _names(reader: Reader, query: Query) -> list[str]:
     """The stored columns that the query asks for, other than the reward."""
     schema = reader.rows.schema
-    always = schema.observation, schema.action, LINKS
-    return [
-        n for n in reader.rows.columns if n in always or (n != schema.reward and query.reads(n))
-    ]
+    always, never = (schema.observation, schema.action), (schema.reward, LINKS)
+    return [n for n in reader.rows.columns if n in always or (n not in never and query.reads(n))]
 
 
 def _read_grid(reader: Reader, query: Query, grid: Array) -> Data:

@@ -104,13 +104,13 @@ class StepWriter:
         store, is_team, owners, new = self._store, self._is_team, NewOwners({}, {}), {}
         head, first = store.table.selector.head, store.table.selector.tail
         envs, lanes = self._envs.copy(), self._lanes.copy()
-        fates, stepped, next_episode, unusual, cut_off = _plan(
+        fates, stepped = np.zeros(len(lanes), np.int8), np.empty(len(envs), np.int64)
+        count, next_episode, unusual, cut_off = _plan(
             envs, lanes, self._compare(step, head), step.endings, step.done,
-            skips_resets, head, first, store.episodes.added,
+            skips_resets, head, first, store.episodes.added, fates, stepped,
         )  # fmt: skip
         if cut_off:
             warn_of_cut_off()
-        count = len(stepped)
         for group, rows in step.by_group.items():
             runs, opened, lengths = store.runs_of(group), 0, None
             if unusual or count < len(envs) or is_team:
@@ -136,9 +136,12 @@ class StepWriter:
             self._envs, self._lanes, store.episodes.added = envs, lanes, next_episode
             store.steps_added += count
 
-        ending = np.flatnonzero(fates == _ENDS).tolist() if unusual and is_team else ()
-        ended = [(self._group_of(n), lanes[n, _SLOT], step.endings[self._place(n)]) for n in ending]
-        priorities = None if step.priorities is None else step.priorities[stepped]
+        ended = []
+        for lane in np.flatnonzero(fates == _ENDS).tolist() if unusual and is_team else ():
+            ended.append(
+                (self._group_of(lane), lanes[lane, _SLOT], step.endings[self._place(lane)])
+            )
+        priorities = None if step.priorities is None else step.priorities[stepped[:count]]
         store.append(count, new, owners, priorities, ended, commit)
 
     def renumber(self, group: Hashable, slots: Array) -> None:
@@ -210,18 +213,18 @@ def _compare(lanes: Array, chosen: Array, head: int, ends: Array, obs: Array, gi
 @kernel
 def _plan(
     envs: Array, lanes: Array, given: Array, endings: Array, done: Array,
-    skips_resets: bool, head: int, first: int, episode: int,
-) -> tuple[Array, Array, int, int, int]:  # fmt: skip
+    skips_resets: bool, head: int, first: int, episode: int, fates: Array, stepped: Array,
+) -> tuple[int, int, int, int]:  # fmt: skip
     """Advance the records `envs` and `lanes` by one step, except for the slots of new runs.
 
-    New env steps get ids from `first` on, and new episodes numbers from `episode` on.
+    New env steps get ids from `first` on, and new episodes numbers from `episode` on. It fills
+    `fates` by lane, and `stepped` with the envs that made a step.
 
     Returns:
-        Each lane's fate, the envs that made a step, the next episode's number, how many runs open
-        or end without a row, and how many episodes were cut off by an unexpected observation.
+        How many envs made a step, the next episode's number, how many runs open or end without a
+        row, and how many episodes were cut off by an unexpected observation.
     """
     width, agents = len(lanes) // len(envs), endings.shape[1]
-    fates, stepped = np.zeros(len(lanes), np.int8), np.empty(len(envs), np.int64)
     steps = unusual = cut_off = 0
     for env in range(len(envs)):
         low, last, phase = env * width, envs[env, _LAST_STEP], envs[env, _PHASE]
@@ -281,7 +284,7 @@ def _plan(
         )
         stepped[steps] = env
         steps += 1
-    return fates, stepped[:steps], episode, unusual, cut_off
+    return steps, episode, unusual, cut_off
 
 
 @kernel

@@ -13,9 +13,9 @@ from ..columns.factory import ColumnFactory
 from ..common import object_codec
 from ..common.dumps import Dump, Stream
 from ..common.nests import Array, Data, row_shape, select
-from ..selection.prioritization import PriorityRule, flat_update
+from ..selection.prioritization import PriorityRule
 from ..selection.quota import Mass
-from ..store import STATE, Commit, Part, Query, Sample, Updates
+from ..store import ITEMS, STATE, Commit, Part, Query, Sample, Updates
 from ..table import Items, Table
 from . import read, spaces, state
 from .chunk_writer import ChunkWriter
@@ -23,7 +23,7 @@ from .chunks import EpisodeChunk
 from .draw import Windows, draw_windows
 from .episodes import Episodes
 from .joint import Team, described
-from .links import ENDING, MOST, OWNER, ROWS_SAMPLED, NewOwners, NewRows, Owners, Runs
+from .links import ENDING, MOST, NewOwners, NewRows, Owners, Runs
 from .step_writer import StepWriter
 
 _MOST_LAYOUTS = 1024
@@ -213,9 +213,7 @@ class Trajectories:
         table, groups, parts = self.table, self._groups(query), {}
         if not groups:
             return Sample(NO_SLOTS, np.empty(0), {})
-        is_dense = (self.synchronized and len(groups) == len(self.held_groups)) or any(
-            len(runs.group.spans) == len(table) for runs in groups.values()
-        )
+        is_dense = self.synchronized and len(groups) == len(self.runs) - (STATE in self.runs)
         (ids, weights), found = draw_windows(table, groups, is_dense, rng, count, beta, query)
         by_rows, selector = query.layout == "rows", table.selector
         for key, windows in found.items():
@@ -225,7 +223,7 @@ class Trajectories:
                 windows = windows.where(reader.has_stacks(windows.firsts))
             if len(windows.firsts):
                 part = parts[key] = self._read(reader, windows, len(ids), query, rng)
-                self._count_sampled(key, part)
+                table.sampled_rows[key] += part.total_steps
             if by_rows:
                 selector = reader.runs.group.selector
                 ids = reader.runs.env_steps_at(ids) if self.synchronized else ids
@@ -254,10 +252,8 @@ class Trajectories:
 
     def update_plain(self, ids: Any, errors: Any) -> None:
         """The direct path of `stage_update`, for errors on env steps that need no receipt."""
-        ids, errors = flat_update((ids, errors))
-        self.table.selector.check_update(ids, errors)
-        self.table.selector.update(ids, errors)
-        self.episodes.forget_priorities(ids)
+        self.table.update_group(ITEMS, (ids, errors))
+        self.episodes.forget_priorities(None)
 
     def read_steps(self, ids: Array, query: Query = Query()) -> Sample:  # noqa: B008
         """The single steps in the held env steps `ids`, in the layout "steps" or "joint"."""
@@ -266,8 +262,8 @@ class Trajectories:
             return self._read_joint(ids, np.ones(len(ids)), query, unused)
         for key in self.held_groups:
             rows, entries = self.runs[key].group.rows_in(ids)
-            windows = Windows(entries, rows, NO_SLOTS, NO_SLOTS)
-            parts[key] = self._read(self._reader(key), windows, len(ids), query, unused)
+            windows = Windows(entries, rows)
+            parts[key] = self._read(self._reader(key), windows, len(ids), query, unused, False)
         return Sample(ids, np.ones(len(ids)), parts)
 
     # Saving.
@@ -370,25 +366,20 @@ class Trajectories:
 
     def _read(
         self, reader: read.Reader, windows: Windows, entries: int,
-        query: Query, rng: np.random.Generator,
+        query: Query, rng: np.random.Generator, is_drawn: bool = True,
     ) -> Part:  # fmt: skip
         """One group's part of a sample that has so many `entries`."""
-        runs, firsts, counts = reader.runs, windows.firsts, None
+        firsts, counts = windows.firsts, None
         if query.window == "sequence":
             part = read.sequences(reader, windows, query, self.synchronized)
         else:
             part = read.transitions(reader, firsts, windows.entries, query, rng)
         if query.layout != "rows" or len(firsts) < entries:
             counts = np.bincount(windows.entries, minlength=entries)
-        ids = runs.env_steps_at(firsts) if self.synchronized else firsts.copy()
-        agents = self.owners.agents.take(runs.about[part.runs, OWNER])
-        return part._replace(counts=counts, ids=ids, agents=agents)
-
-    def _count_sampled(self, key: Hashable, part: Part) -> None:
-        owners = self.runs[key].about[part.runs, OWNER]
-        by_owner = np.bincount(owners, part.lengths if part.has_sequences else None)
-        self.owners.counts[: len(by_owner), ROWS_SAMPLED] += by_owner.astype(np.int64)
-        self.table.sampled_rows[key] += part.total_steps
+        if is_drawn:
+            self.owners.count_sampled(part.agents, part.lengths, part.has_sequences)
+        ids = (part.env_steps if self.synchronized else firsts).copy()
+        return part._replace(counts=counts, ids=ids, agents=self.owners.agents.take(part.agents))
 
     def _team(self, agents: Sequence[Hashable], query: Query) -> Team:
         return Team(agents, self.runs, self.owners, self._layouts, self.factory.schema, query)
