@@ -14,7 +14,7 @@ from ray.rllib.policy.sample_batch import (
 )
 
 from ..compat.columns import SCHEMA, weights_as_priorities
-from ..compat.sample_batches import columns_of
+from ..compat.sample_batches import columns_of, make_multi_agent
 from ..core import Array, Data, nests, refusals
 
 BEGINS = nests.PRIVATE + "begins"
@@ -49,7 +49,7 @@ def as_multi_agent(batch: Any) -> MultiAgentBatch:
     """What `add` was given, as a `MultiAgentBatch`."""
     if isinstance(batch, dict):
         batch = batch if isinstance(batch, SampleBatch) else SampleBatch(batch)
-        return MultiAgentBatch({DEFAULT_POLICY_ID: batch}, batch.count or _count(batch))
+        return make_multi_agent({DEFAULT_POLICY_ID: batch}, batch.count or _count(batch))
     if isinstance(batch, MultiAgentBatch):
         return batch
     first = batch[0] if isinstance(batch, list | tuple) and batch else batch

@@ -4,7 +4,7 @@ import contextlib
 from typing import Any
 
 import numpy as np
-from ray.rllib.policy.sample_batch import SampleBatch
+from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 from ray.rllib.utils.compression import unpack
 
 from ..core import Array, Data, nests
@@ -53,6 +53,13 @@ def make_batch(data: Data, count: int) -> SampleBatch:
     batch.count = count
     if "seq_lens" in data and count:
         batch.max_seq_len = int(data["seq_lens"].max())
+    return batch
+
+
+def make_multi_agent(batches: dict[Any, SampleBatch], env_steps: int) -> MultiAgentBatch:
+    """As the constructor makes it, without its check of every batch's class."""
+    batch = MultiAgentBatch.__new__(MultiAgentBatch)
+    batch.policy_batches, batch.count = batches, env_steps
     return batch
 
 

@@ -8,6 +8,7 @@ import struct
 import threading
 import weakref
 from collections.abc import Callable
+from threading import get_ident
 from types import FrameType
 from typing import Any, NoReturn
 
@@ -106,7 +107,7 @@ class Guard:
 
     def __enter__(self) -> None:
         main = _main
-        if threading.get_ident() == main.ident:
+        if get_ident() == main.ident:
             if not main.depth:
                 handlers = list(map(_signal.getsignal, _SIGNALS))
                 if handlers != main.handlers:
@@ -124,33 +125,32 @@ class Guard:
         try:
             self.lock.acquire()
         except BaseException:
-            _end_change()
+            self._leave(holds_lock=False)
             raise
 
-    def __exit__(self, *_: object) -> None:
-        self.lock.release()
-        _end_change()
+    def _leave(self, *_: object, holds_lock: bool = True) -> None:
+        if holds_lock:
+            self.lock.release()
+        main = _main
+        if get_ident() == main.ident:
+            main.depth -= 1
+            if not main.depth:
+                try:
+                    for wrapper in main.deferring:
+                        if wrapper.is_unusual:
+                            wrapper.swap(wrapper.handler)
+                        else:
+                            _signal.signal(wrapper.number, wrapper.handler)
+                finally:
+                    if main.arrived:
+                        main.deliver()
+
+    __exit__ = _leave
 
 
 def signals_waiting() -> Guard:
     """A context that defers signal handlers, but blocks no other thread."""
     return Guard(holds_forks_back=False)
-
-
-def _end_change() -> None:
-    main = _main
-    if threading.get_ident() == main.ident:
-        main.depth -= 1
-        if not main.depth:
-            try:
-                for wrapper in main.deferring:
-                    if wrapper.is_unusual:
-                        wrapper.swap(wrapper.handler)
-                    else:
-                        _signal.signal(wrapper.number, wrapper.handler)
-            finally:
-                if main.arrived:
-                    main.deliver()
 
 
 class _ForkedLock:
@@ -187,8 +187,8 @@ def _after_fork(in_child: bool) -> Callable[[], None]:
             guard.lock.release()
             if in_child and guard.has_files:
                 guard.lock = _ForkedLock()
-        if in_child and _main.ident != threading.get_ident():
-            _main.ident, _main.depth, _main.arrived = threading.get_ident(), 0, {}
+        if in_child and _main.ident != get_ident():
+            _main.ident, _main.depth, _main.arrived = get_ident(), 0, {}
 
     return release
 

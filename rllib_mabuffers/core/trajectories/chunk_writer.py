@@ -55,9 +55,9 @@ class _OpenEpisode(NamedTuple):
 
 
 class ChunkWriter:
-    """Writes chunks into `store`, and knows the episodes that further chunks may continue."""
+    """Writes chunks into the trajectories that `store` gives, and knows the open episodes."""
 
-    def __init__(self, store: "Trajectories") -> None:
+    def __init__(self, store: Callable[[], "Trajectories"]) -> None:
         self._store = store
         self.open: OrderedDict[Hashable, _OpenEpisode] = OrderedDict()
         """Unfinished episodes by the caller's id, the least recently extended first."""
@@ -72,7 +72,7 @@ class ChunkWriter:
 
         `warn_of_unended` is given the agents, if any, whose episode ended before they did.
         """
-        store, first = self._store, self._store.table.ids.stop
+        store, first = self._store(), self._store().table.ids.stop
         plan = _Plan(store, self.open)
         for chunk in chunks:
             plan.add(store.with_state_apart(chunk))
@@ -108,7 +108,7 @@ class ChunkWriter:
 
         `data` and `priorities` have their rows end to end. The others have one value an episode.
         """
-        store, owners, count = self._store, NewOwners({}, {}), int(lengths.sum())
+        store, owners, count = self._store(), NewOwners({}, {}), int(lengths.sum())
         runs, first, episodes = store.runs_of(group), store.table.ids.stop, store.episodes.added
         slots, links = runs.vacancies(len(lengths)), np.zeros((count, 5), np.int32)
         links[:, RUN], links[:, ITEM] = slots.repeat(lengths), np.arange(first, first + count)
@@ -145,11 +145,11 @@ class ChunkWriter:
             open_runs = {agent: _OpenRun(*fields) for agent, *fields in runs}
             self.open[episode_id] = _OpenEpisode(int(number), int(last_step), open_runs)
         for episode, agent, (group, slot, t, last_step) in self._held_runs():
-            owner = self._store.owners.numbers.get(agent)
-            self._store.runs[group].check_open(slot, owner, episode.number, t, last_step)
+            owner = self._store().owners.numbers.get(agent)
+            self._store().runs[group].check_open(slot, owner, episode.number, t, last_step)
 
     def _held_runs(self) -> Iterator[tuple[_OpenEpisode, Hashable, _OpenRun]]:
-        head = self._store.table.ids.start
+        head = self._store().table.ids.start
         for episode in self.open.values():
             yield from ((episode, a, r) for a, r in episode.runs.items() if r.last_step >= head)
 

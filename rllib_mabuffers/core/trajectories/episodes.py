@@ -33,6 +33,7 @@ _EPISODE, _EARLIEST, _KIND = range(3)
 previous row (-1 if that is evicted), and the largest of their kinds."""
 _OPENS_EPISODE, _GOES_ON, _FOLLOWS_GAP = range(3)
 _NEVER = np.iinfo(np.int64).max
+_MOST_CHANGES = 16
 
 
 class Episodes:
@@ -59,6 +60,8 @@ class Episodes:
         """Records that join `_whole` when it is next needed, which takes O(episodes)."""
         self._priorities = np.empty(0)
         """Each whole episode's priority, or NaN where it has to be worked out again."""
+        self._changed: list[Array] = []
+        """The env steps whose priorities have changed since."""
         self._selector: Selector | None = None
 
     def count(self, added: int, finished: Iterable[int]) -> None:
@@ -92,7 +95,7 @@ class Episodes:
         if (first := max(self._indexed, held.start)) < held.stop:
             self._link_steps(first, held)
         if len(episodes := self._open):
-            goes_on = np.isin(episodes[:, _NUMBER], self._open_episodes())
+            goes_on = _are_among(episodes, self._open_episodes())
             if len(ended := episodes[~goes_on & (episodes[:, _FIRST] >= held.start)]):
                 self._new_whole.append(ended[self._all_end(ended[:, _LAST].copy())])
             self._open = episodes[goes_on & (episodes[:, _LAST] >= held.start)]
@@ -146,11 +149,11 @@ class Episodes:
     def forget_priorities(self, ids: Array | None) -> None:
         """Note that the priorities of the env steps `ids` have changed, or with None, of any."""
         if len(self._whole):
-            changed = numbers = self._whole[:, _NUMBER]
-            if ids is not None:
-                changed = self.numbers_of(ids[ids >= self._table.ids.start])
-            self._priorities[np.isin(numbers, changed)] = np.nan
             self._selector = None
+            if ids is None or len(self._changed) == _MOST_CHANGES:
+                self._priorities[:], self._changed = np.nan, []
+            else:
+                self._changed.append(ids)
 
     def _link_steps(self, first: int, held: range) -> None:
         if not len(self._steps):
@@ -177,12 +180,27 @@ class Episodes:
         return ends
 
     def _mean_priorities(self) -> Array:
+        while self._changed:
+            ids = self._changed.pop()
+            numbers = self.numbers_of(ids[ids >= self._table.ids.start])
+            self._priorities[_are_among(self._whole, numbers)] = np.nan
         if len(stale := np.flatnonzero(np.isnan(self._priorities))):
             firsts, lengths = (self._whole[stale, field] for field in (_FIRST, _LENGTH))
             priorities = self._table.selector.priorities_of(_walk(self._steps, firsts, lengths))
             sums = np.add.reduceat(priorities, lengths.cumsum() - lengths)
             self._priorities[stale] = sums / lengths
         return self._priorities
+
+
+@kernel
+def _are_among(episodes: Array, numbers: Array) -> Array:
+    """Which of the records `episodes`, whose numbers rise, have one of `numbers`."""
+    found = np.zeros(len(episodes), np.bool_)
+    for number in numbers:
+        index = np.searchsorted(episodes[:, _NUMBER], number)
+        if index < len(episodes) and episodes[index, _NUMBER] == number:
+            found[index] = True
+    return found
 
 
 @kernel

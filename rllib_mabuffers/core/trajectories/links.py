@@ -125,7 +125,7 @@ class Runs:
             del self._free[-new.opened :]
 
     def relink(self, arrived: Array, left: Array, counts: Array) -> list[int]:
-        """Link the table's new rows, and free the runs that are gone. Returns those runs' owners.
+        """Link the table's new rows, and free the runs that are gone. Returns those runs' slots.
 
         `arrived` and `left` have the run slot of each new and each evicted row.
         """
@@ -133,9 +133,9 @@ class Runs:
         old, new = _relink(rows.array(LINKS), about, counts, arrived, left, rows.head, rows.tail)
         if not (old or new):
             return []
-        freed = left[:old].tolist() + arrived[:new].tolist()
+        freed: list[int] = left[:old].tolist() + arrived[:new].tolist()
         self._free += freed
-        return list(about[freed, OWNER].tolist())
+        return freed
 
     def trim(self) -> Array | None:
         """Compact the runs if most slots are free. Returns a map from old to new slots, or None."""

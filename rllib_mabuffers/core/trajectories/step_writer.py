@@ -62,7 +62,7 @@ class VectorStep(NamedTuple):
 
 
 class StepWriter:
-    """Writes the steps of `num_envs` envs into a synchronized `store`.
+    """Writes the steps of `num_envs` envs into the synchronized trajectories that `store` gives.
 
     A run goes on while its agent acts in every step, from the observation that it last saw. An
     agent whose end flag stays set gets no further rows in that episode.
@@ -72,7 +72,7 @@ class StepWriter:
     """
 
     def __init__(
-        self, store: "Trajectories", num_envs: int, agents: Sequence[Hashable] | None
+        self, store: Callable[[], "Trajectories"], num_envs: int, agents: Sequence[Hashable] | None
     ) -> None:
         self._store, self._agents, self._is_team = store, [*(agents or [None]), STATE], bool(agents)
         self._envs = np.tile(np.array([-1, -1, _IDLE]), (num_envs, 1))
@@ -101,46 +101,45 @@ class StepWriter:
                 episode's last observations and ends nothing.
             warn_of_cut_off: Called if an unexpected observation starts a new episode.
         """
-        store, is_team, owners, new = self._store, self._is_team, NewOwners({}, {}), {}
+        store, owners, new = self._store(), NewOwners({}, {}), {}
         head, first = store.table.selector.head, store.table.selector.tail
         envs, lanes = self._envs.copy(), self._lanes.copy()
         fates, stepped = np.zeros(len(lanes), np.int8), np.empty(len(envs), np.int64)
         count, next_episode, unusual, cut_off = _plan(
-            envs, lanes, self._compare(step, head), step.endings, step.done,
+            envs, lanes, self._compare(store, step, head), step.endings, step.done,
             skips_resets, head, first, store.episodes.added, fates, stepped,
         )  # fmt: skip
         if cut_off:
             warn_of_cut_off()
-        for group, rows in step.by_group.items():
+        for group, (chosen, data, end) in step.by_group.items():
             runs, opened, lengths = store.runs_of(group), 0, None
-            if unusual or count < len(envs) or is_team:
-                opening = rows.lanes[fates[rows.lanes] >= _OPENS].tolist()
-                for opened, lane in enumerate(opening, 1):
-                    owner = store.owners.number(self._agent_of(lane), group, owners)
-                    lanes[lane, _SLOT], lanes[lane, _OWNER] = runs.vacant(opened - 1), owner
-                if len(kept := (fates[rows.lanes] >= _CONTINUES).nonzero()[0]) < len(rows.lanes):
-                    rows = LaneRows(*select(tuple(rows), kept))
-            if len(rows.lanes):
-                about = runs.ends.array(ABOUT) if runs.ends.tail else _NO_RUNS
-                records, about, slots = _records(
-                    envs, lanes, rows.lanes, fates, step.endings, about
-                )
-                if is_team:
-                    lengths = np.bincount(
-                        whole_id(records[:, ITEM], first) - first, minlength=count
-                    )
-                linked = GroupRows(rows.data | {LINKS: records}, len(records), lengths)
-                new[group] = NewRows(runs, linked, slots, rows.end | {ABOUT: about}, slots, opened)
+            if unusual:
+                for opened, lane in enumerate(chosen[fates.take(chosen) >= _OPENS].tolist(), 1):
+                    lanes[lane, _OWNER] = store.owners.number(self._agent_of(lane), group, owners)
+                    lanes[lane, _SLOT] = runs.vacant(opened - 1)
+            if count < len(envs) or self._is_team:
+                kept = (fates.take(chosen) >= _CONTINUES).nonzero()[0]
+                if len(kept) < len(chosen):
+                    chosen, data, end = select((chosen, data, end), kept)
+            if size := len(chosen):
+                held = runs.ends.array(ABOUT) if runs.ends.tail else _NO_RUNS
+                records, about = np.zeros((size, 5), np.int32), np.zeros((size, 4), np.int64)
+                slots = np.empty(size, np.int64)
+                _records(envs, lanes, chosen, fates, step.endings, held, records, about, slots)
+                if self._is_team:
+                    steps = whole_id(records[:, ITEM], first) - first
+                    lengths = np.bincount(steps, minlength=count)
+                rows = GroupRows(data | {LINKS: records}, size, lengths)
+                new[group] = NewRows(runs, rows, slots, end | {ABOUT: about}, slots, opened)
+        ended = []
+        for lane in np.flatnonzero(fates == _ENDS).tolist() if unusual and self._is_team else ():
+            ending = step.endings[self._place(lane)]
+            ended.append((self._group_of(lane), lanes[lane, _SLOT], ending))
 
         def commit() -> None:
             self._envs, self._lanes, store.episodes.added = envs, lanes, next_episode
             store.steps_added += count
 
-        ended = []
-        for lane in np.flatnonzero(fates == _ENDS).tolist() if unusual and is_team else ():
-            ended.append(
-                (self._group_of(lane), lanes[lane, _SLOT], step.endings[self._place(lane)])
-            )
         priorities = None if step.priorities is None else step.priorities[stepped[:count]]
         store.append(count, new, owners, priorities, ended, commit)
 
@@ -164,16 +163,16 @@ class StepWriter:
             saved[name].into(records)
         for lane in self._held_lanes():
             slot, owner, t, last_step, _ = self._lanes[lane].tolist()
-            if owner != self._store.owners.numbers[self._agent_of(lane)]:
+            if owner != self._store().owners.numbers[self._agent_of(lane)]:
                 raise ValueError("a running episode does not match its agent")
             episode = self._envs.item(self._place(lane)[0], _EPISODE)
-            self._store.runs[self._group_of(lane)].check_open(slot, owner, episode, t, last_step)
+            self._store().runs[self._group_of(lane)].check_open(slot, owner, episode, t, last_step)
 
-    def _compare(self, step: VectorStep, head: int) -> Array:
+    def _compare(self, store: "Trajectories", step: VectorStep, head: int) -> Array:
         """For each lane, `_NO_ROW`, or how its observation compares with its run's last."""
-        given, name = np.zeros(len(self._lanes), np.int8), self._store.factory.schema.observation
+        given, name = np.zeros(len(self._lanes), np.int8), store.factory.schema.observation
         for group, rows in step.by_group.items():
-            if (runs := self._store.runs.get(group)) is None:
+            if (runs := store.runs.get(group)) is None:
                 given[rows.lanes] = _DIFFERENT
                 continue
             ends, obs = runs.ends, rows.data[name]
@@ -187,7 +186,7 @@ class StepWriter:
         return given
 
     def _held_lanes(self) -> list[int]:
-        is_held = self._lanes[:, _LAST_ROW_STEP] >= self._store.table.ids.start
+        is_held = self._lanes[:, _LAST_ROW_STEP] >= self._store().table.ids.start
         return list(np.flatnonzero(is_held).tolist())
 
     def _place(self, lane: int) -> tuple[int, int]:
@@ -198,7 +197,7 @@ class StepWriter:
         return self._agents[lane % len(self._agents)]
 
     def _group_of(self, lane: int) -> Hashable:
-        return self._store.owners.groups[self._agent_of(lane)][0]
+        return self._store().owners.groups[self._agent_of(lane)][0]
 
 
 @kernel
@@ -289,12 +288,11 @@ def _plan(
 
 @kernel
 def _records(
-    envs: Array, lanes: Array, chosen: Array, fates: Array, endings: Array, about: Array
-) -> tuple[Array, Array, Array]:
-    """For the rows of the `chosen` lanes, after `_plan`: their `LINKS`, `ABOUT` and run slots."""
+    envs: Array, lanes: Array, chosen: Array, fates: Array, endings: Array, about: Array,
+    new_links: Array, new_about: Array, slots: Array,
+) -> None:  # fmt: skip
+    """After `_plan`, fill in the `LINKS`, `ABOUT` and run slots of the `chosen` lanes' rows."""
     width = len(lanes) // len(envs)
-    new_links = np.zeros((len(chosen), 5), np.int32)
-    new_about, slots = np.zeros((len(chosen), 4), np.int64), np.empty(len(chosen), np.int64)
     for i, lane in enumerate(chosen):
         env, agent = divmod(lane, width)
         slots[i] = new_links[i, links.RUN] = lanes[lane, _SLOT]
@@ -306,4 +304,3 @@ def _records(
         new_about[i, links.EPISODE] = envs[env, _EPISODE]
         if agent < endings.shape[1]:
             new_about[i, links.ENDING] = endings[env, agent]
-    return new_links, new_about, slots

@@ -23,7 +23,7 @@ from .chunks import EpisodeChunk
 from .draw import Windows, draw_windows
 from .episodes import Episodes
 from .joint import Team, described
-from .links import ENDING, MOST, NewOwners, NewRows, Owners, Runs
+from .links import ENDING, MOST, OWNER, NewOwners, NewRows, Owners, Runs
 from .step_writer import StepWriter
 
 _MOST_LAYOUTS = 1024
@@ -67,8 +67,8 @@ class Trajectories:
         self.factory, self.label, self.synchronized = factory, label, synchronized
         self.runs: dict[Hashable, Runs] = {}
         self.owners = Owners()
-        store = weakref.proxy(self)  # Without a cycle, a dropped buffer's memory is freed at once.
-        self.episodes = Episodes(self.table, self.runs, lambda: store.open_episodes())
+        store: Any = weakref.ref(self)  # With a cycle, a dropped buffer would keep its memory.
+        self.episodes = Episodes(self.table, self.runs, lambda: store().open_episodes())
         self.chunk_writer = ChunkWriter(store)
         self.step_writer = StepWriter(store, num_envs, agents)
         self.spaces: dict[Hashable, tuple[Any, Any]] = {}
@@ -152,9 +152,11 @@ class Trajectories:
             commit: Brings the writer up to date, once the rows are stored.
         """
         table, runs = self.table, self.runs
-        if self._has_direct_path and len(runs) == 1 and runs.keys() == new.keys():
-            self._append_rows(*next(iter(new.items())), priorities, commit)
-            return
+        if self._has_direct_path and len(runs) == 1 == len(new):
+            ((key, planned),) = new.items()
+            if key in runs:
+                self._append_rows(key, planned, priorities, commit)
+                return
         try:
             by_group = {key: planned.rows for key, planned in new.items()}
             staged = table.stage(Items(count, by_group, None, priorities))
@@ -183,7 +185,8 @@ class Trajectories:
         changed, idle = {**new, **left}, set()
         for key in changed:
             arrived = new[key].row_slots if key in new else NO_SLOTS
-            idle.update(runs[key].relink(arrived, left.get(key, NO_SLOTS), self.owners.counts))
+            if freed := runs[key].relink(arrived, left.get(key, NO_SLOTS), self.owners.counts):
+                idle.update(runs[key].about[freed, OWNER].tolist())
         self.owners.forget_idle(idle)
         commit()
         self.chunk_writer.forget_evicted(staged.head)
