@@ -83,9 +83,8 @@ class TrajectoryBackend(ExportingBackend, Generic[S]):
             sample = self.store.sample(self.rng, count, beta, query)
             if self.trajectories.table.rule and count:
                 receipt = sample.receipt(*dict(query.teams))
-                self.history.note_joint(
-                    receipt if agents else receipt._replace(alive=None), sample.ids
-                )
+                receipt = receipt if agents else receipt._replace(alive=None)
+                self.history.note_joint(receipt, sample.ids)
             columns = self._columns(sample, agents, learner is not None)
             if self.demonstrations is not None:
                 columns["is_demonstration"] = Mixture.sources_of(sample.ids) > 0
@@ -205,6 +204,7 @@ class TrajectoryBackend(ExportingBackend, Generic[S]):
             name: self._named(_team_columns(part, for_learner)) for name, part in parts.items()
         }
         columns: Data = {}
+        only_slot = np.s_[:, :, 0] if first.has_sequences else np.s_[:, 0]
         if isinstance(agents, dict):
             for team, named in teams.items():
                 for name, values in (named | {"agents": list(agents[team])}).items():
@@ -212,9 +212,7 @@ class TrajectoryBackend(ExportingBackend, Generic[S]):
         elif agents is not None:
             columns = teams[None] | {"agents": list(agents)}
         else:
-            columns = nests.select(
-                teams[None], np.s_[:, :, 0] if first.has_sequences else np.s_[:, 0]
-            )
+            columns = nests.select(teams[None], only_slot)
             del columns["alive"]
         if state is not None:
             columns["state"] = state.data["obs"]

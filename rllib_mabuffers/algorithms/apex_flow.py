@@ -12,7 +12,7 @@ from ray.rllib.policy.sample_batch import MultiAgentBatch
 
 from ..compat.metrics import detached
 from ..compat.runners import ready_answers, send_request
-from ..core import Array, backend_of
+from ..core import Array, Query, backend_of
 from ..shards.replay import ShardedReplay
 from .apex_runner import Report
 
@@ -111,9 +111,8 @@ class Prefetcher:
 
     def next_batch(self, beta: Any) -> tuple[MultiAgentBatch, dict[Hashable, Array]]:
         """A batch for the learner, and its ids. It has no policies while the shards are empty."""
-        request = backend_of(self._replay).sample, self._batch_size, beta, lambda _: self._modules
         while len(self._batches) <= _PREFETCHED:
-            self._batches.append(self._thread.submit(*request))
+            self._batches.append(self._thread.submit(self._sample, beta))
         batches, ids = self._batches.popleft().result().policy_batches, {}
         while self._updates and self._updates[0].done():
             self._updates.popleft().result()
@@ -123,6 +122,10 @@ class Prefetcher:
             else:
                 rows["weights"] = np.ones(len(rows), np.float32)
         return MultiAgentBatch(batches, max(map(len, batches.values()), default=0)), ids
+
+    def _sample(self, beta: Any) -> MultiAgentBatch:
+        with backend_of(self._replay).for_learner(Query(self._modules)):
+            return self._replay.sample(self._batch_size, beta=beta)
 
     def report(self, ids: dict[Hashable, Array], errors: dict[Hashable, Array]) -> None:
         """Send the learner's errors back to the shards."""

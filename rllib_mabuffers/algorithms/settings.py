@@ -106,8 +106,10 @@ class ReplayChanges:
 
 def _comparable(given: Mapping[str, Any]) -> Any:
     """Demonstrations may be large arrays, so only their identity is compared."""
-    shown = given.get("demonstrations")
-    return _plain({**given, "demonstrations": id(shown) if isinstance(shown, Mapping) else shown})
+    source = given.get("demonstrations")
+    return _plain(
+        {**given, "demonstrations": id(source) if isinstance(source, Mapping) else source}
+    )
 
 
 @functools.cache

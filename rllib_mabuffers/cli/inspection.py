@@ -31,9 +31,11 @@ def inspect(path: snapshots.Path) -> Contents:
         for buffer in buffers:
             tables += (own := _tables(buffer))
             found = [(str(g.key), g, buffer) for table in own for g in table.groups_held]
-            if shown := buffer.get("demonstrations"):
-                (table,) = _tables(shown)
-                found += [(f"{g.key}, demonstrations", g, shown) for g in table.groups_held]
+            if demonstrations := buffer.get("demonstrations"):
+                (table,) = _tables(demonstrations)
+                found += [
+                    (f"{g.key}, demonstrations", g, demonstrations) for g in table.groups_held
+                ]
             for key, group, holder in found:
                 name, copies = key, 1
                 while name in policies:  # Each shard has its own.

@@ -42,6 +42,9 @@ class LearnerScope(threading.local):
         finally:
             self.query = before
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LearnerScope, ()
+
 
 class Backend:
     """The internal state of a public buffer. Each front extends this class, and users never see it.

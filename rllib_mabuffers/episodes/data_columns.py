@@ -17,17 +17,19 @@ def imported(runs: FlatRuns, stored: StoredModules, state_key: Hashable) -> Flat
     homes = nests.objects([stored.home_of(module) for module in runs.modules])
     runs = runs._replace(modules=homes).only(np.array([home is not None for home in homes], bool))
     data, end = dict(runs.data), dict(runs.end)
-    for own, rows in ((data, len(runs.env_steps)), (end, len(runs.lengths))):
-        own.setdefault("infos", SCHEMA.blank("infos", np.empty(0, object), rows))
-        if state_key is not None and "state" in own:
-            pairs = zip(own["infos"], nests.unbatched(own.pop("state")), strict=True)
-            own["infos"] = nests.objects([info | {state_key: state} for info, state in pairs])
+    for columns, rows in ((data, len(runs.env_steps)), (end, len(runs.lengths))):
+        columns.setdefault("infos", SCHEMA.blank("infos", np.empty(0, object), rows))
+        if state_key is not None and "state" in columns:
+            pairs = zip(columns["infos"], nests.unbatched(columns.pop("state")), strict=True)
+            columns["infos"] = nests.objects([info | {state_key: state} for info, state in pairs])
     end.pop("state", None)
     plain: dict[str, Any] = {
         name: data.pop(name) for name in ("obs", "actions", "rewards", "infos")
     }
     plain["rewards"] = plain["rewards"].astype(np.float64, copy=False)
-    return runs._replace(data=plain | {OUTPUT + name: own for name, own in data.items()}, end=end)
+    return runs._replace(
+        data=plain | {OUTPUT + name: values for name, values in data.items()}, end=end
+    )
 
 
 def public_names(data: Data) -> Data:

@@ -36,10 +36,7 @@ from .sending import Sender
 from .server import ShardServer, Status
 from .store import ShardLost, ShardStore
 
-_Choice = Callable[[list[Hashable]], Collection[Hashable]]
-"""Given the keys of the tables that have items, returns those to sample from."""
-
-_SHARED = ("class_name", "options", "settings", "client")
+_SHARED = ("class_name", "options", "settings", "client", "for_learner")
 _SUMMED_STATS = ("added_count", "sampled_count", "est_size_bytes", "num_entries", "dropped_updates")
 
 
@@ -98,7 +95,7 @@ class ShardBackend(Backend):
         statuses = self._fetch_statuses() if statuses is None else statuses
         return ShardStore(self.client, statuses, self._count_undelivered)
 
-    def sample(self, count: int, beta: Any, choose: _Choice) -> MultiAgentBatch:
+    def sample(self, count: int, policy_id: Hashable | None, beta: Any) -> MultiAgentBatch:
         plan = self.settings.beta if beta is None else options.schedule("beta", beta)
         ratio = self.options["replay_buffer_config"].get("replay_ratio", 1.0)
         query, samples = (
@@ -108,7 +105,7 @@ class ShardBackend(Backend):
         with self.guard:
             while samples is None:
                 store = self.store(statuses := self._fetch_statuses())
-                chosen = choose(list(store.tables))
+                chosen = self._chosen(list(store.tables), policy_id)
                 queries = {k: query._replace(groups=[k]) for k in store.tables if k in chosen}
                 beta = options.value_at(
                     plan, self._added(statuses) if isinstance(plan, list) else 0
@@ -159,10 +156,12 @@ class ShardBackend(Backend):
             "lost_items": sum(counts.items for counts in lost_counts),
             "stale_updates": stale,
         }
-        shards = {f"shard_{index}": own for index, (_, _, own) in replies.items()}
-        for name in (name for own in shards.values() for name in own if name.startswith("policy_")):
+        shards = {f"shard_{index}": found for index, (_, _, found) in replies.items()}
+        for name in (
+            name for found in shards.values() for name in found if name.startswith("policy_")
+        ):
             if name not in stats:
-                figures = [own[name] for own in shards.values() if name in own]
+                figures = [found[name] for found in shards.values() if name in found]
                 stats[name] = _summed(figures, len(client))
         return stats | shards
 
@@ -200,6 +199,17 @@ class ShardBackend(Backend):
     def _added(self, statuses: Mapping[int, Status]) -> int:
         counts = [*self.client.ask_supervisor("losses"), *(s.held for s in statuses.values())]
         return sum(count.added for count in counts)
+
+    def _chosen(self, known: list[Hashable], policy_id: Hashable | None) -> Collection[Hashable]:
+        """The tables to sample from, of those that have items."""
+        if policy_id is None or not known:
+            learner = self.for_learner.query
+            return known if learner is None or learner.groups is None else learner.groups
+        if self.settings.lockstep:
+            raise ValueError("policy_id cannot be given in lockstep mode")
+        if policy_id not in known:
+            raise ValueError(f"unknown {label(policy_id)}; the known policies are {known}")
+        return [policy_id]
 
     def _count_undelivered(self, errors: int) -> None:
         self._undelivered_updates += errors

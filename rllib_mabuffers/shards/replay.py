@@ -7,7 +7,7 @@ from typing import Any
 
 from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 
-from ..batches.policy_rows import as_multi_agent, label
+from ..batches.policy_rows import as_multi_agent
 from ..batches.prioritized import MultiAgentPrioritizedReplayBuffer
 from ..batches.uniform import MultiAgentReplayBuffer
 from ..compat.buffer_types import buffer_class
@@ -132,7 +132,7 @@ class ShardedReplay(Buffer[ShardBackend]):
         if kwargs:
             options.warn_of_unknown("ShardedReplay.sample", kwargs, ["policy_id", "beta"])
         count = options.count("num_items", num_items, 0)
-        return self._backend.sample(count, beta, lambda known: self._chosen(known, policy_id))
+        return self._backend.sample(count, policy_id, beta)
 
     def update_priorities(self, prio_dict: Mapping[Hashable, tuple[Any, Any]]) -> None:
         """Set priorities from ``{policy_id: (batch_indexes, td_errors)}``.
@@ -173,15 +173,6 @@ class ShardedReplay(Buffer[ShardBackend]):
     def close(self) -> None:
         """End the actors now, for every user. Otherwise they end with the last reference."""
         self._backend.client.close()
-
-    def _chosen(self, known: list[Hashable], policy_id: Hashable | None) -> list[Hashable]:
-        if policy_id is None or not known:
-            return known
-        if self._backend.settings.lockstep:
-            raise ValueError("policy_id cannot be given in lockstep mode")
-        if policy_id not in known:
-            raise ValueError(f"unknown {label(policy_id)}; the known policies are {known}")
-        return [policy_id]
 
 
 def sharded_from_dump(dump: Dump, changes: Mapping[str, Any]) -> ShardedReplay:

@@ -32,8 +32,8 @@ class TeamStep:
         """The ending bits by env and agent. The team's flags are for agents without their own."""
         terminated, all_terminated = self._flags("terminateds", terminateds, acts)
         truncated, all_truncated = self._flags("truncateds", truncateds, acts)
-        own = endings(terminated, truncated)
-        return np.where(own, own, endings(all_terminated, all_truncated)[:, None])
+        bits = endings(terminated, truncated)
+        return np.where(bits, bits, endings(all_terminated, all_truncated)[:, None])
 
     def done(self, new_obs: Any, acts: Array, ends: Array) -> Array:
         """For each env, whether no agent goes on, and none has an observation to join with."""
@@ -61,10 +61,10 @@ class TeamStep:
         places = _in_any_env(acts)
         read = {name: self._column(name, raw, places) for name, raw in columns.items()}
         by_group = {}
-        for group, own in self._groups(read, places).items():
-            data = {name: self._stacked(name, values, own) for name, values in read.items()}
-            chosen = self._trajectories.step_writer.lanes_of(own)
-            if not (kept := acts[:, own].ravel()).all():
+        for group, members in self._groups(read, places).items():
+            data = {name: self._stacked(name, values, members) for name, values in read.items()}
+            chosen = self._trajectories.step_writer.lanes_of(members)
+            if not (kept := acts[:, members].ravel()).all():
                 chosen, data = chosen[kept], nests.select(data, kept)
             end = following("obs", data["obs"], data.pop("new_obs"), len(chosen))
             by_group[group] = step_writer.LaneRows(chosen, data, end)
@@ -88,19 +88,19 @@ class TeamStep:
 
     def _flags(self, name: str, raw: Any, acts: Array) -> tuple[Array, Array]:
         """The agents' own flags, and the team's."""
-        own, team = np.zeros_like(acts), np.zeros(len(acts), bool)
+        by_agent, team = np.zeros_like(acts), np.zeros(len(acts), bool)
         if not isinstance(raw, Mapping):
             if name == "alive" or self._values.has_agent_axis(raw):
                 return self._values.flags(name, raw, len(self._agents)), team
-            return own, self._values.flags(name, raw)
+            return by_agent, self._values.flags(name, raw)
         self._is_by_agent(name, raw)
         for agent, value in raw.items():
             flags = self._values.flags(f"{name} of agent {agent!r}", value)
-            (team if agent == _ALL else own[:, self._places[agent]])[:] = flags
+            (team if agent == _ALL else by_agent[:, self._places[agent]])[:] = flags
         if _ALL not in raw and name != "alive":
             for place in _in_any_env(acts):
                 self._require(name, raw, self._agents[place])
-        return own, team
+        return by_agent, team
 
     def _column(self, name: str, raw: Any, places: list[int]) -> Any:
         """A list of the acting agents' values by place, or arrays with an agent axis."""
@@ -132,7 +132,7 @@ class TeamStep:
                     layout = self._trajectories.table.layout()
                     forms = {key: _form(data) for key, data in layout.items() if "actions" in data}
                 form = _form({name: _at(values, place) for name, values in read.items()})
-                group = next((key for key, own in forms.items() if own == form), agent)
+                group = next((key for key, other in forms.items() if other == form), agent)
                 forms.setdefault(group, form)
             groups.setdefault(group, []).append(place)
         return groups

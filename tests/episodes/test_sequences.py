@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
+from ray.rllib.utils.minibatch_utils import ShardEpisodesIterator
 
-from .helpers import CLASSES, prioritized, team
+from .helpers import CLASSES, P, chunk, prioritized, team
 
 REQUEST = {"batch_length_T": 5, "lookback": 1, "min_batch_length_T": 2}
 
@@ -95,3 +96,22 @@ def test_episodes_that_are_all_burn_in_do_not_crowd_out_the_others(kind, mode):
     assert batch["seq_lens"].min() > 4
     assert (batch["weights"][batch["loss_mask"]] == 1).all()
     assert (buffer.priorities() == before).all()
+
+
+@pytest.mark.parametrize("burn_in", [0, 1])
+def test_errors_from_several_learners_go_to_the_steps_of_each_piece(burn_in):
+    """RLlib cuts a sequence in two where that gives its learners equal shares."""
+    buffer = prioritized(num_learners=3)
+    buffer.add(chunk(0, 90))
+    episodes = buffer.sample(28, batch_length_T=7, min_batch_length_T=burn_in)
+    pieces = [piece for share in ShardEpisodesIterator(episodes, 3) for piece in share]
+    assert len(pieces) > len(episodes)
+    errors, expected = np.full((len(pieces), 7), np.nan), [[] for _ in range(90)]
+    for n, piece in enumerate(pieces):
+        errors[n, burn_in : len(piece)] = n + 2
+        for step in piece.get_actions()[burn_in:]:
+            expected[step].append(n + 2)
+    buffer.update_priorities(errors, P)
+    assert buffer.priorities() == pytest.approx(
+        [0.9 * max(found) + 0.1 * np.mean(found) if found else 1 for found in expected]
+    )

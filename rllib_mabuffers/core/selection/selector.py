@@ -10,7 +10,7 @@ from ..common.dumps import Dump, Stream
 from ..common.kernel import kernel
 from ..common.memory import allocate
 from ..common.nests import Array
-from . import masses, max_tree, tree
+from . import masses, tree
 from .prioritization import PriorityRule, check_priorities
 
 _NO_PRIORITIES = np.empty(0)
@@ -167,7 +167,7 @@ class PrioritySelector(Selector):
         )  # fmt: skip
         if self._maxima is not None:
             for changed in (np.arange(self.head, head), np.arange(self.tail, tail)):
-                max_tree.refresh(self._maxima, self._priorities, changed, head, tail)
+                tree.refresh_maxima(self._maxima, self._priorities, changed, head, tail)
         self.head, self.tail = head, tail
 
     def draw(self, rng: np.random.Generator, count: int, beta: float) -> tuple[Array, Array]:
@@ -187,7 +187,7 @@ class PrioritySelector(Selector):
             self.head, self._alpha, self._eps if eps is None else eps,
         )  # fmt: skip
         if self._maxima is not None:
-            max_tree.refresh(self._maxima, self._priorities, ids, self.head, self.tail)
+            tree.refresh_maxima(self._maxima, self._priorities, ids, self.head, self.tail)
         self.dropped_updates += dropped
         if largest > self.largest:
             self.largest = largest
@@ -214,7 +214,7 @@ class PrioritySelector(Selector):
             return 1.0
         if self._maxima is None:
             maxima, held = np.zeros(2 * len(self._priorities)), np.arange(self.head, self.tail)
-            max_tree.refresh(maxima, self._priorities, held, self.head, self.tail)
+            tree.refresh_maxima(maxima, self._priorities, held, self.head, self.tail)
             self._maxima = maxima
         return float(self._maxima[1])
 

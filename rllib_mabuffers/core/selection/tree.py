@@ -115,3 +115,23 @@ def descend(nodes: Array, levels: Array, uniforms: Array) -> Array:
             if level:
                 prefetch(nodes, below + found[i] * _FAN)
     return found
+
+
+@kernel
+def refresh_maxima(nodes: Array, priorities: Array, ids: Array, head: int, tail: int) -> None:
+    """Update the slots of `ids` in a separate, binary tree, whose root is the largest priority.
+
+    For a ring of n priorities it has 2n nodes. Node n + s is the leaf of slot s, and node i is the
+    parent of 2i and 2i + 1. A slot that holds no id from `head` to `tail` counts as 0.
+    """
+    size = len(priorities)
+    for item in ids:
+        slot = item % size
+        node = size + slot
+        nodes[node] = priorities[slot] if (item - head) % size < tail - head else 0.0
+        while node > 1:
+            node //= 2
+            largest = max(nodes[2 * node], nodes[2 * node + 1])
+            if nodes[node] == largest:
+                break
+            nodes[node] = largest

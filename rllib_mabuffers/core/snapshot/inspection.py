@@ -41,7 +41,7 @@ def summarize(
 ) -> list[TableSummary]:
     """Summarize one buffer's tables. `other_rows` has each group's rows outside its table."""
     inside = (group["rows"] for table in tables for group in table["groups"])
-    sizes = _Footprint([*inside, *(rows for own in other_rows.values() for rows in own)], frames)
+    sizes = _Footprint([*inside, *(rows for more in other_rows.values() for rows in more)], frames)
     summaries = []
     for table in tables:
         clock, held = _spans(table, table["clock"]), []
@@ -107,7 +107,7 @@ def non_finite_counts(column: Dump, frames: Sequence[Any]) -> Array | None:
     with factory.restoring(list(frames)):
         restored = factory.restored_frames(column, rows, 0)
     like = restored.take(np.arange(1))
-    chunks = [np.r_[own] for own in ring.chunks([slice(0, rows)], like.nbytes)]
+    chunks = [np.r_[segment] for segment in ring.chunks([slice(0, rows)], like.nbytes)]
     return _counts(Stream(dtype, like.shape, lambda: map(restored.take, chunks)), dtype)
 
 

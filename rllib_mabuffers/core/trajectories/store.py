@@ -98,13 +98,11 @@ class Trajectories:
 
     def open_episodes(self) -> Array:
         """The numbers of the episodes that a writer may still continue."""
-        chunked = np.array(
-            [episode.number for episode in self.chunk_writer.open.values()], np.int64
-        )
-        return np.concatenate([chunked, self.step_writer.open_episodes()])
+        chunked = [episode.number for episode in self.chunk_writer.open.values()]
+        return np.concatenate([np.array(chunked, np.int64), self.step_writer.open_episodes()])
 
     def counts(self) -> Counts:
-        """Of episodes that did not come in chunks, it does not know how many are still held."""
+        """The step writer's episodes count as added, but never as held."""
         added, table = self.episodes.added, self.table
         gone = added - len(self.chunk_writer.open) - len(self.episodes.finished)
         return Counts(self.steps_added, added, table.ids.start, gone, table.sampled_steps)
@@ -350,7 +348,9 @@ class Trajectories:
         if self.synchronized:
             groups = {group: self.runs[group].group for _, group in memberships}
             layouts = {key: described(group.rows.read(NO_SLOTS)) for key, group in groups.items()}
-            self._layouts |= {agent: layouts[group] for agent, group in memberships}
+            for agent, group in memberships:
+                if not object_codec.is_pickled(layouts[group]):  # A Dict's keys may be any objects.
+                    self._layouts[agent] = layouts[group]
             excess = max(0, len(self._layouts) - _MOST_LAYOUTS)
             for agent in list(itertools.islice(self._layouts, excess)):
                 del self._layouts[agent]
