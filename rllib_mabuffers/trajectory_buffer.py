@@ -147,7 +147,10 @@ class TrajectoryBackend(ExportingBackend, Generic[S]):
 
     @contextlib.contextmanager
     def keeping_demonstrations(self) -> Iterator[None]:
-        """Undo a restore's replacing of the demonstrations, unless it only set their priorities."""
+        """Keep our demonstrations through a restore in the block, if the saved ones differ.
+
+        If they have the same steps, the saved ones are taken, since they bring their priorities.
+        """
         before = self.demonstrations
         yield
         with self.guard:

@@ -23,7 +23,8 @@ dump
     are made.
 head, tail
     The oldest id or position that is held, and one past the newest. They never wrap around: a
-    ring buffer keeps position p in *slot* ``p % size``.
+    ring buffer keeps position p in *slot* ``p % size``. A run's slot is likewise its place in the
+    array of runs, and an agent's slot its place on a joint sample's agent axis.
 mass
     An item's priority to the power of alpha. Items are drawn in proportion to it.
 fresh

@@ -9,7 +9,7 @@ import numpy as np
 from .common.dumps import Dump, Stream
 from .common.nests import Array
 from .selection.prioritization import update_arrays
-from .store import ITEMS, Receipt, Updates
+from .store import BURN_IN, ITEMS, PADDING, Receipt, Updates
 
 REMEMBERED = 64
 
@@ -67,19 +67,33 @@ class History:
         return history
 
     def _find(self, given_ids: Any, ids: Array, width: int | None) -> Receipt | None:
-        """The best match among the joint samples that errors with this second axis could be for."""
-        fitting, content, whole = [], ids.tobytes(), getattr(given_ids, "base", None)
+        """The receipt for `ids`. `width` is the errors' second axis, if they have one.
+
+        It takes the best evidence that there is: the very array that was handed out, or a view of
+        it; a sample with the same ids; a slice of one; samples that have them all; any samples.
+        """
+        fitting, viewed = [], getattr(given_ids, "base", None)
         for receipt, handed_out in reversed(self.joint):
             if width is None or receipt.width in (0, width):
-                if handed_out is not None and (handed_out is given_ids or handed_out is whole):
+                if handed_out is not None and (handed_out is given_ids or handed_out is viewed):
                     fitting = [receipt]
                     break
                 fitting.append(receipt)
-        if equal := [receipt for receipt in fitting if receipt.ids.tobytes() == content]:
-            # Taking a transition for a sequence sets more steps, but the reverse counts padding.
-            return max(equal, key=lambda receipt: receipt.step_ids is not None)
-        found = (match(receipt, ids) for receipt in fitting for match in (_slice_of, _subset_of))
-        return next(filter(None, found), None)
+        content, by_step = ids.tobytes(), width is not None
+        aligned = _sequences_if_any([r for r in fitting if r.ids.tobytes() == content], True)
+        aligned = aligned or _sequences_if_any(
+            [s for r in fitting for s in _slices(r, ids)], by_step
+        )
+        if len(aligned) == 1:
+            return aligned[0]
+        if aligned:
+            places = np.arange(len(ids))
+            return _agreed(_pooled(aligned), np.tile(places, len(aligned)), places, by_step)
+        complete = [receipt for receipt in fitting if np.isin(ids, receipt.ids).all()]
+        if found := _sequences_if_any(complete or fitting, by_step):
+            pool = _pooled(found)
+            return _agreed(pool, pool.ids, ids, by_step) if np.isin(ids, pool.ids).all() else None
+        return None
 
 
 def dumped(receipt: Receipt) -> Dump:
@@ -87,24 +101,56 @@ def dumped(receipt: Receipt) -> Dump:
     return {name: Stream.of(v) if isinstance(v, np.ndarray) else v for name, v in fields}
 
 
-def _slice_of(receipt: Receipt, ids: Array) -> Receipt | None:
-    """The consecutive entries that have these ids, if there is just one such place."""
+def _sequences_if_any(receipts: list[Receipt], are_preferred: bool) -> list[Receipt]:
+    sequences = [receipt for receipt in receipts if receipt.width]
+    return sequences if sequences and are_preferred else receipts
+
+
+def _slices(receipt: Receipt, ids: Array) -> list[Receipt]:
+    """Every run of consecutive entries that has these ids."""
     places = [slice(start, start + len(ids)) for start in np.flatnonzero(receipt.ids == ids[0])]
-    places = [place for place in places if np.array_equal(receipt.ids[place], ids)]
-    return receipt.take(places[0]) if len(places) == 1 else None
+    return [receipt.take(place) for place in places if np.array_equal(receipt.ids[place], ids)]
 
 
-def _subset_of(receipt: Receipt, ids: Array) -> Receipt | None:
-    """The entries with these ids. Of an id that was drawn twice, errors must count in both."""
-    order = receipt.ids.argsort(kind="stable")
-    low, high = (receipt.ids.searchsorted(ids, side, order) for side in ("left", "right"))
-    if (low == high).any():
-        return None
-    found = receipt.take(order[low])
-    for n in range(1, (high - low).max()):
-        twin = receipt.take(order[np.minimum(low + n, high - 1)])
-        if found.step_ids is not None and twin.step_ids is not None:
-            np.copyto(found.step_ids, twin.step_ids, where=twin.step_ids < 0)
-        if found.alive is not None:
-            np.logical_and(found.alive, twin.alive, out=found.alive)  # type: ignore[arg-type]
-    return found
+def _pooled(receipts: list[Receipt]) -> Receipt:
+    """All entries in one receipt. Among sequences, a transition is one of a single step."""
+    ids, width = np.concatenate([r.ids for r in receipts]), max(r.width for r in receipts)
+    steps, first = np.full((len(ids), max(width, 1)), PADDING), 0
+    for receipt in receipts:
+        grid = receipt.ids[:, None] if receipt.step_ids is None else receipt.step_ids
+        steps[first : first + len(grid), : grid.shape[1]] = grid
+        first += len(grid)
+    alive = [receipt.alive for receipt in receipts if receipt.alive is not None]
+    are_alike = len(alive) == len(receipts) and len({each.shape[1:] for each in alive}) == 1
+    return Receipt(
+        ids, steps if width else None, np.concatenate(alive) if are_alike else None, width
+    )
+
+
+def _agreed(pool: Receipt, keys: Array, wanted: Array, by_step: bool) -> Receipt:
+    """For each `wanted` key, what all the entries of `pool` with that key agree on.
+
+    An update may be for any of them, so it sets only the steps that all their windows have. With
+    errors `by_step`, only those count that count in all of them.
+    """
+    order = keys.argsort(kind="stable")
+    distinct, starts = np.unique(keys[order], return_index=True)
+    chosen = distinct.searchsorted(wanted)
+
+    def over_all(reduction: np.ufunc, values: Array) -> Array:
+        return np.asarray(reduction.reduceat(values[order], starts)[chosen])
+
+    ids, steps, alive, width = pool.take(order[starts[chosen]])
+    if pool.alive is not None:
+        alive = over_all(np.logical_and, pool.alive)
+    if steps is not None and (grid := pool.step_ids) is not None:
+        # The ids along a window rise, so the steps that all have lie between two ids.
+        lowest = over_all(np.maximum, np.where(grid < 0, grid.max(), grid).min(axis=1))
+        highest = over_all(np.minimum, grid.max(axis=1))
+        shared = np.where(
+            (steps >= lowest[:, None]) & (steps <= highest[:, None]), steps, ids[:, None]
+        )
+        steps = np.where(
+            over_all(np.logical_and, grid >= 0) if by_step else steps >= 0, shared, BURN_IN
+        )
+    return Receipt(ids, steps, alive, width)

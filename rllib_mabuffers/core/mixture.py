@@ -11,7 +11,11 @@ from .selection.quota import Mass, Quota, top_up
 from .store import STATE, Commit, Part, Query, Sample, Store, Updates
 
 ID_BITS = 40
-"""An id in a mixture is its source's number, followed by this many bits of the source's own id."""
+"""An id in a mixture is its source's number, followed by this many bits of the source's own id.
+
+A *source* is a store in one of its lives. A shard that is restarted becomes a new source.
+"""
+_STEPS, _DEMONSTRATIONS = range(2)
 
 Requests = Mapping[Hashable, Mapping[int, tuple[int, Query]]]
 """For each of several samples, the count and the query to ask of each store."""
@@ -38,14 +42,18 @@ class Mixture:
         if self._share is None:
             return self.sample_each(rng, count, beta, {None: query})[None]
         masses = self._masses(query)
-        second = int(count * self._share + rng.random()) if len(masses) == 2 else count
-        counts = {1: second, 0: count - second} if 1 in masses else {}
+        shared = int(count * self._share + rng.random()) if len(masses) == 2 else count
+        counts = (
+            {_DEMONSTRATIONS: shared, _STEPS: count - shared} if _DEMONSTRATIONS in masses else {}
+        )
         asked = {index: number for index, number in counts.items() if number}
-        samples = [
-            self.tagged(self._stores[index].sample(rng, number, beta, query), index)
-            for index, number in (asked or {min(masses, default=0): count}).items()
-        ]
-        return samples[0] if len(samples) == 1 else self._with_demonstrations(*samples[::-1])
+        samples = {
+            index: self.tagged(self._stores[index].sample(rng, number, beta, query), index)
+            for index, number in (asked or {min(masses, default=_STEPS): count}).items()
+        }
+        if len(samples) == 1:
+            return samples.popitem()[1]
+        return self._with_demonstrations(samples[_STEPS], samples[_DEMONSTRATIONS])
 
     def sample_each(
         self, rng: np.random.Generator, count: int, beta: float, queries: Mapping[Hashable, Query]

@@ -5,6 +5,7 @@ those entries. A `Receipt` turns the errors on a part back into an update for th
 """
 
 import functools
+import math
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
@@ -63,7 +64,8 @@ class Query(NamedTuple):
     """The most steps in a sequence, burn-in included."""
     burn_in: int = 0
     placement: Literal["start", "even"] = "start"
-    """A sequence has the drawn step at its "start", or lies so that losses are spread "even"ly."""
+    """A sequence has the drawn step at its "start", or lies so that losses are spread "even"ly:
+    as `draw.py` tiles an agent's run, or in the joint layout, at a random offset from the draw."""
     lookback: int = 0
     """How many rows before a window are read as well."""
     stack: int = 1
@@ -99,7 +101,7 @@ class Receipt(NamedTuple):
         return np.ones_like(self.ids) if steps is None else (steps != PADDING).sum(axis=1)
 
     def cut(self, starts: Array, lengths: Array) -> "Receipt":
-        """The receipt for a piece of each sequence. A piece has a burn-in of its own."""
+        """The receipt for a piece of each sequence, of which as many steps are burn-in again."""
         if (whole := self.step_ids) is None:
             return self
         offsets = np.arange(whole.shape[1])
@@ -112,7 +114,8 @@ class Receipt(NamedTuple):
     def of(cls, ids: Array) -> "Receipt":
         """The receipt that `batch_indexes` stand for where each step has its id, or else -1.
 
-        The ids along a sequence rise. Any other array is taken for separate transitions.
+        The ids along a sequence rise. Any other array is taken for separate transitions. A -1 does
+        not say why its step has no loss, so all of them become `BURN_IN`.
         """
         if ids.ndim == 2 and ids.size > len(ids) and ids.min() >= PADDING:
             later, earlier = ids[:, 1:], ids[:, :-1]
@@ -129,7 +132,7 @@ class Receipt(NamedTuple):
             ids, flat = flattened(self.ids, errors)
             if self.alive is None or self.alive.shape != errors.shape[:2]:
                 return ids, flat
-            counted = self.alive.repeat(errors[:1, :1].size)
+            counted = self.alive.repeat(math.prod(errors.shape[2:]))
             return ids[counted], flat[counted]
         errors, counted = self._by_step(self.step_ids, errors), (self.step_ids >= 0)[..., None]
         if self.alive is not None and self.alive.shape == errors.shape[:3]:
@@ -139,18 +142,20 @@ class Receipt(NamedTuple):
 
     def _by_step(self, step_ids: Array, errors: Array) -> Array:
         """`errors` shaped (entry, step, ...), from whichever shape they came in."""
-        count, real = len(step_ids), step_ids != PADDING
-        if errors.shape[:2] != (count, self.width):
-            if errors.size == count:
-                return errors.reshape(count, 1).repeat(step_ids.shape[1], axis=1)
-            if errors.shape == (real.sum(),):  # A module that is not recurrent gets no padding.
-                padded = np.zeros(real.shape)
-                padded[real] = errors
-                return padded
-            if errors.size != count * self.width:
-                raise ValueError(f"got {errors.size} errors for {count} sequences of {self.width}")
-            errors = errors.reshape(count, self.width)
-        return errors[:, : step_ids.shape[1]]
+        (count, longest), real = step_ids.shape, step_ids != PADDING
+        if errors.shape[:2] in ((count, self.width), (count, longest)):
+            return errors[:, :longest]
+        if errors.size == count:
+            return errors.reshape(count, 1).repeat(longest, axis=1)
+        if errors.shape == (real.sum(),):  # A module that is not recurrent gets no padding.
+            padded = np.zeros(real.shape)
+            padded[real] = errors
+            return padded
+        if errors.shape[:1] == (errors.size,) and errors.size in (count * self.width, real.size):
+            return errors.reshape(count, -1)[:, :longest]
+        raise ValueError(
+            f"got errors of shape {errors.shape} for {count} sequences of {self.width} steps"
+        )
 
 
 class Part(NamedTuple):

@@ -1,7 +1,9 @@
 """Where samples, priorities, eviction and interrupts meet."""
 
+import copy
 import functools
 import itertools
+from http import HTTPMethod
 
 import numpy as np
 import pytest
@@ -71,6 +73,57 @@ def test_errors_on_padding_never_count_in_a_part_of_a_sample(parts, given_as):
     assert replay.priorities().max() == 2
     if isinstance(parts[0], slice) and parts[0].step is None:
         assert set(replay.priorities()) == {2}
+
+
+@pytest.mark.parametrize("by_step", [False, True])
+@pytest.mark.parametrize("size", [1, 3, 32])
+@pytest.mark.parametrize("device", [None, "cpu"])
+def test_a_part_of_an_older_sample_sets_only_steps_of_its_own_windows(device, size, by_step):
+    replay, rng = filled([5, 9, 3, 23] * 5, capacity=200), np.random.default_rng(0)
+    batches = [replay.sample_sequences(32, 6, 2, device=device) for _ in range(4)]
+    for value, entries in enumerate((rng.permutation(32)[:size] for _ in range(60)), 2):
+        batch = {name: values[entries] for name, values in batches[value % 4].items()}
+        mask, before = np.asarray(batch["loss_mask"]), replay.priorities()
+        errors = np.where(mask, value, np.nan) if by_step else np.full(size, value)
+        replay.update_priorities(batch["batch_indexes"], errors)
+        changed = set(np.flatnonzero(replay.priorities() != before))
+        assert changed <= set(np.asarray(batch["obs"])[:, :-1][mask] - 1)
+        assert by_step or changed >= set(batch["batch_indexes"].tolist())
+
+
+def test_one_update_may_be_for_two_samples():
+    replay = filled([2000], capacity=2000)
+    batches = [replay.sample_sequences(4, 6, 2) for _ in range(2)]
+    ids, obs, mask = (
+        np.concatenate([b[n] for b in batches]) for n in ("batch_indexes", "obs", "loss_mask")
+    )
+    replay.update_priorities(ids, np.where(mask, 5, np.nan))
+    assert set(np.flatnonzero(replay.priorities() == 5)) == set(obs[:, :-1][mask] - 1)
+
+
+def test_time_major_errors_are_refused():
+    buffer = episodes.prioritized()
+    buffer.add(episodes.chunk(0, 50))
+    ids = buffer.sample_batch(40, batch_length_T=4)[P]["batch_indexes"]
+    for update in ([np.ones(ids.T.shape), P], [{P: (ids, np.ones(ids.T.shape))}]):
+        with pytest.raises(ValueError, match="errors of shape"):
+            buffer.update_priorities(*update)
+
+
+def test_a_departed_teams_blanks_have_its_last_columns():
+    replay = StepReplay(2, agents=["h", "p"])
+    for t, action in enumerate([1, 0.5, None, None]):
+        acted = {"h": 0} | ({} if action is None else {"p": action})
+        obs, new_obs = ({"h": n, "p": [n, n]} for n in (t, t + 1))
+        replay.add(obs, acted, acted, new_obs, {"h": False, "p": t == 1}, False)
+    batch = replay.sample_joint(2, agents={"hunters": ["h"], "prey": ["p"]})
+    assert_same(batch["actions"]["prey"], np.zeros((2, 1)))
+
+
+def test_observations_whose_keys_need_pickle_open_again():
+    replay = StepReplay(9)
+    replay.add({HTTPMethod.GET: 1.0}, 0, 0, {HTTPMethod.GET: 2.0}, False, False)
+    assert copy.deepcopy(replay).sample(1)["new_obs"] == {HTTPMethod.GET: 2}
 
 
 @pytest.mark.parametrize("errors", [[9], [[9] * 4]])

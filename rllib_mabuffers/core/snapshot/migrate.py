@@ -97,7 +97,7 @@ def _from_2(dump: Dump) -> Dump:
         dump["demonstrations"] = saved | {"episodes": saved["episodes"] | {"layouts": []}}
         others = _joint_from_2(saved["episodes"], _DEMONSTRATION)
         pairs = itertools.zip_longest(joint[::-1], others[::-1])
-        joint = [receipt for pair in pairs for receipt in _as_one(*pair)][::-1]
+        joint = [receipt for pair in pairs for receipt in filter(None, pair)][::-1]
     return dump | {"history": history + [{"key": ITEMS, **dumped(each)} for each in joint]}
 
 
@@ -156,7 +156,7 @@ def _joint_from_2(saved: Dump, tag: int) -> list[Receipt]:
 
 
 def _episode_steps(saved: Dump) -> Callable[[int], Array]:
-    """Gives the env steps of the episode that starts with an id. None if that id is evicted."""
+    """Gives the env steps of the episode that starts with an id, unless that is evicted."""
     head, tail = (saved["table"]["selector"][end] for end in ("head", "tail"))
     ends, numbers = (
         {n["key"]: n["runs"]["ends"] for n in saved["modules"]},
@@ -168,19 +168,6 @@ def _episode_steps(saved: Dump) -> Callable[[int], Array]:
         steps = links.whole_id(rows[:, links.ITEM], head)
         numbers[steps - head] = about[rows[:, links.RUN], links.EPISODE]
     return lambda first: head + np.flatnonzero(first >= head and numbers == numbers[first - head])
-
-
-def _as_one(first: Receipt | None, second: Receipt | None) -> list[Receipt]:
-    """The receipts of a sample's own steps and of its demonstrations, joined if they are alike."""
-
-    def form(receipt: Receipt) -> Any:
-        return receipt.width, None if receipt.alive is None else receipt.alive.shape[1:]
-
-    if first is None or second is None or form(first) != form(second):
-        return [receipt for receipt in (first, second) if receipt is not None]
-    pairs: Any = zip(first[:3], second[:3], strict=True)
-    joined: Any = [None if pair[0] is None else np.concatenate(pair) for pair in pairs]
-    return [Receipt._make([*joined, first.width])]
 
 
 _MIGRATIONS = [_from_1, _from_2]

@@ -63,9 +63,8 @@ class Team:
     def states(self, ids: Array, horizons: Array) -> Part:
         """For the team of the state: those before the env steps `ids`, and `horizons` steps on."""
         name = self._schema.observation
-        before, after = (
-            {name: self._schema.blank(name, self._layout[name], len(ids))} for _ in "12"
-        )
+        before = {name: self._schema.blank(name, self._layout[name], len(ids))}
+        after = map_leaves(np.copy, before)
         for runs, positions, steps, _ in self._rows_in(ids):
             later = kernels.ahead(runs.links, positions, np.maximum(horizons[steps], 1))
             following = Reader(runs).following(later, runs.slots_at(positions), Query(columns=()))

@@ -224,13 +224,17 @@ class Owners:
         for agent, number in new.numbers.items():
             self.agents[number], self.numbers[agent] = agent, number
 
-    def forget_idle(self, numbers: Iterable[int]) -> None:
-        """Free those of the distinct `numbers` whose agents have no run left."""
+    def forget_idle(self, numbers: Iterable[int]) -> list[tuple[Hashable, Hashable]]:
+        """Free the distinct `numbers` that have no run left. Returns their (agent, last group)."""
+        departed = []
         for number in numbers:
             if not self.counts.item(number, RUNS_HELD):
-                del self.numbers[self.agents[number]], self.groups[self.agents[number]]
+                agent = self.agents[number]
+                departed.append((agent, self.groups.pop(agent)[-1]))
+                del self.numbers[agent]
                 self.agents[number], self.counts[number] = None, 0
                 bisect.insort(self._free, number)
+        return departed
 
     def count_sampled(self, numbers: Array, lengths: Array, are_sequences: bool) -> None:
         """Count windows by their agents' `numbers`. A transition is one step."""

@@ -185,7 +185,8 @@ class Trajectories:
             arrived = new[key].row_slots if key in new else NO_SLOTS
             if freed := runs[key].relink(arrived, left.get(key, NO_SLOTS), self.owners.counts):
                 idle.update(runs[key].about[freed, OWNER].tolist())
-        self.owners.forget_idle(idle)
+        if idle and (departed := self.owners.forget_idle(idle)):
+            self._remember_layouts(departed)  # Their columns may have changed since they came.
         commit()
         self.chunk_writer.forget_evicted(staged.head)
         table.tidy(staged)
@@ -346,6 +347,7 @@ class Trajectories:
 
     def _remember_layouts(self, memberships: list[tuple[Hashable, Hashable]]) -> None:
         if self.synchronized:
+            memberships = [(agent, group) for agent, group in memberships if group in self.runs]
             groups = {group: self.runs[group].group for _, group in memberships}
             layouts = {key: described(group.rows.read(NO_SLOTS)) for key, group in groups.items()}
             for agent, group in memberships:
