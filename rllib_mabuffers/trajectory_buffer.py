@@ -84,7 +84,7 @@ class TrajectoryBackend(ExportingBackend, Generic[S]):
             if self.trajectories.table.rule and count:
                 receipt = sample.receipt(*dict(query.teams))
                 receipt = receipt if agents else receipt._replace(alive=None)
-                self.history.note_joint(receipt, sample.ids)
+                self.history.note(receipt, given_ids=sample.ids)
             columns = self._columns(sample, agents, learner is not None)
             if self.demonstrations is not None:
                 columns["is_demonstration"] = Mixture.sources_of(sample.ids) > 0

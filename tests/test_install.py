@@ -75,10 +75,9 @@ def test_a_kernels_cache_is_neither_stale_nor_fatal(tmp_path):
         program = prelude + (
             "from rllib_mabuffers.core.selection import masses\n"
             "print(masses._mass(2.0, 1.0), len(masses._mass.stats.cache_hits))\n"
-            "import numpy as np; from rllib_mabuffers.core.runs import links as runs\n"
-            "counts = np.zeros((1, 6), int)\n"
-            "runs._evict(np.zeros((1, 4), int), counts, np.zeros(1, int), 0)\n"
-            "print(counts.argmax())"
+            "import numpy as np; from rllib_mabuffers.core.trajectories import kernels\n"
+            "links, about, row = np.zeros((1, 5), np.int32), np.arange(4)[None], np.zeros(1, int)\n"
+            "print(kernels.origins(links, about, row, row, 0)[1, 0])"
         )
         done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True)
         assert not done.returncode, done.stderr
@@ -91,8 +90,6 @@ def test_a_kernels_cache_is_neither_stale_nor_fatal(tmp_path):
             cache.write_bytes(b"")
         assert run() == ["2.0", "0", "2"]
     assert run() == ["2.0", "1", "2"]
-    owners = (
-        package / "core" / "runs" / "owners.py"
-    )  # The kernel takes a constant from this other file.
-    owners.write_text(owners.read_text() + "ROWS_EVICTED = 4\n")
-    assert run() == ["2.0", "0", "4"]
+    links = package / "core" / "trajectories" / "links.py"  # The kernel takes a constant from it.
+    links.write_text(links.read_text() + "EPISODE = 3\n")
+    assert run() == ["2.0", "0", "3"]

@@ -8,30 +8,45 @@ import numpy as np
 
 from .common.dumps import Dump, Stream
 from .common.nests import Array
-from .selection.prioritization import update_arrays
+from .selection.prioritization import flattened, update_arrays
 from .store import BURN_IN, ITEMS, PADDING, Receipt, Updates
 
 REMEMBERED = 64
 
 
 class History:
-    """The receipts of each group's latest sample, and of the `REMEMBERED` latest joint samples."""
+    """The receipts of recent samples, by group, or under `ITEMS` for joint samples.
+
+    An id alone does not say what was read around it. So where a key has sequences or teams, its
+    `REMEMBERED` latest receipts are kept. Otherwise the latest one is enough.
+    """
 
     def __init__(self) -> None:
-        self.latest: dict[Hashable, Receipt] = {}
-        self.joint: deque[tuple[Receipt, Array | None]] = deque(maxlen=REMEMBERED)
-        """Each receipt with the very array of ids that the user was given."""
+        self._recent: dict[Hashable, deque[tuple[Receipt, Array | None]]] = {}
+        """Each receipt with the very array of ids that the user was given, if that is known."""
 
-    def note_latest(self, receipts: dict[Hashable, Receipt], held: Container[Hashable]) -> None:
-        """Remember `receipts`, and forget those of the groups that are no longer `held`."""
-        self.latest = {
-            key: receipt for key, receipt in self.latest.items() if key in held
-        } | receipts
+    def latest(self, key: Hashable) -> Receipt | None:
+        return self._recent[key][-1][0] if key in self._recent else None
 
-    def note_joint(self, receipt: Receipt, given_ids: Array) -> None:
-        """Plain transitions need no receipt, unless their ids could be taken for other samples'."""
-        if self.joint or receipt.step_ids is not None or receipt.alive is not None:
-            self.joint.append((receipt, given_ids))
+    def sampled_groups(self) -> list[Hashable]:
+        return [key for key in self._recent if key != ITEMS]
+
+    def needs_receipts(self, key: Hashable = ITEMS) -> bool:
+        """Whether ids under `key` may be those of sequences or teams."""
+        return key in self._recent and any(
+            receipt.width or receipt.alive is not None for receipt, _ in reversed(self._recent[key])
+        )
+
+    def note(self, receipt: Receipt, key: Hashable = ITEMS, given_ids: Array | None = None) -> None:
+        if self.needs_receipts(key):
+            self._recent[key].append((receipt, given_ids))
+        else:
+            self._recent[key] = deque([(receipt, given_ids)], REMEMBERED)
+
+    def keep_groups(self, held: Container[Hashable]) -> None:
+        for key in self.sampled_groups():
+            if key not in held:
+                del self._recent[key]
 
     def joint_update(self, given_ids: Any, errors: Any) -> Updates:
         """The update for errors on some or all entries of a joint sample."""
@@ -42,7 +57,9 @@ class History:
             ids, errors = (rows[:, :1], errors) if is_repeated else (ids, errors.ravel())
         ids = ids.ravel()
         width = errors.shape[1] if errors.ndim > 1 and errors.size > len(ids) else None
-        receipt = self._find(given_ids, ids, width) if self.joint and len(ids) else Receipt(ids)
+        receipt: Receipt | None = Receipt(ids)
+        if len(ids) and self.needs_receipts():
+            receipt = self._find(ITEMS, given_ids, ids, width)
         if receipt is None and width is not None:
             raise ValueError(
                 f"errors of shape {errors.shape} fit none of the latest {REMEMBERED} samples with "
@@ -50,9 +67,29 @@ class History:
             )
         return {ITEMS: (receipt or Receipt(ids)).update(errors)}
 
+    def group_update(self, key: Hashable, update: Any) -> tuple[Array, Array]:
+        """The update for a group's (ids, errors). A sequence has its id at each step with a loss.
+
+        It has -1 at the others. Errors on a sequence that is not remembered set its drawn item.
+        """
+        ids, errors = update_arrays(update)
+        if ids.size and self.needs_receipts(key):
+            width = next((r.width for r, _ in reversed(self._recent[key]) if r.width), 1)
+            width = ids.shape[1] if ids.ndim == 2 else width if ids.size % width == 0 else 1
+            grid = ids.reshape(-1, width)
+            drawn = grid.max(axis=1)
+            if width == 1 or not ((grid == drawn[:, None]) | (grid == PADDING)).all():
+                drawn, width = ids.ravel(), 0
+            receipt = self._find(key, None, drawn, width or None)
+            if receipt and receipt.width and (width or errors.size == len(drawn)):
+                return receipt.update(errors if width else errors.ravel())
+        ids, errors = flattened(ids, errors)
+        is_padded = len(ids) and ids.item(ids.argmin()) < 0
+        return (ids[ids != PADDING], errors[ids != PADDING]) if is_padded else (ids, errors)
+
     def dump(self) -> list[Dump]:
-        receipts = [*self.latest.items(), *((ITEMS, receipt) for receipt, _ in self.joint)]
-        return [{"key": key, **dumped(receipt)} for key, receipt in receipts]
+        recent = self._recent.items()
+        return [{"key": key, **dumped(receipt)} for key, noted in recent for receipt, _ in noted]
 
     @classmethod
     def restored(cls, dump: list[Dump]) -> "History":
@@ -60,30 +97,31 @@ class History:
         for node in dump:
             ids = node["ids"].expect(np.int64, len(node["ids"])).read()
             steps, alive = (node[name] and node[name].read() for name in ("step_ids", "alive"))
-            if node["key"] == ITEMS:
-                history.joint.append((Receipt(ids, steps, alive, int(node["width"])), None))
-            else:
-                history.latest[node["key"]] = Receipt(ids, steps, alive, int(node["width"]))
+            if steps is not None and len(steps) != len(ids):
+                raise ValueError("a remembered sample is malformed")
+            recent = history._recent.setdefault(node["key"], deque(maxlen=REMEMBERED))
+            recent.append((Receipt(ids, steps, alive, int(node["width"])), None))
         return history
 
-    def _find(self, given_ids: Any, ids: Array, width: int | None) -> Receipt | None:
+    def _find(self, key: Hashable, given_ids: Any, ids: Array, width: int | None) -> Receipt | None:
         """The receipt for `ids`. `width` is the errors' second axis, if they have one.
 
         It takes the best evidence that there is: the very array that was handed out, or a view of
         it; a sample with the same ids; a slice of one; samples that have them all; any samples.
         """
         fitting, viewed = [], getattr(given_ids, "base", None)
-        for receipt, handed_out in reversed(self.joint):
+        for receipt, handed_out in reversed(self._recent[key]):
             if width is None or receipt.width in (0, width):
                 if handed_out is not None and (handed_out is given_ids or handed_out is viewed):
                     fitting = [receipt]
                     break
                 fitting.append(receipt)
         content, by_step = ids.tobytes(), width is not None
-        aligned = _sequences_if_any([r for r in fitting if r.ids.tobytes() == content], True)
-        aligned = aligned or _sequences_if_any(
-            [s for r in fitting for s in _slices(r, ids)], by_step
-        )
+        if equal := [receipt for receipt in fitting if receipt.ids.tobytes() == content]:
+            aligned = _sequences_if_any(equal, True)
+        else:
+            slices = [found for receipt in fitting for found in _slices(receipt, ids)]
+            aligned = _sequences_if_any(slices, by_step)
         if len(aligned) == 1:
             return aligned[0]
         if aligned:
@@ -102,6 +140,7 @@ def dumped(receipt: Receipt) -> Dump:
 
 
 def _sequences_if_any(receipts: list[Receipt], are_preferred: bool) -> list[Receipt]:
+    """An update that fits both a sequence and a transition is taken to be for the sequence."""
     sequences = [receipt for receipt in receipts if receipt.width]
     return sequences if sequences and are_preferred else receipts
 
@@ -122,9 +161,8 @@ def _pooled(receipts: list[Receipt]) -> Receipt:
         first += len(grid)
     alive = [receipt.alive for receipt in receipts if receipt.alive is not None]
     are_alike = len(alive) == len(receipts) and len({each.shape[1:] for each in alive}) == 1
-    return Receipt(
-        ids, steps if width else None, np.concatenate(alive) if are_alike else None, width
-    )
+    all_alive = np.concatenate(alive) if are_alike else None
+    return Receipt(ids, steps if width else None, all_alive, width)
 
 
 def _agreed(pool: Receipt, keys: Array, wanted: Array, by_step: bool) -> Receipt:
@@ -147,10 +185,7 @@ def _agreed(pool: Receipt, keys: Array, wanted: Array, by_step: bool) -> Receipt
         # The ids along a window rise, so the steps that all have lie between two ids.
         lowest = over_all(np.maximum, np.where(grid < 0, grid.max(), grid).min(axis=1))
         highest = over_all(np.minimum, grid.max(axis=1))
-        shared = np.where(
-            (steps >= lowest[:, None]) & (steps <= highest[:, None]), steps, ids[:, None]
-        )
-        steps = np.where(
-            over_all(np.logical_and, grid >= 0) if by_step else steps >= 0, shared, BURN_IN
-        )
+        is_shared = (steps >= lowest[:, None]) & (steps <= highest[:, None])
+        is_counted = over_all(np.logical_and, grid >= 0) if by_step else steps >= 0
+        steps = np.where(is_counted, np.where(is_shared, steps, ids[:, None]), BURN_IN)
     return Receipt(ids, steps, alive, width)

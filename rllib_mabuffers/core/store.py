@@ -82,6 +82,7 @@ class Receipt(NamedTuple):
     """Which items the errors on a sample belong to, and which errors do not count."""
 
     ids: Array
+    """The items that were drawn."""
     step_ids: Array | None = None
     """For sequences, the item of each step, or `PADDING` or `BURN_IN`."""
     alive: Array | None = None
@@ -110,23 +111,11 @@ class Receipt(NamedTuple):
         steps[offsets >= lengths[:, None]] = PADDING
         return self._replace(step_ids=steps)
 
-    @classmethod
-    def of(cls, ids: Array) -> "Receipt":
-        """The receipt that `batch_indexes` stand for where each step has its id, or else -1.
-
-        The ids along a sequence rise. Any other array is taken for separate transitions. A -1 does
-        not say why its step has no loss, so all of them become `BURN_IN`.
-        """
-        if ids.ndim == 2 and ids.size > len(ids) and ids.min() >= PADDING:
-            later, earlier = ids[:, 1:], ids[:, :-1]
-            if ((later > earlier) | (later == PADDING)).all():
-                return cls(ids.max(axis=1), np.where(ids < 0, BURN_IN, ids), None, ids.shape[1])
-        return cls(ids)
-
     def update(self, errors: Array) -> tuple[Array, Array]:
         """The flat (ids, errors) that a store takes for these float64 errors on the sample.
 
         A sequence's errors are combined into one, which goes to each of its steps that had a loss.
+        It also goes to the drawn item, which would otherwise keep its priority if it is burn-in.
         """
         if self.step_ids is None:
             ids, flat = flattened(self.ids, errors)
@@ -138,7 +127,7 @@ class Receipt(NamedTuple):
         if self.alive is not None and self.alive.shape == errors.shape[:3]:
             counted = counted & self.alive
         errors = np.ascontiguousarray(errors).reshape(*counted.shape, -1 if errors.size else 0)
-        return combined_errors(self.step_ids, counted, errors)
+        return combined_errors(self.ids, self.step_ids, counted, errors)
 
     def _by_step(self, step_ids: Array, errors: Array) -> Array:
         """`errors` shaped (entry, step, ...), from whichever shape they came in."""

@@ -117,7 +117,9 @@ class EpisodeBackend(TrajectoryBackend[EpisodeSettings]):
             receipts = {m: sample.receipt(m, width=query.length) for m, sample in samples.items()}
             if learner is None and num_learners > 1:
                 receipts = dealt_receipts(receipts, num_learners)
-            self.history.note_latest(receipts, self.spaces)
+            self.history.keep_groups(self.spaces)
+            for module, receipt in receipts.items():
+                self.history.note(receipt, module)
         return samples
 
     def update(self, updates: Mapping[Hashable, Any]) -> None:
@@ -128,20 +130,17 @@ class EpisodeBackend(TrajectoryBackend[EpisodeSettings]):
             try:
                 if not (isinstance(update, tuple | list) and len(update) == 2):
                     raise ValueError("expected (batch_indexes, td_errors)")
-                ids, errors = prioritization.update_arrays(update)
-                ids, errors = Receipt.of(ids).update(errors)
+                by_module[key] = self.history.group_update(key, update)
             except ValueError as error:
                 raise refusals.located(label(module), error) from None
-            is_padded = len(ids) and ids.item(ids.argmin()) < 0
-            by_module[key] = (ids[ids != -1], errors[ids != -1]) if is_padded else (ids, errors)
         self.store.stage_update(by_module)()
 
     def update_latest(self, module: Hashable, errors: Any) -> None:
         """Set priorities from the errors on a module's latest sample."""
-        meant, table, latest = self.meant_by(module), self.trajectories.table, self.history.latest
-        module = next(iter(latest), meant) if module is None else module
+        meant, table = self.meant_by(module), self.trajectories.table
+        module = next(iter(self.history.sampled_groups()), meant) if module is None else module
         try:
-            if (receipt := latest.get(module)) is None:
+            if (receipt := self.history.latest(module)) is None:
                 if not table.knows(module) or table.positions(module):
                     raise ValueError("there is no sample to update; call sample first")
                 # The sample's ids are forgotten, since all the module's rows have been evicted.

@@ -61,7 +61,7 @@ def _padded(part: Part, weights: Array, query: Query) -> tuple[Data, Data]:
         # The grid's last column never has a step, so without a lookback this gives zeros.
         data["state_in"] = nests.select(states, np.s_[:, first - 1])
     ids = np.full(real.shape, -1)
-    ids[:, :longest] = np.maximum(part.step_ids, -1)
+    ids[:, :longest] = np.where(part.step_ids < 0, -1, part.ids[:, None])
     return data, {
         **{name: flags[:, None] & last for name, flags in end_flags(part.endings).items()},
         "weights": weights[:, None] * real,

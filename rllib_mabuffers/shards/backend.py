@@ -98,18 +98,15 @@ class ShardBackend(Backend):
     def sample(self, count: int, policy_id: Hashable | None, beta: Any) -> MultiAgentBatch:
         plan = self.settings.beta if beta is None else options.schedule("beta", beta)
         ratio = self.options["replay_buffer_config"].get("replay_ratio", 1.0)
-        query, samples = (
-            Query(min_steps=self.settings.min_sample_size or 0, replay_ratio=ratio),
-            None,
-        )
+        query = Query(min_steps=self.settings.min_sample_size or 0, replay_ratio=ratio)
+        samples = None
         with self.guard:
             while samples is None:
                 store = self.store(statuses := self._fetch_statuses())
                 chosen = self._chosen(list(store.tables), policy_id)
                 queries = {k: query._replace(groups=[k]) for k in store.tables if k in chosen}
-                beta = options.value_at(
-                    plan, self._added(statuses) if isinstance(plan, list) else 0
-                )
+                added = self._added(statuses) if isinstance(plan, list) else 0
+                beta = options.value_at(plan, added)
                 with contextlib.suppress(ShardLost):
                     samples = store.sample_each(self.rng, count, beta, queries)
         batches, steps = {}, 0
@@ -157,10 +154,8 @@ class ShardBackend(Backend):
             "stale_updates": stale,
         }
         shards = {f"shard_{index}": found for index, (_, _, found) in replies.items()}
-        for name in (
-            name for found in shards.values() for name in found if name.startswith("policy_")
-        ):
-            if name not in stats:
+        for name in dict.fromkeys(name for found in shards.values() for name in found):
+            if name.startswith("policy_"):
                 figures = [found[name] for found in shards.values() if name in found]
                 stats[name] = _summed(figures, len(client))
         return stats | shards

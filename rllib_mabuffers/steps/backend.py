@@ -87,14 +87,14 @@ class StepBackend(TrajectoryBackend[StepSettings]):
                     self.rng, count, self.beta(beta), self._with_hindsight(query)
                 )
                 data.update(zip(_ADDED, further, strict=True))
-                if self.history.joint:
-                    self.history.note_joint(Receipt(further[-1].copy()), further[-1])
+                if self.history.needs_receipts():
+                    self.history.note(Receipt(further[-1].copy()), given_ids=further[-1])
                 return data
         return self.sample_joint(count, query, agents, beta)
 
     def update(self, ids: Any, errors: Any) -> None:
         with self.guard.lock:  # The direct path is one kernel call, which no signal interrupts.
-            if self.demonstrations is None and not self.history.joint:
+            if self.demonstrations is None and not self.history.needs_receipts():
                 self.trajectories.update_plain(ids, errors)
                 return
         self.update_joint(ids, errors)
@@ -240,7 +240,7 @@ def _check_name(name: str) -> None:
 
 
 def _check_state(trajectories: Trajectories, given: bool) -> None:
-    if (held := trajectories.table.held_groups) and given != (STATE in held):
+    if trajectories.runs and given != (STATE in trajectories.runs):
         earlier = "have none" if given else "have them"
         raise ValueError(
             f"state and new_state must come with all steps or none; earlier ones {earlier}"

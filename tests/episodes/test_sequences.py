@@ -67,7 +67,7 @@ def test_errors_on_burn_in_and_padding_are_ignored(errors, expected):
     (episode,) = buffer.sample(1, **REQUEST)
     assert len(episode) == 4
     buffer.update_priorities(np.array(errors), "m0")
-    assert buffer.priorities() == pytest.approx([1, 0, expected, expected], abs=1e-9)
+    assert buffer.priorities() == pytest.approx([expected, 0, expected, expected], abs=1e-9)
 
 
 @pytest.mark.parametrize("mode", ["independent", "synchronized"])
@@ -109,7 +109,8 @@ def test_errors_from_several_learners_go_to_the_steps_of_each_piece(burn_in):
     errors, expected = np.full((len(pieces), 7), np.nan), [[] for _ in range(90)]
     for n, piece in enumerate(pieces):
         errors[n, burn_in : len(piece)] = n + 2
-        for step in piece.get_actions()[burn_in:]:
+        drawn = next(episode.t_started for episode in episodes if episode.id_ == piece.id_)
+        for step in {drawn, *piece.get_actions()[burn_in:]} if len(piece) > burn_in else ():
             expected[step].append(n + 2)
     buffer.update_priorities(errors, P)
     assert buffer.priorities() == pytest.approx(

@@ -51,6 +51,24 @@ def test_priorities_steer_an_agents_sequences(mode, with_ids):
     assert (draw(200_000)[P]["obs"][:, 0] == 1).mean() == pytest.approx(0.96, abs=0.02)
 
 
+@pytest.mark.parametrize("form", ["latest", "grid", "flat", "one each", "older"])
+@pytest.mark.parametrize("mode", ["independent", "synchronized"])
+def test_steps_that_are_only_ever_burn_in_do_not_keep_their_first_priority(mode, form):
+    buffer = episodes.prioritized(200, replay_mode=mode)
+    buffer.add([episodes.chunk(0, 20, str(n), end="terminated") for n in range(10)])
+    for _ in range(40):
+        ids = buffer.sample_batch(80, batch_length_T=8, min_batch_length_T=3)[P]["batch_indexes"]
+        errors = np.where(ids >= 0, 0.01, np.nan)
+        if form == "older":
+            buffer.sample_batch(5)
+        shaped = {"flat": (ids.ravel(), errors.ravel()), "one each": (ids.max(1), errors[:, 3])}
+        before = buffer.priorities()
+        update = [errors, P] if form == "latest" else [{P: shaped.get(form, (ids, errors))}]
+        buffer.update_priorities(*update)
+        assert (before < 1).any() or (buffer.priorities() < 1).sum() > 2 * len(ids)
+    assert buffer.priorities() == pytest.approx(0.01)
+
+
 def test_stacked_batches_of_transitions_are_not_taken_for_sequences():
     buffer = episodes.prioritized()
     buffer.add(episodes.chunk(0, 4))

@@ -17,6 +17,7 @@ from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
 
 import rllib_mabuffers
 from rllib_mabuffers.core.snapshot import FORMAT_VERSION
+from rllib_mabuffers.core.store import ITEMS
 
 from ..batches.helpers import multi, steps
 from ..episodes.helpers import chunk, team
@@ -40,7 +41,7 @@ def batch_calls(buffer, turn):
 
 def episode_calls(buffer, turn):
     if turn and hasattr(buffer, "update_priorities"):  # For the sample of the turn before.
-        count = len(buffer._backend.history.latest["default_policy"].ids)
+        count = len(buffer._backend.history.latest("default_policy").ids)
         buffer.update_priorities(np.arange(count) + turn, "default_policy")
     finished = team([2, 1], base=turn)
     finished.id_ = f"team {turn}"
@@ -142,7 +143,7 @@ def update_as_format_2(buffer, receipt, turn):
 
 def team_step_calls(buffer, turn, update=update_all_steps):
     if turn:  # For the sample of the turn before.
-        update(buffer, buffer._backend.history.joint[-1][0], turn - 1)
+        update(buffer, buffer._backend.history.latest(ITEMS), turn - 1)
     for t in range(3 * turn, 3 * turn + 3):
         agents = ["a", "b"][: 1 + (t % 4 < 2)]
         obs, new_obs = (

@@ -75,13 +75,16 @@ def flattened(ids: Array, errors: Array) -> tuple[Array, Array]:
 
 
 @kernel
-def combined_errors(step_ids: Array, counted: Array, errors: Array) -> tuple[Array, Array]:
-    """The ids of the sequences' steps that have a loss, and for each its sequence's one error.
+def combined_errors(
+    drawn: Array, step_ids: Array, counted: Array, errors: Array
+) -> tuple[Array, Array]:
+    """The ids of the `drawn` items and the steps with a loss, each with its sequence's error.
 
     `counted` is shaped (sequence, step, agent), and `errors` has one more axis. An error that
     counts and is not finite is passed on, to be refused.
     """
-    ids, combined, done = np.empty(step_ids.size, np.int64), np.empty(step_ids.size), 0
+    size, done = step_ids.size + len(step_ids), 0
+    ids, combined = np.empty(size, np.int64), np.empty(size)
     for i in range(len(step_ids)):
         first, count, largest, mean = done, 0, 0.0, 0.0
         for step in range(step_ids.shape[1]):
@@ -92,6 +95,8 @@ def combined_errors(step_ids: Array, counted: Array, errors: Array) -> tuple[Arr
                     largest, mean = max(largest, error), mean + (error - mean) / count
             if count > before:
                 ids[done], done = step_ids[i, step], done + 1
+        if count and drawn[i] not in ids[first:done]:
+            ids[done], done = drawn[i], done + 1
         combined[first:done] = combined_error(largest, mean)
     return ids[:done], combined[:done]
 

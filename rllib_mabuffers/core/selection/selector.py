@@ -64,7 +64,7 @@ class Selector:
         item_masses = self._masses(ids)
         chosen = rng.choice(len(ids), count, p=item_masses / item_masses.sum())
         self.sample_age = masses.mean_age(ids[chosen], self.tail)
-        return ids[chosen], (self.mass()[1] / item_masses[chosen]) ** beta
+        return ids[chosen], (self.least / item_masses[chosen]) ** beta
 
     def draw_distinct(self, rng: np.random.Generator, count: int) -> Array:
         """`count` different ids, drawn evenly whatever their priorities. So many must be held."""
@@ -93,7 +93,8 @@ class Selector:
 
     @property
     def least(self) -> float:
-        return self.mass()[1]
+        """The minimum of p ** alpha."""
+        return 1.0
 
     def health(self, debug: bool) -> dict[str, float]:
         """Monitoring statistics. `debug` adds those of the priorities, in O(items held)."""
@@ -219,7 +220,11 @@ class PrioritySelector(Selector):
         return float(self._maxima[1])
 
     def mass(self) -> tuple[float, float]:
-        return tree.total(self._nodes, self._levels), tree.smallest(self._nodes, self._levels)
+        return tree.total(self._nodes, self._levels), self.least
+
+    @property
+    def least(self) -> float:
+        return tree.smallest(self._nodes, self._levels)
 
     def dump(self) -> Dump:
         return super().dump() | {"largest": self.largest, "priorities": self._stream()}

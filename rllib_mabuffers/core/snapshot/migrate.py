@@ -158,10 +158,8 @@ def _joint_from_2(saved: Dump, tag: int) -> list[Receipt]:
 def _episode_steps(saved: Dump) -> Callable[[int], Array]:
     """Gives the env steps of the episode that starts with an id, unless that is evicted."""
     head, tail = (saved["table"]["selector"][end] for end in ("head", "tail"))
-    ends, numbers = (
-        {n["key"]: n["runs"]["ends"] for n in saved["modules"]},
-        np.full(tail - head, -1),
-    )
+    ends = {node["key"]: node["runs"]["ends"] for node in saved["modules"]}
+    numbers = np.full(tail - head, -1)
     for group in saved["table"]["groups"]:
         rows = group["rows"]["columns"][links.LINKS]["values"].read()
         about = ends[group["key"]]["columns"][links.ABOUT]["values"].read()

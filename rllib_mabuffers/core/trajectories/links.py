@@ -115,7 +115,9 @@ class Runs:
     def leaving(self, head: int) -> Array:
         """The run slot of each row before position `head`. Call it before they are evicted."""
         rows = self.group.rows
-        return _slots_between(rows.array(LINKS), rows.head, min(head, rows.tail))
+        slots = np.empty(max(0, min(head, rows.tail) - rows.head), np.int64)
+        _read_slots(rows.array(LINKS), rows.head, slots)
+        return slots
 
     def commit(self, new: NewRows, ends: StagedRows) -> None:
         self.ends.commit_at(
@@ -168,7 +170,7 @@ class Runs:
         if shapes != [(np.dtype(np.int32), (5,)), (np.dtype(np.int64), (4,))]:
             raise ValueError("the runs' links are malformed")
         for values, limit in [
-            (_slots_between(links, rows.head, rows.tail), len(about)),
+            (self.leaving(rows.tail), len(about)),
             (np.array(self._free, np.int64), len(about)),
             (about[:, OWNER], owners),
         ]:
@@ -310,11 +312,9 @@ def _count_sampled(counts: Array, owners: Array, lengths: Array, are_sequences: 
 
 
 @kernel
-def _slots_between(links: Array, start: int, stop: int) -> Array:
-    runs = np.empty(max(0, stop - start), np.int64)
-    for i in range(len(runs)):
-        runs[i] = links[(start + i) % len(links), RUN]
-    return runs
+def _read_slots(links: Array, start: int, slots: Array) -> None:
+    for i in range(len(slots)):
+        slots[i] = links[(start + i) % len(links), RUN]
 
 
 @kernel

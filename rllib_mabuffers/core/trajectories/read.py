@@ -102,7 +102,8 @@ def transitions(
 ) -> Part:
     """The n-step transitions from the rows `firsts`. Those of one entry look equally far ahead."""
     rows, runs, gamma, (low, high) = reader.rows, reader.runs, query.gamma, query.n_step
-    name, reward, horizons = rows.schema.observation, rows.schema.reward, np.full(len(firsts), low)
+    name, reward, horizons = rows.schema.observation, rows.schema.reward, np.empty_like(firsts)
+    horizons.fill(low)
     if high > low:
         horizons = rng.integers(low, high + 1, len(firsts))[entries.searchsorted(entries)]
     relabelled = query.hindsight and query.hindsight.relabel(runs, firsts, horizons, gamma, rng)

@@ -218,17 +218,20 @@ class Trajectories:
         is_dense = self.synchronized and len(groups) == len(self.runs) - (STATE in self.runs)
         (ids, weights), found = draw_windows(table, groups, is_dense, rng, count, beta, query)
         by_rows, selector = query.layout == "rows", table.selector
+        if by_rows:
+            (runs,) = groups.values()
+            selector, ids = (
+                runs.group.selector,
+                runs.env_steps_at(ids) if self.synchronized else ids,
+            )
         for key, windows in found.items():
             reader = self._reader(key)
             if query.stack > 1:
                 reader = read.StackReader(reader, query.stack)
                 windows = windows.where(reader.has_stacks(windows.firsts))
             if len(windows.firsts):
-                part = parts[key] = self._read(reader, windows, len(ids), query, rng)
+                part = parts[key] = self._read(reader, windows, ids, query, rng)
                 table.sampled_rows[key] += part.total_steps
-            if by_rows:
-                selector = reader.runs.group.selector
-                ids = reader.runs.env_steps_at(ids) if self.synchronized else ids
         if parts and not by_rows:
             table.count_sample(count)
         return Sample(ids, weights, parts, least=selector.least)
@@ -265,7 +268,7 @@ class Trajectories:
         for key in self.held_groups:
             rows, entries = self.runs[key].group.rows_in(ids)
             windows = Windows(entries, rows)
-            parts[key] = self._read(self._reader(key), windows, len(ids), query, unused, False)
+            parts[key] = self._read(self._reader(key), windows, ids, query, unused, False)
         return Sample(ids, np.ones(len(ids)), parts)
 
     # Saving.
@@ -370,20 +373,24 @@ class Trajectories:
         return state.StateReader(self.runs[key], self.runs[STATE], self._state_key)
 
     def _read(
-        self, reader: read.Reader, windows: Windows, entries: int,
+        self, reader: read.Reader, windows: Windows, drawn: Array,
         query: Query, rng: np.random.Generator, is_drawn: bool = True,
     ) -> Part:  # fmt: skip
-        """One group's part of a sample that has so many `entries`."""
+        """One group's part of a sample with the ids `drawn`."""
         firsts, counts = windows.firsts, None
         if query.window == "sequence":
             part = read.sequences(reader, windows, query, self.synchronized)
         else:
             part = read.transitions(reader, firsts, windows.entries, query, rng)
-        if query.layout != "rows" or len(firsts) < entries:
-            counts = np.bincount(windows.entries, minlength=entries)
+        if query.layout == "rows" and len(firsts) == len(drawn):
+            ids = drawn.copy()
+        else:
+            counts = np.bincount(windows.entries, minlength=len(drawn))
+            # Where env steps are drawn but rows have the priorities, an update is for the rows.
+            is_for_rows = query.layout == "steps" and not self.synchronized
+            ids = firsts.copy() if is_for_rows else drawn.take(windows.entries)
         if is_drawn:
             self.owners.count_sampled(part.agents, part.lengths, part.has_sequences)
-        ids = (part.env_steps if self.synchronized else firsts).copy()
         return part._replace(counts=counts, ids=ids, agents=self.owners.agents.take(part.agents))
 
     def _team(self, agents: Sequence[Hashable], query: Query) -> Team:
