@@ -1,14 +1,17 @@
-"""Importing beside h5py, sampling with hindsight beside without, and the memory of an export."""
+"""Importing beside h5py, the memory of imports and exports, and the cost of hindsight."""
 
 import functools
+import re
 import resource
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import h5py
 import numpy as np
+import pandas as pd
 
 from rllib_mabuffers import StepReplay
 
@@ -48,6 +51,64 @@ def importing(path: Path) -> None:
             [f"episodes of {length}, {compression or 'not compressed'}", h5, ours, Ratio(ours / h5)]
         )
     print_table(["a million steps", "h5py, ms", "add_dataset, ms", "ratio"], rows)
+
+
+def image_files(directory: Path, steps: int) -> None:
+    """One episode of noisy 84x84 frames with next observations, in each format."""
+    frames = np.random.default_rng(0).integers(256, size=(steps + 1, 84, 84), dtype=np.uint8)
+    columns = {
+        "obs": frames[:-1],
+        "new_obs": frames[1:],
+        "actions": np.zeros(steps, np.int64),
+        "rewards": np.zeros(steps, np.float32),
+        "terminateds": np.arange(steps) == steps - 1,
+    }
+    with h5py.File(directory / "HDF5", "w") as file:
+        file.update(columns)
+    with (directory / "npz").open("wb") as file:
+        np.savez(file, **columns)
+    replay = StepReplay(steps)
+    replay.add_dataset(columns)
+    replay.export(directory / "an export")
+    frame = pd.read_parquet(directory / "an export")
+    frame.to_parquet(directory / "that, saved again by pandas")
+    frame.sample(frac=1, random_state=0).to_parquet(directory / "that, shuffled")
+
+
+def image_episodes(steps: int) -> Iterator[dict[str, Any]]:
+    rng = np.random.default_rng(0)
+    for _ in range(steps // 500):
+        frames = rng.integers(256, size=(501, 84, 84), dtype=np.uint8)
+        yield {"obs": frames, "actions": np.zeros(500, np.int64), "rewards": np.zeros(500)}
+
+
+def import_images(path: Path, steps: int, held: int) -> tuple[float, float]:
+    """The seconds of an import, and its peak's megabytes beyond the buffer's own size."""
+    with tempfile.TemporaryDirectory() as directory:  # Loads the libraries and the kernels.
+        image_files(Path(directory), 2)
+        StepReplay(9).add_dataset(Path(directory, "that, shuffled"))
+    replay = StepReplay(held + steps)
+    replay.add_dataset(image_episodes(held))
+    before, size = resident(), replay.stats()["est_size_bytes"]
+    Path("/proc/self/clear_refs").write_text("5")  # The peak starts afresh.
+    began = time.monotonic()
+    replay.add_dataset(path if path.exists() else image_episodes(steps))
+    seconds, grown = time.monotonic() - began, replay.stats()["est_size_bytes"] - size
+    assert len(replay) == held + steps
+    peak = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    return seconds, (int(peak[1]) * 1024 - before - grown) / 1e6
+
+
+def importing_images(directory: Path) -> None:
+    names = ["HDF5", "npz", "an export", "that, saved again by pandas", "that, shuffled"]
+    cases = [*((name, 0) for name in [*names, "a generator"]), ("HDF5", 20_000)]
+    rows = [[name + f", into a buffer of {held:,}" * bool(held)] for name, held in cases]
+    for steps in (5_000, 50_000):
+        in_new_process(image_files, directory, steps)
+        for row, (name, held) in zip(rows, cases, strict=True):
+            row += in_new_process(import_images, directory / name, steps, held)
+    figures = [f"{n} steps, {unit}" for n in ("5,000", "50,000") for unit in ("s", "MB more")]
+    print_table(["84x84 images from", *figures], rows)
 
 
 def with_goals(envs: int, length: int, hindsight: Any) -> StepReplay:
@@ -104,6 +165,7 @@ def main() -> None:
         figures = in_new_process(exporting, Path(directory, "rows.parquet"))
         print_table(["buffer, GB", "export, s", "extra memory at the peak, %"], [figures])
         importing(Path(directory, "steps.h5"))
+        importing_images(Path(directory))
     hindsight()
 
 

@@ -24,7 +24,7 @@ from .core import (
     options,
     refusals,
 )
-from .datasets import importing, sources
+from .datasets import importing, transaction
 from .datasets.contents import (
     Contents,
     ModuleRows,
@@ -34,7 +34,10 @@ from .datasets.contents import (
     step_rows,
 )
 from .datasets.cutting import FlatRuns
+from .datasets.dataset import Actions
 from .datasets.exporting import Exporting, ExportingBackend
+from .datasets.reader import Block, translated
+from .datasets.request import Request
 from .tensors import checked_device, to_device
 
 DEMONSTRATION_SHARE = 0.25
@@ -51,7 +54,7 @@ class TrajectorySettings(options.Storage):
     alpha: float
     beta: options.Schedule
     eps: float
-    demonstration_share: float
+    demonstration_share: options.Schedule
 
 
 S = TypeVar("S", bound=TrajectorySettings)
@@ -60,6 +63,8 @@ S = TypeVar("S", bound=TrajectorySettings)
 class TrajectoryBackend(ExportingBackend, Generic[S]):
     """A backend with `trajectories`, and perhaps `demonstrations`. `store` draws from both."""
 
+    _agents: list[Hashable] | None = None
+    """All agents, in a buffer that is told them beforehand."""
     _has_rllib_actions = False
     _joint_columns: tuple[str, ...] = ("*",)
 
@@ -109,41 +114,43 @@ class TrajectoryBackend(ExportingBackend, Generic[S]):
 
     # Data in and out.
 
-    def add_dataset(self, source: Any, allow_pickle: bool) -> None:
-        trajectories = self.trajectories
-        with sources.opened(source, allow_pickle) as dataset:
-            with self.guard.lock:
-                layouts, before = trajectories.table.layout(), trajectories.steps_added
-            schema = trajectories.factory.schema
-            dataset = importing.checked(dataset, self._imported, schema, layouts)
-            for block in importing.runs_in(dataset, self._imported, "Importing"):
-                with self.guard:
-                    self._import(self.trajectories, block)
-        if (added := self.trajectories.steps_added - before) > (most := self.settings.capacity):
+    def add_dataset(self, request: Request) -> None:
+        with request.reader(self._agents, self.settings.storage_dir) as reader:
+
+            def blocks() -> Iterator[Block]:
+                return translated(reader.blocks(), self._translator())
+
+            added = transaction.add_whole(self, blocks, self.settings.storage_dir)
+        if added > (most := self.settings.capacity):
             warnings.warn(
                 f"The data set has {added:,} env steps, so only its last {most:,} are held.",
                 stacklevel=3,
             )
 
     def demonstrate(
-        self, source: Any, adapt: Callable[[FlatRuns, bool], FlatRuns] = lambda runs, _: runs
+        self, given: Any, fit: Callable[[FlatRuns, Actions], FlatRuns] | None = None
     ) -> None:
-        """Hold a data set as demonstrations. `adapt` is told whether it has RLlib's actions."""
-        if source is None:
+        """Hold a data set as demonstrations. `fit` is told the scale of its actions."""
+        if given is None:
             return
-        with sources.opened(source, allow_pickle=False) as dataset:
-
-            def translate(runs: FlatRuns) -> FlatRuns:
-                return adapt(self._imported(runs), dataset.has_rllib_actions)
-
-            counted = importing.checked(dataset, translate, self.trajectories.factory.schema, {})
-            demonstrations = self._new_trajectories(max(1, counted.rows or 0))
-            for block in importing.runs_in(counted, translate, "Importing"):
-                self._import(demonstrations, block)
+        request, translate = Request.of_demonstrations(given), self._translator()
+        if request.actions is not None and fit is None:
+            problem = "has no effect outside our algorithms, so actions are stored as they are."
+            self.warn("actions", f"The key 'actions' of demonstrations {problem}")
+        with request.reader(self._agents, self.settings.storage_dir) as reader:
+            demonstrations, actions = self._new_trajectories(max(1, reader.rows)), reader.actions
+            blocks = translated(reader.blocks(), translate)
+            for block in translated(blocks, lambda runs: fit(runs, actions)) if fit else blocks:
+                self.store_block(demonstrations, block)
             if not len(demonstrations.table):
                 raise ValueError("it has no steps that this buffer stores, so no demonstrations")
         with self.guard:
             self._hold(self.trajectories, demonstrations)
+
+    def replace_trajectories(self, dump: Dump) -> None:
+        trajectories = self._new_trajectories(None)
+        trajectories.restore(dump)
+        self._hold(trajectories, self.demonstrations)
 
     @contextlib.contextmanager
     def keeping_demonstrations(self) -> Iterator[None]:
@@ -182,7 +189,11 @@ class TrajectoryBackend(ExportingBackend, Generic[S]):
         self.store: Trajectories | Mixture = trajectories
         if demonstrations is not None:
             self.sources.append(demonstrations)
-            share = self.settings.demonstration_share
+            schedule = self.settings.demonstration_share
+
+            def share() -> float:
+                return options.value_at(schedule, trajectories.steps_added)
+
             self.store = Mixture(self.sources, trajectories.factory.schema, share)
 
     def _with_hindsight(self, query: Query) -> Query:
@@ -261,12 +272,12 @@ class TrajectoryBackend(ExportingBackend, Generic[S]):
         """Empty trajectories for the buffer's own steps, or else for so many of demonstrations."""
         raise NotImplementedError
 
-    def _imported(self, runs: FlatRuns) -> FlatRuns:
-        """A data set's runs with the front's own columns and groups."""
+    def _translator(self) -> Callable[[FlatRuns], FlatRuns]:
+        """For one import: gives runs the front's columns and groups. It may refuse or drop some."""
         raise NotImplementedError
 
-    def _import(self, trajectories: Trajectories, block: list[FlatRuns]) -> None:
-        raise NotImplementedError
+    def store_block(self, trajectories: Trajectories, block: Block) -> None:
+        importing.store(trajectories, block, needs_chunks=False)
 
     def _flat_rows(self, ids: Array) -> list[ModuleRows]:
         """The rows of the env steps `ids`, as they are exported."""
@@ -292,15 +303,18 @@ B = TypeVar("B", bound=TrajectoryBackend[Any])
 class TrajectoryBuffer(Exporting[B]):
     """A buffer of episodes. In a joint sample, slot n is always the same agent."""
 
-    def add_dataset(self, source: Any, *, allow_pickle: bool = False) -> None:
-        """Store the steps of an offline data set. If it is refused, nothing is stored.
+    def add_dataset(self, source: Any, *, columns: Any = None, allow_pickle: bool = False) -> None:
+        """Store the steps of an offline data set: all of them, or if anything fails, none.
 
         Args:
-            source: A dict of flat arrays. Or the path of a Minari data set, a D4RL-style HDF5
-                file, a Parquet file as `export` writes it, or RLlib's recorded episodes.
+            source: A dict of flat arrays, a data frame, an iterable with a dict for each episode,
+                or a Minari data set. Or the path of that, of an HDF5, `.npz` or Parquet file, or of
+                RLlib's recordings.
+            columns: The source's names for our columns, as in ``{"rewards": "next.reward"}``. A
+                list stacks columns, a dict makes a Dict, and None says that there is no such one.
             allow_pickle: Read pickles too, which can run code.
         """
-        self._backend.add_dataset(source, options.flag("allow_pickle", allow_pickle))
+        self._backend.add_dataset(Request.of(source, columns, allow_pickle))
 
     @refusals.within_memory("batch_size")
     def sample_joint(
@@ -393,6 +407,8 @@ def others_than(known: Sequence[Hashable], agents: Agents) -> list[Hashable]:
 
 def _team_columns(part: Part, for_learner: bool) -> Data:
     columns = part.data | end_flags(part.endings) | {"alive": part.alive}
+    if len(part.t):
+        columns["t"] = part.t
     if not part.has_sequences:
         return columns | {"new_obs": part.following["obs"], "n_step": part.lengths}
     return columns | {"acts_next": part.acts_next} if for_learner else columns

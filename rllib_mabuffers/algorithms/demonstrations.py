@@ -7,19 +7,24 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 import tree
-from ray.rllib.utils.spaces.space_utils import get_base_struct_from_space, normalize_action
+from ray.rllib.utils.spaces.space_utils import (
+    get_base_struct_from_space,
+    normalize_action,
+    unsquash_action,
+)
 
 from ..core import nests
 from ..datasets.cutting import FlatRuns
+from ..datasets.dataset import Actions
 
 
 def fitted(
-    spaces: Mapping[Hashable, tuple[Any, Any]], normalizes: bool, runs: FlatRuns, is_scaled: bool
+    spaces: Mapping[Hashable, tuple[Any, Any]], normalizes: bool, runs: FlatRuns, scale: Actions
 ) -> FlatRuns:
     """`runs` with the dtypes of their modules' `spaces`, and with actions as the modules give them.
 
-    If RLlib `normalizes`, a module's bounded continuous actions lie in [-1, 1]. `is_scaled` says
-    that those of `runs` do so already.
+    If RLlib `normalizes`, a module's bounded continuous actions lie in [-1, 1]. `scale` says
+    how those of `runs` are.
     """
     modules = list(dict.fromkeys(runs.modules.tolist()))
     if strangers := [module for module in modules if module not in spaces]:
@@ -35,9 +40,8 @@ def fitted(
     data, end = dict(runs.data), dict(runs.end)
     data["obs"], end["obs"] = (_in_space("obs", own["obs"], seen) for own in (data, end))
     data["actions"] = _in_space("actions", data["actions"], actions)
-    if normalizes:
-        scale = functools.partial(_normalized, is_scaled)
-        data["actions"] = tree.map_structure(scale, data["actions"], actions)
+    rescale = functools.partial(_rescaled, normalizes, scale)
+    data["actions"] = tree.map_structure(rescale, data["actions"], actions)
     return runs._replace(data=data, end=end)
 
 
@@ -63,8 +67,16 @@ def _in_space(name: str, values: Any, space: Any) -> Any:
         ) from None
 
 
-def _normalized(is_scaled: bool, actions: Any, space: Any) -> Any:
+def _rescaled(normalizes: bool, scale: Actions, actions: Any, space: Any) -> Any:
     """RLlib scales only a Box of floats that is bounded everywhere, and clips to its bounds."""
     if not (actions.dtype.kind == "f" and space.is_bounded()):
         return actions
-    return actions.clip(-1, 1) if is_scaled else normalize_action(actions, space)
+    is_unit = np.all(space.low == -1) and np.all(space.high == 1)
+    if scale == "unknown" and not is_unit:
+        raise ValueError(
+            "its actions could be the env's, or be normalized to [-1, 1]. Say which, as in "
+            "demonstrations={'source': ..., 'actions': 'env'} or 'normalized'"
+        )
+    if normalizes:
+        return normalize_action(actions, space) if scale == "env" else actions.clip(-1, 1)
+    return unsquash_action(actions, space) if scale == "normalized" else actions

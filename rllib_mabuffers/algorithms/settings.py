@@ -1,6 +1,7 @@
 """Makes every setting of our configs take effect, or warns about it by name."""
 
 import functools
+import os
 import warnings
 from collections.abc import Collection, Mapping
 from typing import Any, Self
@@ -96,7 +97,9 @@ class ReplayChanges:
         before, self._seen = self._seen, _comparable(given)
         for key in sorted(before.keys() | self._seen.keys()):
             if key not in followed and before.get(key) != self._seen.get(key):
-                hint = " Give beta as a schedule, [[step, value], ...]." * key.endswith("beta")
+                hint = " Give it as a schedule, [[step, value], ...]." * key.endswith(
+                    ("beta", "_share")
+                )
                 warnings.warn(
                     f"The change to replay_buffer_config[{key!r}] has no effect, because the "
                     f"buffer has been built.{hint}",
@@ -106,10 +109,8 @@ class ReplayChanges:
 
 def _comparable(given: Mapping[str, Any]) -> Any:
     """Demonstrations may be large arrays, so only their identity is compared."""
-    source = given.get("demonstrations")
-    return _plain(
-        {**given, "demonstrations": id(source) if isinstance(source, Mapping) else source}
-    )
+    is_path = isinstance(source := given.get("demonstrations"), str | os.PathLike)
+    return _plain({**given, "demonstrations": source if is_path else id(source)})
 
 
 @functools.cache

@@ -42,7 +42,7 @@ from .columns.factory import ColumnFactory
 from .columns.schema import Schema
 from .common import casting, dumps, nests, options, refusals, subclasses
 from .common.dumps import Dump
-from .common.guard import signals_waiting
+from .common.guard import signals_waiting, waiting_signals
 from .common.kernel import kernel, prefetch
 from .common.nests import Array, Data
 from .mixture import Mixture
@@ -52,6 +52,7 @@ from .store import STATE, Part, Query, Receipt, Sample
 from .table import GroupRows, Items, Table
 from .trajectories import chunks, observations, step_writer
 from .trajectories.hindsight import Hindsight
+from .trajectories.rehearsal import Rehearsal
 from .trajectories.store import Trajectories
 
 __all__ = [
@@ -70,6 +71,7 @@ __all__ = [
     "Part",
     "Query",
     "Receipt",
+    "Rehearsal",
     "Sample",
     "Schema",
     "Table",
@@ -90,4 +92,5 @@ __all__ = [
     "snapshots",
     "step_writer",
     "subclasses",
+    "waiting_signals",
 ]

@@ -1,6 +1,6 @@
 """Several stores, drawn as one."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,17 +22,19 @@ Requests = Mapping[Hashable, Mapping[int, tuple[int, Query]]]
 
 
 class Mixture:
-    """A `Store` that splits each sample among `stores`, by their mass or by a fixed `share`.
+    """A `Store` that splits each sample among `stores`, by their mass or by a `share`.
 
     By mass, a sample is distributed as if one store held all items, and its weights are normalised
     by the smallest mass of all. That is how shards are drawn.
 
-    With a `share` there are two stores: a buffer's steps, and its demonstrations. Those give that
-    share of each sample, or all of it where nothing else can be drawn. Each store then normalises
-    its own weights.
+    With a `share` there are two stores: a buffer's steps, and its demonstrations. Those give
+    ``share()`` of each sample, or all of it where nothing else can be drawn. Each store then
+    normalises its own weights.
     """
 
-    def __init__(self, stores: Sequence[Store], schema: Schema, share: float | None = None) -> None:
+    def __init__(
+        self, stores: Sequence[Store], schema: Schema, share: Callable[[], float] | None = None
+    ) -> None:
         self._stores, self._schema, self._share = stores, schema, share
 
     def mass(self, query: Query) -> Mass:
@@ -42,7 +44,7 @@ class Mixture:
         if self._share is None:
             return self.sample_each(rng, count, beta, {None: query})[None]
         masses = self._masses(query)
-        shared = int(count * self._share + rng.random()) if len(masses) == 2 else count
+        shared = int(count * self._share() + rng.random()) if len(masses) == 2 else count
         counts = (
             {_DEMONSTRATIONS: shared, _STEPS: count - shared} if _DEMONSTRATIONS in masses else {}
         )

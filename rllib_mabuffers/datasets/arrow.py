@@ -1,12 +1,17 @@
 """Converts one column between NumPy and Arrow."""
 
+import functools
+import json
 import math
+import pickle
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from ..core import Array, nests, snapshots
+from .extension_types import RAY_TENSORS
 
 
 def common_type(arrays: list[Array]) -> Any:
@@ -41,22 +46,66 @@ def _plain(values: Array, kind: Any) -> Any:
     return pa.array(values.astype(kind.to_pandas_dtype(), copy=False))
 
 
-def to_values(name: str, column: Any) -> Any:
-    """A column as an array, or a dict of them. Lists become further axes."""
+def to_values(column: Any, about: Mapping[bytes, bytes] | None = None) -> Any:
+    """A column as an array, or a dict of them, that is masked where values are missing.
+
+    Lists become further axes, or if their lengths differ, an array for each row. `about` is the
+    field's metadata, which has the shape of one of Ray's tensors unless Ray has been imported.
+    """
     column = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
     kind = column.type
-    if column.null_count and not name.endswith("_id"):
-        raise ValueError(f"column {name!r} has missing values")
-    if isinstance(kind, pa.BaseExtensionType):  # One of Ray's tensors.
-        return nests.as_values(list(column.to_numpy(zero_copy_only=False)))
     if pa.types.is_struct(kind):
-        return {field.name: to_values(name, column.field(field.name)) for field in kind}
-    if pa.types.is_nested(kind):
-        values, lengths = to_values(name, column.flatten()), np.asarray(column.value_lengths())
-        if np.ptp(lengths):
-            raise ValueError(f"column {name!r} has rows of unequal length")
-        return values.reshape(len(column), lengths[0], *values.shape[1:])
+        members = zip(kind, column.flatten(), strict=True)
+        return {field.name: to_values(own, field.metadata) for field, own in members}
+    if pa.types.is_null(kind):
+        return np.ma.MaskedArray(np.full(len(column), None), True)
     if column.null_count:
-        return nests.objects(column.to_pylist())
-    values = column.to_numpy(zero_copy_only=False)
-    return np.array(values.tolist()) if values.dtype == object else values
+        missing = column.is_null().to_numpy(zero_copy_only=False)
+        present = to_values(column.drop_null(), about)
+        return nests.map_leaves(functools.partial(_spread, missing), present)
+    if isinstance(kind, pa.FixedShapeTensorType):
+        return column.to_numpy_ndarray()
+    if (about or {}).get(b"ARROW:extension:name", b"").decode() in RAY_TENSORS:
+        return _tensors(column, _ray_shape((about or {})[b"ARROW:extension:metadata"]))
+    if isinstance(kind, pa.BaseExtensionType):
+        if kind.extension_name in RAY_TENSORS:
+            return _tensors(column.storage, kind.shape)
+        if kind.extension_name.startswith("ray."):
+            return nests.objects(list(column.to_numpy(zero_copy_only=False)))
+        return to_values(column.storage)
+    if pa.types.is_dictionary(kind):
+        return to_values(column.dictionary_decode())
+    if pa.types.is_map(kind):
+        return nests.objects([dict(pairs) for pairs in column.to_pylist()])
+    if pa.types.is_nested(kind):
+        values, lengths = to_values(column.flatten()), np.asarray(column.value_lengths())
+        return nests.map_leaves(functools.partial(_rows, lengths), values)
+    return column.to_numpy(zero_copy_only=False)
+
+
+def _spread(missing: Array, present: Array) -> Array:
+    if present.ndim > 1:
+        present = nests.objects(list(present))
+    values = np.zeros(len(missing), present.dtype)
+    values[~missing] = present
+    return np.ma.MaskedArray(values, missing)
+
+
+def _rows(lengths: Array, values: Array) -> Array:
+    """A missing member of a list is how pandas writes NaN."""
+    if isinstance(values, np.ma.MaskedArray):
+        values = (
+            values.filled(np.nan) if values.dtype.kind == "f" else nests.objects(values.tolist())
+        )
+    if len(lengths) and np.ptp(lengths):
+        return nests.objects(np.split(values, lengths.cumsum()[:-1]))
+    return values.reshape(len(lengths), lengths.max(initial=0), *values.shape[1:])
+
+
+def _ray_shape(description: bytes) -> Any:
+    """Ray 2.49 to 2.54 pickle it. Without `allow_pickle`, `extension_types.check` refuses those."""
+    return json.loads(description) if description.startswith(b"[") else pickle.loads(description)
+
+
+def _tensors(column: Any, shape: Any) -> Any:
+    return to_values(column.flatten()).reshape(len(column), *shape)

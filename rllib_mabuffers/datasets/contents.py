@@ -1,15 +1,15 @@
 """What a buffer holds, as flat rows: one for each agent's step."""
 
 import itertools
+import math
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ..core import Array, Data, Table, Trajectories, chunks, nests
-from .dataset import BLOCK_BYTES, library
-from .flat_names import flattened
-from .progress import progress
+from . import dataset
+from .naming import FOLLOWS_RESET
 
 UNKNOWN = np.dtype("V1")
 """The dtype of a column whose values are all missing."""
@@ -37,11 +37,7 @@ class Contents(NamedTuple):
 
 def rows_per_block(layouts: dict[Hashable, Data]) -> int:
     leaves = (leaf for table in layouts.values() for leaf in nests.leaves(table))
-    return max(
-        1,
-        BLOCK_BYTES
-        // max(1, sum(leaf.itemsize * np.prod(leaf.shape[1:], dtype=int) for leaf in leaves)),
-    )
+    return dataset.rows_per_block(sum(a.itemsize * math.prod(a.shape[1:]) for a in leaves))
 
 
 def has_unit_actions(table: Table) -> bool:
@@ -65,6 +61,8 @@ def end_flags(endings: Array) -> Data:
 def step_rows(trajectories: Trajectories, ids: Array) -> list[ModuleRows]:
     """Each group's flat rows in the env steps `ids`."""
     sample, found = trajectories.read_steps(ids), []
+    has_teams = any(agent is not None for agent in trajectories.held_agents)
+    of_teams = {FOLLOWS_RESET: trajectories.episodes.follow_resets(ids)} if has_teams else {}
     for key, part in sample.parts.items():
         places = sample.for_rows(key, np.arange(len(ids)))
         identities = {
@@ -74,6 +72,7 @@ def step_rows(trajectories: Trajectories, ids: Array) -> list[ModuleRows]:
             "agent_id": part.agents,
             "priority": trajectories.table.priorities_of(part.ids, key),
             "batch_indexes": part.ids,
+            **nests.select(of_teams, places),
         }
         following = {f"new_{name}": values for name, values in part.following.items()}
         table = identities | part.data | following | end_flags(part.endings) | identities
@@ -112,35 +111,6 @@ def have_same_steps(first: Trajectories, second: Trajectories) -> bool:
     blocks = (np.arange(start, min(start + size, ids.stop)) for start in ids[::size])
     pairs = (itertools.zip_longest(values(first, block), values(second, block)) for block in blocks)
     return all(np.array_equal(*pair) for pair in itertools.chain.from_iterable(pairs))
-
-
-def to_frame(contents: Contents) -> Any:
-    """A data frame. A cell of a column with further axes is an array."""
-    pandas, frames = library("pandas", "to_pandas"), []
-
-    def frame_of(module: Hashable, table: Data) -> Any:
-        flat = {name: _cells(values) for name, values in flattened(table).items()}
-        rows = len(next(iter(flat.values())))
-        frame = pandas.DataFrame(flat)
-        frame.insert(list(flat).index("agent_id") + 1, "module_id", nests.objects([module] * rows))
-        return frame
-
-    with progress("Reading", contents.rows) as bar:
-        for block in filter(None, contents.blocks):
-            joined = pandas.concat([frame_of(own.module, own.table) for own in block])
-            frames.append(joined.iloc[merged_order(block)])
-            bar.update(len(joined))
-    if not frames:
-        return pandas.DataFrame(
-            columns=["eps_id", "t", "agent_id", "module_id", "priority", "batch_indexes"]
-        )
-    return pandas.concat(frames, ignore_index=True)
-
-
-def _cells(values: Array) -> Array:
-    if values.dtype == UNKNOWN:
-        return np.full(len(values), None)
-    return values if values.ndim == 1 else nests.objects(list(values))
 
 
 def merged_order(block: list[ModuleRows]) -> Array:

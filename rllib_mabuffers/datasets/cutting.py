@@ -1,129 +1,128 @@
-"""Cuts a table of flat rows into runs: one agent's consecutive steps in one episode."""
+"""Cuts a table whose rows are in order into runs: one agent's consecutive steps in one episode."""
 
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core import Array, Data, chunks, nests, observations, prioritization
-from .dataset import FLAGS, LAST, checked
-from .episode_ids import KEYS, NUMBER, codes_of, episode_numbers, times_in
+from ..core import Array, Data, chunks, nests, observations, prioritization, snapshots
+from .naming import CARRIED, FOLLOWS_RESET, NOT_STORED
+from .order import Marks
+from .tables import as_id
 
 DEFAULT_MODULE = "default_policy"
-_CARRIED = ("obs", "state", "infos")
-NOT_STORED = {
-    *KEYS, NUMBER, *(f"new_{name}" for name in _CARRIED), LAST, "t", "env_step", "terminateds",
-    "truncateds", "priority", "batch_indexes", "weights", "is_demonstration",
-}  # fmt: skip
+
+IS_LATE, CONTINUES, GOES_ON = 1, 2, 4
+"""The bits of a run's `places`: it starts after its episode's first env step; it continues the last
+run of the block before; the next block continues it."""
 
 
 class FlatRuns(NamedTuple):
     """Runs end to end. The first three fields have an entry for each row, the rest for each run."""
 
     data: Data
-    env_steps: Array
+    env_steps: Array | None
     priorities: Array | None
     end: Data
     """The observation, and any state and infos, after the last step."""
     lengths: Array
     t_started: Array
     endings: Array
+    places: Array
     episodes: Array
     modules: Array
     agents: Array | None
 
     def only(self, kept: Array) -> "FlatRuns":
-        """The runs that are marked."""
-        if kept.all():
-            return self
-        masks = [kept.repeat(self.lengths)] * 3 + [kept] * (len(self) - 3)
+        """The runs that are marked. Adjacent ones are not copied."""
+        chosen, stops = np.flatnonzero(kept), self.lengths.cumsum()
+        if len(chosen) and chosen[-1] - chosen[0] < len(chosen):
+            rows: Any = slice(stops[chosen[0]] - self.lengths[chosen[0]], stops[chosen[-1]])
+        else:
+            rows = kept.repeat(self.lengths)
+        return self.selected(rows, kept)
+
+    def selected(self, rows: Any, runs: Any) -> "FlatRuns":
+        indexes = [rows] * 3 + [runs] * (len(self) - 3)
         return FlatRuns._make(
-            own if own is None else nests.select(own, mask)
-            for own, mask in zip(self, masks, strict=True)
+            own if own is None else nests.select(own, index)
+            for own, index in zip(self, indexes, strict=True)
         )
 
 
-def cut(given: Data) -> FlatRuns:
-    """The runs in a table that has rows. A step is never paired with another run's observation."""
-    table = {n: own for n, own in checked(given).items() if n not in KEYS or not _is_null(own)}
-    if "agent_id" in table and not ("eps_id" in table and table.keys() & {"env_step", "t"}):
-        raise ValueError("rows with 'agent_id' also need 'eps_id', and 'env_step' or 't'")
-    table, last = _sorted_by_key(table)
-    blank = np.zeros(len(last), bool)
-    terminated, truncated = table.get("terminateds", blank), table.get("truncateds", blank)
-    if LAST in table:
-        last |= table[LAST]
-        truncated = truncated | (table[LAST] & ~terminated)
-    else:
-        last |= terminated | truncated
-    if "t" in table:
-        last[:-1] |= np.diff(table["t"]) != 1
-    if "new_obs" in table:
+def cut(table: Data, marks: Marks, t_before: int | None, next_row: Data | None) -> FlatRuns:
+    """The runs in a checked table. A step is never paired with another run's observation.
+
+    Args:
+        t_before: If the first row continues a run of the block before, its step number.
+        next_row: The row that follows the last one, unless the `marks` end a run there.
+    """
+    last, has_next = marks.last.copy(), "new_obs" in table
+    if has_next:
         _check_following(table)
-        before, after = (
-            nests.select(table["new_obs"], np.s_[:-1]),
-            nests.select(table["obs"], np.s_[1:]),
-        )
-        last[:-1] |= ~observations.same_rows(before, after)
+        after, seen = table["new_obs"], table["obs"]
+        last[:-1] |= ~_same(nests.select(after, np.s_[:-1]), nests.select(seen, np.s_[1:]))
+        if next_row is not None:
+            last[-1] = not _same(nests.select(after, np.s_[-1:]), next_row["obs"]).all()
+    goes_on, last[-1] = not last[-1], True
     ends = np.flatnonzero(last)
     lengths = np.diff(ends, prepend=-1)
-    firsts, prefix = ends - lengths + 1, "new_" * ("new_obs" in table)
+    firsts, prefix = ends - lengths + 1, "new_" * has_next
+    end = {
+        n: nests.select(table[prefix + n], ends) for n in CARRIED if {n, prefix + n} <= table.keys()
+    }
+    t_started = np.zeros_like(lengths) if marks.t is None else marks.t[firsts]
+    places = np.zeros(len(ends), np.uint8)
+    if FOLLOWS_RESET in table:
+        places[~table[FOLLOWS_RESET][firsts]] = IS_LATE
+    if t_before is not None:
+        t_started[0], places[0] = t_before, CONTINUES
+    if goes_on and next_row is not None:
+        places[-1] |= GOES_ON
+        if not has_next:
+            end = {n: nests.overlaid(own, np.s_[-1:], next_row[n]) for n, own in end.items()}
+    if (priorities := table.get("priority")) is not None:
+        priorities = prioritization.check_priorities(priorities, "column 'priority'")
+    agents = _ids(table, "agent_id", firsts, None)
     runs = FlatRuns(
         {name: own for name, own in table.items() if name not in NOT_STORED},
-        table.get("env_step", table.get("t", blank)),
-        prioritization.check_priorities(table["priority"], "column 'priority'")
-        if "priority" in table
-        else None,
-        {
-            n: nests.select(table[prefix + n], ends)
-            for n in _CARRIED
-            if n in table and prefix + n in table
-        },
-        lengths,
-        table["t"][firsts] if "t" in table else np.zeros_like(lengths),
-        terminated[ends] * chunks.TERMINATED + truncated[ends] * chunks.TRUNCATED,
-        table["eps_id"][firsts] if "eps_id" in table else np.arange(len(ends)),
+        marks.env_steps, priorities,
+        end, lengths, t_started, marks.endings[ends], places, marks.episodes[firsts],
         _ids(table, "module_id", firsts, DEFAULT_MODULE),
-        _ids(table, "agent_id", firsts, None) if "agent_id" in table else None,
+        agents if any(agent is not None for agent in agents) else None,
+    )  # fmt: skip
+    if has_next:
+        return runs
+    return _without_last_rows(
+        runs, ends, ~(runs.endings & chunks.TERMINATED | places & GOES_ON).astype(bool)
     )
-    return runs if prefix else _without_last_rows(runs, ends, ~terminated[ends])
-
-
-def _is_null(ids: Any) -> bool:
-    return bool(ids.dtype == object and all(own is None for own in ids))
 
 
 def _ids(table: Data, name: str, rows: Array, default: Hashable) -> Array:
     if name not in table:
-        return nests.objects([default] * len(rows))
-    return nests.objects([default if own is None else own for own in table[name][rows].tolist()])
+        return nests.objects([default]).repeat(len(rows))
+    ids = table[name][rows].ravel().tolist()
+    return nests.objects([default if own is None else as_id(own) for own in ids])
 
 
-def _sorted_by_key(table: Data) -> tuple[Data, Array]:
-    """The table with each agent's rows of each episode together, and which rows are their last."""
-    times, last = times_in(table), np.zeros(len(table["rewards"]), bool)
-    table = table | times | ({"eps_id": episode_numbers(table)} if "eps_id" in table else {})
-    if keys := [codes_of(table[name]) for name in KEYS if name in table]:
-        by_time = list(times.values())[-1:] if "eps_id" in table else []
-        order = np.lexsort([*by_time, *reversed(keys)])
-        last[:-1] = np.any([np.diff(key[order]) for key in keys], axis=0)
-        if (is_moved := np.diff(order) != 1).any():
-            table = nests.select(table, order)
-        if not (times or "new_obs" in table):
-            ended = [table[name][:-1] for name in table.keys() & FLAGS]
-            if (is_moved & ~np.any([last[:-1], *ended], axis=0)).any():
-                raise ValueError(
-                    "an episode's rows lie apart, and nothing shows that they follow each other; "
-                    "give 't' or 'new_obs'"
-                )
-    last[-1] = True
-    return table, last
+def _same(after: Any, seen: Any) -> Array:
+    """Observations that vary in size are objects, which are compared by their encoding."""
+
+    def comparable(leaf: Array) -> Array:
+        if leaf.dtype != object:
+            return leaf
+        return nests.objects([snapshots.to_text(row, True) for row in leaf.tolist()])
+
+    return observations.same_rows(*nests.map_leaves(comparable, (after, seen)))
 
 
 def _check_following(table: Data) -> None:
     for name in table.keys() & {"obs", "state"}:
         if f"new_{name}" not in table:
-            raise ValueError(f"the column 'new_{name}' is missing, though there is 'new_obs'")
+            raise ValueError(
+                f"the column 'new_{name}' is missing, though there is 'new_obs'. Name it in "
+                f"columns, or put {name!r}: None there"
+            )
         before, after = (nests.row_shape(table[own]) for own in (name, f"new_{name}"))
         if before != after:
             raise ValueError(f"new_{name} has rows of shape {after}, but {name} {before}")
@@ -136,11 +135,7 @@ def _without_last_rows(runs: FlatRuns, ends: Array, dropped: Array) -> FlatRuns:
     """
     if not dropped.any():
         return runs
-    kept = np.ones(len(runs.env_steps), bool)
+    kept = np.ones(ends[-1] + 1, bool)
     kept[ends[dropped]] = False
-    rows = np.flatnonzero(kept)
-    data, env_steps = nests.map_leaves(lambda leaf: leaf.take(rows, 0), runs[:2])
-    priorities = None if runs.priorities is None else runs.priorities[rows]
     lengths = runs.lengths - dropped
-    runs = runs._replace(data=data, env_steps=env_steps, priorities=priorities, lengths=lengths)
-    return runs.only(lengths > 0)
+    return runs._replace(lengths=lengths).selected(np.flatnonzero(kept), lengths > 0)

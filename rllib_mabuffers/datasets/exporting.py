@@ -3,7 +3,7 @@
 from typing import Any, TypeVar
 
 from ..core import Backend, Buffer, snapshots
-from .contents import Contents, to_frame
+from .contents import Contents
 
 
 class ExportingBackend(Backend):
@@ -24,6 +24,8 @@ class Exporting(Buffer[B]):
         It has `eps_id`, `t`, `agent_id`, `module_id`, `priority`, `batch_indexes` and the stored
         columns. A member of a Dict or Tuple has a dotted name, such as ``obs.action_mask``.
         """
+        from .frame import to_frame  # It imports pandas, which is an extra.
+
         with self._backend.guard.lock:
             return to_frame(self._backend.contents())
 

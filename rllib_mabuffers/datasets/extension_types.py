@@ -19,8 +19,13 @@ _PLAIN = {
 }  # fmt: skip
 """The extension types that are known to run nothing from the file."""
 
+RAY_TENSORS = ("ray.data.arrow_tensor", "ray.data.arrow_tensor_v2")
+_JSON_SHAPE = re.compile(rb"\[[0-9, ]*\]")
+"""Ray's tensors are plain too if this describes them. No pickle starts with a bracket."""
+
 _PARQUET_END, _IPC_END = b"PAR1", b"ARROW1"
 _SCHEMA_KEY, _NAME_KEY = b"ARROW:schema", b"ARROW:extension:name"
+_DESCRIPTION_KEY = b"ARROW:extension:metadata"
 _THRIFT_VALUE = re.compile(rb"\x18([\x80-\xff]{0,4}[\x00-\x7f])([A-Za-z0-9+/=]+)\x00")
 """What follows a key in Parquet's metadata: a tag, a length, the value, and the pair's end."""
 
@@ -71,7 +76,10 @@ def _footer(path: Path, end: bytes) -> bytes:
 
 
 def _extension_names(data: bytes, schema_member: int) -> Iterator[str]:
-    """The extension types of a schema's fields, at any depth. Tables are known by their places."""
+    """The extension types of a schema's fields at any depth, except for Ray's plain tensors.
+
+    Tables are known by their places.
+    """
 
     def number(form: str, place: int) -> int:
         return int(struct.unpack_from(form, data, place)[0])
@@ -96,6 +104,8 @@ def _extension_names(data: bytes, schema_member: int) -> Iterator[str]:
         if (field := waiting.pop()) not in seen:
             seen.add(field)
             waiting += tables(field, _FIELD_CHILDREN)
-            for pair in tables(field, _FIELD_METADATA):
-                if text(pair, _KEY) == _NAME_KEY:
-                    yield text(pair, _VALUE).decode(errors="replace")
+            pairs = [(text(p, _KEY), text(p, _VALUE)) for p in tables(field, _FIELD_METADATA)]
+            descriptions = [value for key, value in pairs if key == _DESCRIPTION_KEY]
+            is_shape = descriptions and all(map(_JSON_SHAPE.fullmatch, descriptions))
+            names = (value.decode(errors="replace") for key, value in pairs if key == _NAME_KEY)
+            yield from (name for name in names if not (is_shape and name in RAY_TENSORS))

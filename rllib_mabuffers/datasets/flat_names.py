@@ -1,6 +1,6 @@
 """Names the arrays of nested columns with dots, as in ``obs.action_mask``."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from ..core import Array, Data, nests
@@ -21,21 +21,52 @@ def names_in(table: Data) -> Data:
     return named
 
 
-def nested(flat: Mapping[str, Any]) -> Data:
-    """Columns with dotted names as dicts."""
-    table: Data = {}
+def nested(flat: Mapping[Any, Any]) -> Data:
+    """Columns with dotted names as dicts. One whose parent is a column itself keeps its name."""
+    table, members = Data(), Data()
     for name, values in flat.items():
-        *parents, last = name.split(".")
-        node = table
-        for parent in parents:
-            node = node.setdefault(parent, {})
-        node[last] = values
-    return table
+        parent, _, member = str(name).partition(".")
+        if parent and member and parent not in flat:
+            table[parent] = members.setdefault(parent, {})
+            members[parent][member] = values
+        else:
+            table[name] = values
+    return table | {parent: nested(own) for parent, own in members.items()}
+
+
+def find(table: Any, name: str) -> tuple[Any, ...]:
+    """The keys that lead to a column or a member, whose name has dots or slashes. () if none do."""
+    for key, values in _members(table):
+        if name == (start := str(key)):
+            return (key,)
+        is_below = name.startswith((start + ".", start + "/"))
+        if is_below and (rest := find(values, name[len(start) + 1 :])):
+            return (key, *rest)
+    return ()
+
+
+def at(table: Any, keys: tuple[Any, ...]) -> Any:
+    return at(table[keys[0]], keys[1:]) if keys else table
+
+
+def without(table: Data, keys: tuple[Any, ...]) -> Data:
+    """`table` less what `keys` lead to, and less the dicts that this leaves empty."""
+    key, *rest = keys
+    if rest and not isinstance(table[key], dict):
+        return table
+    left = rest and without(table[key], tuple(rest))
+    return table | {key: left} if left else {n: own for n, own in table.items() if n != key}
+
+
+def _members(values: Any) -> Iterable[tuple[Any, Any]]:
+    if isinstance(values, dict):
+        return values.items()
+    return enumerate(values) if isinstance(values, tuple) else ()
 
 
 def _named(name: str, values: Any) -> Iterator[tuple[str, Array]]:
     if isinstance(values, dict | tuple):
-        for key, member in values.items() if isinstance(values, dict) else enumerate(values):
+        for key, member in _members(values):
             yield from _named(f"{name}.{key}", member)
     else:
         yield name, values

@@ -1,63 +1,44 @@
-"""Puts a data set into trajectories, block by block."""
+"""Stores a block of runs in trajectories."""
 
-from collections.abc import Callable, Hashable, Iterator
-from typing import Any
+from collections.abc import Hashable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core import STATE, Array, Data, GroupRows, Schema, Trajectories, chunks, nests
-from .cutting import FlatRuns, cut
-from .dataset import Dataset
-from .progress import progress
-
-Translate = Callable[[FlatRuns], FlatRuns]
-"""Gives runs a front's column names, and their groups as `modules`. It may refuse or drop runs."""
+from ..core import STATE, Array, GroupRows, Trajectories, chunks, nests
+from .cutting import CONTINUES, GOES_ON, IS_LATE
+from .reader import Block
 
 _PRIORITY = nests.PRIVATE + "priority"
+_OPEN_EPISODE = nests.PRIVATE + "import"
+"""The id of the one episode that spans the border between two blocks."""
 
 
-def runs_in(dataset: Dataset, translate: Translate, verb: str) -> Iterator[list[FlatRuns]]:
-    """Each block's runs, while a progress bar follows them."""
-    with progress(verb, dataset.rows) as bar:
-        for block in dataset.blocks():
-            found = [translate(cut(table)) for table in block if len(next(nests.leaves(table)))]
-            yield [runs for runs in found if len(runs.lengths)]
-            bar.update(sum(len(runs.env_steps) for runs in found))
+def store(trajectories: Trajectories, block: Block, needs_chunks: bool) -> None:
+    """Unless it has a run that spans blocks, it is one add.
 
-
-def checked(
-    dataset: Dataset, translate: Translate, schema: Schema, layouts: dict[Hashable, Data]
-) -> Dataset:
-    """`dataset` with its `rows`. If they are unknown it is read once, so that it cannot fail later.
-
-    `layouts` has the columns of the groups that the data must fit.
+    One module's single agents take a direct path, except with `needs_chunks`.
     """
-    if dataset.rows is not None:
-        return dataset
-    rows = 0
-    for block in runs_in(dataset, translate, "Checking"):
-        for runs in block:
-            rows += len(runs.env_steps)
-            for group in set(runs.modules.tolist()):
-                own = nests.select(runs.data, slice(0))
-                layouts[group] = schema.merge([(layouts.get(group, {}), 0), (own, 0)])
-        if any(runs.agents is not None for runs in block):
-            _chunks(block)
-    return dataset._replace(rows=rows)
-
-
-def store(trajectories: Trajectories, block: list[FlatRuns], needs_chunks: bool) -> None:
-    """Add a block. With `needs_chunks`, single agents' runs take the general path too."""
-    if needs_chunks or any(runs.agents is not None or "state" in runs.end for runs in block):
-        trajectories.chunk_writer.add(_chunks(block), _take_priorities, lambda _: None)
+    runs, *others = block
+    group = runs.modules[0]
+    is_plain = runs.agents is None and "state" not in runs.end and not (others or needs_chunks)
+    if not is_plain or any(module != group for module in runs.modules):
+        _add_chunks(trajectories, block)
         return
-    for runs in block:
-        modules = runs.modules.tolist()
-        for group in (groups := dict.fromkeys(modules)):
-            own = runs if len(groups) == 1 else runs.only(np.array([m == group for m in modules]))
-            trajectories.chunk_writer.add_episodes(
-                group, own.data, own.end, own.lengths, own.t_started, own.endings, own.priorities
-            )
+    first, spans = runs.places & CONTINUES > 0, runs.places & (CONTINUES | GOES_ON) > 0
+    if first.any():
+        _add_chunks(trajectories, [runs.only(first)])
+    if len((whole := runs.only(~spans)).lengths):
+        by_run = whole.lengths, whole.t_started, whole.endings
+        trajectories.chunk_writer.add_episodes(
+            group, whole.data, whole.end, *by_run, whole.priorities
+        )
+    if (last := spans & ~first).any():
+        _add_chunks(trajectories, [runs.only(last)])
+
+
+def _add_chunks(trajectories: Trajectories, block: Block) -> None:
+    trajectories.chunk_writer.add(_chunks(trajectories, block), _take_priorities, lambda _: None)
 
 
 def _take_priorities(_: Hashable, rows: GroupRows) -> Array | None:
@@ -65,31 +46,40 @@ def _take_priorities(_: Hashable, rows: GroupRows) -> Array | None:
     return priorities
 
 
-def _chunks(block: list[FlatRuns]) -> list[chunks.EpisodeChunk]:
+class _Run(NamedTuple):
+    steps: chunks.AgentSteps
+    places: int
+
+
+def _chunks(trajectories: Trajectories, block: Block) -> list[chunks.EpisodeChunk]:
     """A chunk for each stretch of an episode that has no gap."""
-    by_episode: dict[Any, list[chunks.AgentSteps]] = {}
+    by_episode: dict[Any, list[_Run]] = {}
     for runs in block:
         data = runs.data if runs.priorities is None else runs.data | {_PRIORITY: runs.priorities}
         for n, stop in enumerate(runs.lengths.cumsum().tolist()):
-            length, ending = runs.lengths.item(n), runs.endings.item(n)
-            rows, alone = slice(stop - length, stop), runs.agents is None
+            length, ending, group = runs.lengths.item(n), runs.endings.item(n), runs.modules[n]
+            rows, agent = (
+                slice(stop - length, stop),
+                None if runs.agents is None else runs.agents[n],
+            )
+            alone = agent is None or runs.env_steps is None
             steps = chunks.AgentSteps(
-                runs.modules[n], None if runs.agents is None else runs.agents[n],
-                runs.t_started.item(n), length,
+                group, agent, runs.t_started.item(n), length,
                 nests.select(data, rows), nests.select(runs.end, slice(n, n + 1)),
                 bool(ending & chunks.TERMINATED), bool(ending & chunks.TRUNCATED),
-                np.arange(length) if alone else runs.env_steps[rows], (None, None),
+                np.arange(length) if alone else nests.select(runs.env_steps, rows),
+                trajectories.spaces.get(group, (None, None)),
             )  # fmt: skip
             key = runs.episodes.item(n), len(by_episode) * alone
-            by_episode.setdefault(key, []).append(steps)
+            by_episode.setdefault(key, []).append(_Run(steps, runs.places.item(n)))
     return [_chunk(own) for key in sorted(by_episode) for own in _stretches(by_episode[key])]
 
 
-def _stretches(runs: list[chunks.AgentSteps]) -> Iterator[list[chunks.AgentSteps]]:
+def _stretches(runs: list[_Run]) -> Iterator[list[_Run]]:
     """Split an episode where all its runs stop, and one of them without an ending."""
-    runs = sorted(runs, key=lambda steps: steps.env_steps.item(0))
+    runs = sorted(runs, key=lambda run: run.steps.env_steps.item(0))
     start, reach, is_cut = 0, -1, False
-    for n, steps in enumerate(runs):
+    for n, (steps, _) in enumerate(runs):
         first, last = steps.env_steps.item(0), steps.env_steps.item(-1)
         if first > reach and is_cut:
             yield runs[start:n]
@@ -101,20 +91,23 @@ def _stretches(runs: list[chunks.AgentSteps]) -> Iterator[list[chunks.AgentSteps
     yield runs[start:]
 
 
-def _chunk(agents: list[chunks.AgentSteps]) -> chunks.EpisodeChunk:
-    every = np.concatenate([steps.env_steps for steps in agents])
-    times, firsts = np.unique(every, return_index=True)
+def _chunk(runs: list[_Run]) -> chunks.EpisodeChunk:
+    agents, places = [run.steps for run in runs], runs[0].places
+    times, firsts = np.unique(np.concatenate([own.env_steps for own in agents]), return_index=True)
     agents = [steps._replace(env_steps=times.searchsorted(steps.env_steps)) for steps in agents]
-    taken = [(steps.agent, time) for steps in agents for time in steps.env_steps.tolist()]
-    if len(set(taken)) < len(taken):
-        raise ValueError("an agent has two rows in one env step of an episode")
+    if len(agents) > 1 or len(times) < agents[0].rows:
+        taken = [(steps.agent, time) for steps in agents for time in steps.env_steps.tolist()]
+        if len(set(taken)) < len(taken):
+            raise ValueError("an agent has two rows in one env step of an episode")
+    is_done = not places & GOES_ON
     if "state" in agents[0].end:
         copies = [steps.data.pop("state") for steps in agents]
         states = nests.select(nests.map_leaves(lambda *own: nests.join(own), *copies), firsts)
         ends = {steps.env_steps.item(-1): steps.end.pop("state") for steps in agents}
         shared = chunks.AgentSteps(
             STATE, STATE, 0, len(times), {"obs": states}, {"obs": ends[len(times) - 1]},
-            False, True, np.arange(len(times)), (None, None),
+            False, is_done, np.arange(len(times)), (None, None),
         )  # fmt: skip
         agents.append(shared)
-    return chunks.EpisodeChunk(None, len(times), True, False, agents)
+    episode = _OPEN_EPISODE if places & (CONTINUES | GOES_ON) else None
+    return chunks.EpisodeChunk(episode, len(times), is_done, False, agents, bool(places & IS_LATE))

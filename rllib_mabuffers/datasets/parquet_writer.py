@@ -1,11 +1,9 @@
 """Writes Parquet files with one row for each agent's step.
 
-The columns are plain Arrow, for any reader. The schema's metadata adds what Arrow cannot say: each
-module's nests, dtypes and shapes, the columns that hold JSON, and the ids that are written as text.
+The columns are plain Arrow, for any reader. The metadata adds their `Layout`, and a `seal`.
 """
 
 import json
-from collections.abc import Hashable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +11,12 @@ import pyarrow as pa
 from pyarrow import parquet as pq
 
 from ..core import nests, refusals, snapshots
-from . import arrow
+from . import arrow, seal
 from .contents import UNKNOWN, Contents, ModuleRows, merged_order
-from .flat_names import flattened, names_in
-from .parquet import ABOUT, ATTRIBUTES
+from .flat_names import flattened
+from .layout import IDS, IN_PARQUET, Layout, written_ids
 from .progress import progress
 
-_IDS = ("agent_id", "module_id")
 _OTHER_FORMATS = (".csv", ".tsv", ".json", ".jsonl", ".h5", ".hdf5", ".npz", ".xlsx", ".zip")
 
 
@@ -31,15 +28,15 @@ def write(path: snapshots.Path, contents: Contents, allow_pickle: bool) -> None:
             "use to_pandas()"
         )
     writer = _Writer(contents, allow_pickle)
-    with (
-        progress("Exporting", contents.rows) as bar,
-        snapshots.replacing(path) as file,
-        pq.ParquetWriter(file, writer.schema, use_dictionary=list(_IDS)) as output,
-    ):
-        for block in filter(None, contents.blocks):
-            table = pa.concat_tables(map(writer.table, block))
-            output.write_table(table.take(merged_order(block)) if len(block) > 1 else table)
-            bar.update(len(table))
+    options = {"use_dictionary": list(IDS), "write_page_checksum": True}
+    with progress("Exporting", contents.rows) as bar, snapshots.replacing(path) as file:
+        with pq.ParquetWriter(file, writer.schema, **options) as output:
+            for block in filter(None, contents.blocks):
+                table = pa.concat_tables(map(writer.table, block))
+                output.write_table(table.take(merged_order(block)) if len(block) > 1 else table)
+                bar.update(len(table))
+            output.add_key_value_metadata(seal.BLANK)
+        seal.fill_in(file)
 
 
 class _Writer:
@@ -51,7 +48,7 @@ class _Writer:
         names = list(dict.fromkeys(name for own in flat for name in own)) or ["agent_id"]
         names.insert(names.index("agent_id") + 1, "module_id")
         ids = {"agent_id": contents.agents, "module_id": list(contents.layouts)}
-        self._ids = {name: _written_ids(own) for name, own in ids.items() if own is not None}
+        self._ids = {name: written_ids(own) for name, own in ids.items() if own is not None}
         self._types = {
             name: pa.array(self._ids[name].values()).type
             if name in self._ids
@@ -60,27 +57,14 @@ class _Writer:
             )
             for name in names
         }
-        about = {
-            "modules": [
-                {
-                    "names": names_in(table),
-                    "arrays": {n: [a.dtype.str, list(a.shape[1:])] for n, a in own.items()},
-                }
-                for table, own in zip(contents.layouts.values(), flat, strict=True)
-            ],
-            "ids": {
-                name: [[text, own] for own, text in found.items()]
-                for name, found in self._ids.items()
-            },
-            "json": [name for name, kind in self._types.items() if kind is None],
-            "rllib_actions": contents.has_rllib_actions,
-        }
+        layout = Layout.of(contents.layouts, contents.has_rllib_actions)._replace(
+            ids={name: {t: own for own, t in found.items()} for name, found in self._ids.items()},
+            json=frozenset(name for name, kind in self._types.items() if kind is None),
+        )
         fields = [
             (name, pa.string() if kind is None else kind) for name, kind in self._types.items()
         ]
-        self.schema = pa.schema(
-            fields, {ATTRIBUTES: json.dumps({ABOUT: snapshots.to_text(about, allow_pickle)})}
-        )
+        self.schema = pa.schema(fields, {IN_PARQUET: json.dumps(layout.attrs(allow_pickle))})
 
     def table(self, rows: ModuleRows) -> Any:
         flat, count = flattened(rows.table), len(rows.places)
@@ -98,11 +82,3 @@ class _Writer:
                 except refusals.PickleRefused:
                     raise refusals.PickleRefused(f"column {field.name!r}") from None
         return pa.Table.from_arrays(columns, schema=self.schema)
-
-
-def _written_ids(ids: Iterable[Hashable]) -> dict[Hashable, Any]:
-    """Ids that are all text or all integers stay as they are. Others become text."""
-    kinds = {type(own) for own in ids if own is not None}
-    return {
-        own: own if kinds <= {str} or kinds == {int} or own is None else repr(own) for own in ids
-    }

@@ -5,6 +5,6 @@ from typing import Any
 from tqdm import tqdm
 
 
-def progress(verb: str, rows: int | None) -> Any:
+def progress(verb: str, total: int | None, items: Any = None, unit: str = " rows") -> Any:
     """A bar that appears after a second, and only on a terminal."""
-    return tqdm(desc=verb, total=rows, unit=" rows", unit_scale=True, delay=1, disable=None)
+    return tqdm(items, verb, total, unit=unit, unit_scale=True, delay=1, disable=None)

@@ -32,6 +32,7 @@ from ..core import (
 from ..datasets import importing
 from ..datasets.contents import ModuleRows
 from ..datasets.cutting import FlatRuns
+from ..datasets.reader import Block
 from ..trajectory_buffer import Agents, TrajectoryBackend, others_than
 from . import data_columns
 from .metrics import Metrics
@@ -214,14 +215,14 @@ class EpisodeBackend(TrajectoryBackend[EpisodeSettings]):
                     named[name].pop(key, None)
         return named
 
-    def _imported(self, runs: FlatRuns) -> FlatRuns:
-        return data_columns.imported(runs, self.stored, self.settings.state_key)
+    def _translator(self) -> Callable[[FlatRuns], FlatRuns]:
+        return lambda runs: data_columns.imported(runs, self.stored, self.settings.state_key)
 
     def _flat_rows(self, ids: Array) -> list[ModuleRows]:
         found = super()._flat_rows(ids)
         return [rows._replace(table=data_columns.public_names(rows.table)) for rows in found]
 
-    def _import(self, trajectories: Trajectories, block: list[FlatRuns]) -> None:
+    def store_block(self, trajectories: Trajectories, block: Block) -> None:
         importing.store(trajectories, block, needs_chunks=self.settings.state_key is not None)
 
     def _new_trajectories(self, demonstration_steps: int | None) -> Trajectories:

@@ -17,7 +17,7 @@ def imported(runs: FlatRuns, stored: StoredModules, state_key: Hashable) -> Flat
     homes = nests.objects([stored.home_of(module) for module in runs.modules])
     runs = runs._replace(modules=homes).only(np.array([home is not None for home in homes], bool))
     data, end = dict(runs.data), dict(runs.end)
-    for columns, rows in ((data, len(runs.env_steps)), (end, len(runs.lengths))):
+    for columns, rows in ((data, len(data["rewards"])), (end, len(runs.lengths))):
         columns.setdefault("infos", SCHEMA.blank("infos", np.empty(0, object), rows))
         if state_key is not None and "state" in columns:
             pairs = zip(columns["infos"], nests.unbatched(columns.pop("state")), strict=True)

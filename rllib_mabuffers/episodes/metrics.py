@@ -21,7 +21,6 @@ class Metrics:
     """
 
     def __init__(self, trajectories: Trajectories) -> None:
-        self._trajectories = trajectories
         self._env_reported = trajectories.counts()
         self._reported = {m: trajectories.group_counts(m) for m in trajectories.known_groups}
         self._held = trajectories.held_groups
@@ -41,9 +40,9 @@ class Metrics:
                 )
                 self._sampled[module] += int(lengths.sum()) if part.has_sequences else count
 
-    def report(self) -> tuple[dict[str, Any], dict[str, Any] | None]:
+    def report(self, trajectories: Trajectories) -> tuple[dict[str, Any], dict[str, Any] | None]:
         """The arguments for adding, and those for sampling if there has been a sample."""
-        trajectories, held = self._trajectories, self._trajectories.held_groups
+        held = trajectories.held_groups
         agents: dict[str, Array] = {}
         sampled: Counter[str] = Counter()
         for agent, counts in trajectories.take_agent_counts().items():

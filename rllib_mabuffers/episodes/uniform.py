@@ -45,8 +45,9 @@ class MultiAgentEpisodeReplayBuffer(TrajectoryBuffer[EpisodeBackend], EpisodeBuf
             once an env step, and joint samples have it as `state`.
         modules_to_store: Store only these modules' rows, and drop those of the others.
         store_others_as: Store the other modules' rows as this module's instead.
-        demonstrations: A data set, as `add_dataset` takes it, that is never evicted.
-        demonstration_share: How much of each sample comes from the demonstrations.
+        demonstrations: A data set, as `add_dataset` takes it, that is never evicted. Or a dict
+            with it as `source`, and `columns`, `allow_pickle` or `actions`.
+        demonstration_share: How much of each sample comes from them: a number, or a schedule.
         hindsight: ``{"reward_fn": f}``, and optionally `strategy`, `share` and `terminated_fn`.
         num_learners: How many learners share the episodes of a sample, which decides the order
             of their errors. By default it is that of the algorithm that builds the buffer.
@@ -81,7 +82,7 @@ class MultiAgentEpisodeReplayBuffer(TrajectoryBuffer[EpisodeBackend], EpisodeBuf
         modules_to_store: Iterable[Hashable] | None = None,
         store_others_as: Hashable | None = None,
         demonstrations: Any = None,
-        demonstration_share: float = DEMONSTRATION_SHARE,
+        demonstration_share: Any = DEMONSTRATION_SHARE,
         hindsight: Mapping[str, Any] | None = None,
         num_learners: int | None = None,
         frame_stack: int | None = None,
@@ -112,7 +113,7 @@ class MultiAgentEpisodeReplayBuffer(TrajectoryBuffer[EpisodeBackend], EpisodeBuf
             ),
             state_key=options.optional_name("state_key", state_key),
             **stored._asdict(),
-            demonstration_share=options.number("demonstration_share", demonstration_share, 0, 1),
+            demonstration_share=options.schedule("demonstration_share", demonstration_share, 1),
             **options.storage(
                 {"frame_stack": frame_stack, "compress": compress, "storage_dir": storage_dir}
             ),
@@ -230,8 +231,8 @@ class MultiAgentEpisodeReplayBuffer(TrajectoryBuffer[EpisodeBackend], EpisodeBuf
 
     def get_metrics(self) -> dict[str, Any]:
         """RLlib's replay metrics, for the time since the last call."""
-        with self._reading():
-            self._log_metrics(*self._backend.metrics.report())
+        with self._reading() as trajectories:
+            self._log_metrics(*self._backend.metrics.report(trajectories))
             metrics: dict[str, Any] = super().get_metrics()
         return metrics
 

@@ -20,10 +20,9 @@ from ..core import (
     prioritization,
     step_writer,
 )
-from ..datasets import importing
 from ..datasets.contents import ModuleRows
-from ..datasets.cutting import DEFAULT_MODULE, NOT_STORED, FlatRuns
-from ..datasets.dataset import KNOWN
+from ..datasets.cutting import DEFAULT_MODULE, FlatRuns
+from ..datasets.naming import FOLLOWS_RESET, RESERVED
 from ..trajectory_buffer import (
     Agents,
     TrajectoryBackend,
@@ -31,12 +30,12 @@ from ..trajectory_buffer import (
     others_than,
     parse_agents,
 )
-from .teams import TeamStep
+from .teams import Grouping, TeamStep
 from .values import SCHEMA, ValueReader, endings, following
 
 GROUP = "steps"
 """The one group of a buffer without `agents`."""
-_RESERVED = {"n_step", "loss_mask", "agents", *NOT_STORED, *KNOWN}
+_RESERVED = {"n_step", "loss_mask", "agents", *RESERVED}
 """The names that samples, exports and data sets use."""
 _ADDED = ("new_obs", "terminateds", "truncateds", "n_step", "weights", "batch_indexes")
 
@@ -107,6 +106,8 @@ class StepBackend(TrajectoryBackend[StepSettings]):
                 trajectories.read_steps(ids, self._joint(Query(), slots)), slots
             )
             del columns["weights"], columns["n_step"]
+            if slots:
+                columns[FOLLOWS_RESET] = trajectories.episodes.follow_resets(ids)
             return columns
 
         return self.each_episode(read)
@@ -178,26 +179,32 @@ class StepBackend(TrajectoryBackend[StepSettings]):
             raise ValueError(f"unknown agents {unknown}; this buffer has agents={self._agents}")
         return asked or self._agents
 
-    def _imported(self, runs: FlatRuns) -> FlatRuns:
-        agents = [] if runs.agents is None else runs.agents.tolist()
-        if (runs.agents is None) != (self._agents is None) or set(agents) - set(self._agents or ()):
-            found = (
-                f"the agents {list(dict.fromkeys(agents))}" if agents else "no column 'agent_id'"
-            )
-            raise ValueError(f"it has {found}, but this buffer has agents={self._agents}")
-        data, end = (
-            {n: v for n, v in columns.items() if n != "infos"} for columns in (runs.data, runs.end)
-        )
-        for name in data.keys() - {"obs", "actions", "rewards"}:
-            _check_name(name)
-        groups = [next(iter(self.trajectories.groups_of(agent)), agent) for agent in agents]
-        modules = nests.objects(groups or [GROUP] * len(runs.lengths))
-        return runs._replace(data=data, end=end, modules=modules)
+    def _translator(self) -> Callable[[FlatRuns], FlatRuns]:
+        grouping, has_state = Grouping(self.trajectories), set[bool]()
 
-    def _import(self, trajectories: Trajectories, block: list[FlatRuns]) -> None:
-        for runs in block:
-            _check_state(trajectories, "state" in runs.end)
-        importing.store(trajectories, block, needs_chunks=False)
+        def translate(runs: FlatRuns) -> FlatRuns:
+            agents = [] if runs.agents is None else runs.agents.tolist()
+            if bool(agents) != bool(self._agents) or set(agents) - set(self._agents or ()):
+                found = (
+                    f"the agents {list(dict.fromkeys(agents))}"
+                    if agents
+                    else "no column 'agent_id'"
+                )
+                raise ValueError(f"it has {found}, but this buffer has agents={self._agents}")
+            data, end = (
+                {n: v for n, v in own.items() if n != "infos"} for own in (runs.data, runs.end)
+            )
+            for name in data.keys() - {"obs", "actions", "rewards"}:
+                _check_name(name)
+            _check_state(self.trajectories, "state" in end)
+            has_state.add("state" in end)
+            if len(has_state) > 1:
+                raise ValueError("state and new_state must come with all steps or none")
+            groups = [grouping.group_of(agent, lambda: data) for agent in agents]
+            modules = nests.objects(groups) if groups else np.full(len(runs.lengths), GROUP, object)
+            return runs._replace(data=data, end=end, modules=modules)
+
+        return translate
 
     def _flat_rows(self, ids: Array) -> list[ModuleRows]:
         found = super()._flat_rows(ids)

@@ -32,8 +32,9 @@ class StepReplay(TrajectoryBuffer[StepBackend]):
         beta: The exponent of the importance weights, or a schedule ``[[step, value], ...]``.
         eps: An update sets p = |error| + eps.
         seed: Makes samples repeatable. By default it comes from NumPy's global generator.
-        demonstrations: A data set, as `add_dataset` takes it, that is never evicted.
-        demonstration_share: How much of each sample comes from the demonstrations.
+        demonstrations: A data set, as `add_dataset` takes it, that is never evicted. Or a dict
+            with it as `source`, and `columns`, `allow_pickle` or `actions`.
+        demonstration_share: How much of each sample comes from them: a number, or a schedule.
         hindsight: ``{"reward_fn": f}``, and optionally `strategy`, `share` and `terminated_fn`.
         frame_stack: Observations are stacks of this many frames; store each frame once.
         compress: Store images as their differences from earlier ones, without loss.
@@ -60,7 +61,7 @@ class StepReplay(TrajectoryBuffer[StepBackend]):
         eps: float = _EPS,
         seed: int | None = None,
         demonstrations: Any = None,
-        demonstration_share: float = DEMONSTRATION_SHARE,
+        demonstration_share: Any = DEMONSTRATION_SHARE,
         hindsight: Mapping[str, Any] | None = None,
         frame_stack: int | None = None,
         compress: bool = False,
@@ -74,7 +75,7 @@ class StepReplay(TrajectoryBuffer[StepBackend]):
             alpha=options.number("alpha", alpha),
             beta=options.schedule("beta", beta),
             eps=options.number("eps", eps),
-            demonstration_share=options.number("demonstration_share", demonstration_share, 0, 1),
+            demonstration_share=options.schedule("demonstration_share", demonstration_share, 1),
             **options.storage(
                 {"frame_stack": frame_stack, "compress": compress, "storage_dir": storage_dir}
             ),
@@ -175,7 +176,8 @@ class StepReplay(TrajectoryBuffer[StepBackend]):
     def iter_episodes(self, *, agents: Any = None) -> Iterator[Data]:
         """Yield each episode's held steps, oldest first, with the columns of a `sample`.
 
-        They have no `weights` and no `n_step`. `agents` is as in `sample_joint`.
+        They have `t` in place of `weights` and `n_step`, and a team's also have `follows_reset`.
+        `agents` is as in `sample_joint`.
         """
         return self._backend.iter_episodes(agents)
 

@@ -1,6 +1,7 @@
 """Reads one step of envs with several agents, from dicts by agent or arrays with an agent axis."""
 
-from collections.abc import Hashable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,29 @@ from ..core import Array, Data, Trajectories, nests, step_writer
 from .values import SCHEMA, ValueReader, endings, following
 
 _ALL = "__all__"
+_NOT_IN_FORM = ("rewards", "new_obs", "state")
+
+
+class Grouping:
+    """Sorts agents into groups whose columns are alike. A group is named after its first agent."""
+
+    def __init__(self, trajectories: Trajectories) -> None:
+        self._trajectories = trajectories
+        self._forms: dict[Hashable, Any] = {}
+        self._new: dict[Hashable, Hashable] = {}
+
+    def group_of(self, agent: Hashable, columns: Callable[[], Data]) -> Hashable:
+        """`columns` gives some of the agent's rows, and is called only if the agent is new."""
+        if known := self._trajectories.groups_of(agent):
+            return known[0]
+        if agent not in self._new:
+            if not self._forms:
+                layout = self._trajectories.table.layout()
+                self._forms = {key: _form(own) for key, own in layout.items() if "actions" in own}
+            form = _form(columns())
+            self._new[agent] = next((key for key, own in self._forms.items() if own == form), agent)
+            self._forms.setdefault(self._new[agent], form)
+        return self._new[agent]
 
 
 class TeamStep:
@@ -120,21 +144,12 @@ class TeamStep:
             raise ValueError(f"{name} has no value for agent {agent!r}, which has an action")
 
     def _groups(self, read: Data, places: list[int]) -> dict[Hashable, list[int]]:
-        """The places of the acting agents by group. A group is named after its first agent."""
+        """The places of the acting agents by group."""
         groups: dict[Hashable, list[int]] = {}
-        forms: dict[Hashable, Any] = {}
+        grouping = Grouping(self._trajectories)
         for place in places:
-            agent = self._agents[place]
-            if known := self._trajectories.groups_of(agent):
-                group = known[0]
-            else:
-                if not forms:
-                    layout = self._trajectories.table.layout()
-                    forms = {key: _form(data) for key, data in layout.items() if "actions" in data}
-                form = _form({name: _at(values, place) for name, values in read.items()})
-                group = next((key for key, other in forms.items() if other == form), agent)
-                forms.setdefault(group, form)
-            groups.setdefault(group, []).append(place)
+            columns = functools.partial(_at, read, place)
+            groups.setdefault(grouping.group_of(self._agents[place], columns), []).append(place)
         return groups
 
     def _stacked(self, name: str, values: Any, places: list[int]) -> Any:
@@ -159,11 +174,14 @@ def _in_any_env(marked: Array) -> list[int]:
     return list(np.flatnonzero(marked.any(axis=0)).tolist())
 
 
-def _at(values: Any, place: int) -> Any:
-    return values[place] if isinstance(values, list) else nests.select(values, np.s_[:, place])
+def _at(read: Data, place: int) -> Data:
+    return {
+        name: values[place] if isinstance(values, list) else nests.select(values, np.s_[:, place])
+        for name, values in read.items()
+    }
 
 
 def _form(data: Data) -> Any:
     """What agents must have in common to share columns."""
-    names = (name for name in data if name not in ("rewards", "new_obs") and name[0] != "@")
+    names = (name for name in data if name not in _NOT_IN_FORM and name[0] != "@")
     return nests.map_leaves(lambda a: [a.shape[1:], a.dtype.str], {n: data[n] for n in names})

@@ -30,7 +30,7 @@ def trajectories(values, replay_mode="synchronized"):
 
 
 def halves(make, share=None):
-    return Mixture([make(HELD[:4]), make(HELD[4:])], SCHEMA, share)
+    return Mixture([make(HELD[:4]), make(HELD[4:])], SCHEMA, share and (lambda: share))
 
 
 BY_SHARE = {

@@ -14,7 +14,8 @@ from rllib_mabuffers import (
     StepReplay,
 )
 from rllib_mabuffers.cli import main
-from rllib_mabuffers.datasets import contents, parquet
+from rllib_mabuffers.datasets import dataset
+from rllib_mabuffers.datasets.request import Request
 
 from ..helpers import assert_same
 from ..joint import world
@@ -23,8 +24,7 @@ from .helpers import flat, rows_of, sample_of, transitions, update
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    for module in (contents, parquet):
-        monkeypatch.setattr(module, "BLOCK_BYTES", 1000)
+    monkeypatch.setattr(dataset, "BLOCK_BYTES", 1000)
 
 
 def comparable(buffer, *dropped):
@@ -277,4 +277,6 @@ def test_an_export_says_that_its_actions_are_rllibs_only_if_they_can_be(
 ):
     buffer = EpisodeReplayBuffer(9)
     buffer.add_dataset(flat([2]) | {"actions": [0, action]})
-    assert parquet.read([through_pandas(buffer, tmp_path)], False).has_rllib_actions == is_scaled
+    for source in (through_pandas(buffer, tmp_path), buffer.to_pandas()):
+        with Request.of(source).reader(None, None) as reader:
+            assert reader.actions == ("recorded" if is_scaled else "env")

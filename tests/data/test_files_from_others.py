@@ -104,6 +104,7 @@ def test_pickled_infos_in_minari_need_permission(layout, payload, tmp_path, monk
     assert_refused(directory, f"{PICKLED}.*allow_pickle=True")
     assert not (tmp_path / "ran").exists()
     assert len(imported(directory, allow_pickle=True)) == 4
+    list(minari.MinariDataset(directory / "data"))  # Minari's own reader does run the pickle.
     (tmp_path / "ran").rmdir()
 
 

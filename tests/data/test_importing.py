@@ -16,15 +16,14 @@ from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.offline.offline_env_runner import OfflineSingleAgentEnvRunner
 
 from rllib_mabuffers import EpisodeReplayBuffer, StepReplay, load
-from rllib_mabuffers.datasets import hdf5, parquet
+from rllib_mabuffers.datasets import dataset
 
 from .helpers import flat, rows_of, sample_of, transitions
 
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    for module in (hdf5, parquet):
-        monkeypatch.setattr(module, "BLOCK_BYTES", 200)
+    monkeypatch.setattr(dataset, "BLOCK_BYTES", 200)
 
 
 def as_hdf5(table, directory):
@@ -140,10 +139,12 @@ def test_what_is_no_data_set_is_refused(tmp_path, monkeypatch):
     (tmp_path / "notes.csv").write_text("a,b")
     (tmp_path / "cut.h5").write_bytes(path.read_bytes()[:900])
     for source, message in [
-        (tmp_path / "notes.csv", "layout is unknown"),
+        (tmp_path / "notes.csv", "pandas.read_csv"),
         (tmp_path, "layout is unknown"),
         (tmp_path / "cut.h5", "damaged"),
-        ([1], "got list"),
+        ([1], "episode 0: expected a dict of its steps, got int"),
+        (1, "got int"),
+        ([{"obs": 0, "actions": 0, "rewards": 1}], "pandas.DataFrame"),
     ]:
         with pytest.raises(ValueError, match=message):
             replay.add_dataset(source)

@@ -153,6 +153,11 @@ def signals_waiting() -> Guard:
     return Guard(holds_forks_back=False)
 
 
+def waiting_signals() -> set[int]:
+    """The signals whose handlers will run when this thread leaves its `Guard`."""
+    return set(_main.arrived) if get_ident() == _main.ident else set()
+
+
 class _ForkedLock:
     """The lock of a buffer whose files belong to another process."""
 

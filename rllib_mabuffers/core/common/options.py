@@ -170,13 +170,15 @@ def choice(name: str, value: object, choices: Collection[str]) -> str:
     return word
 
 
-def schedule(name: str, value: Any) -> Schedule:
-    """A number, or ``[[step, value], ...]`` with rising steps."""
+def schedule(name: str, value: Any, high: float = math.inf) -> Schedule:
+    """A number up to `high`, or ``[[step, value], ...]`` with rising steps."""
     if not isinstance(value, list | tuple):
-        return number(name, value)
+        return number(name, value, 0, high)
     if not value or not all(isinstance(p, list | tuple) and len(p) == 2 for p in value):
         raise _refuse(name, "a number or [[step, value], ...]", value)
-    points = [[number(f"a step of {name}", step), number(name, level)] for step, level in value]
+    points = [
+        [number(f"a step of {name}", step), number(name, level, 0, high)] for step, level in value
+    ]
     if any(points[i][0] >= points[i + 1][0] for i in range(len(points) - 1)):
         raise _refuse(name, "a schedule with rising steps", value)
     return points

@@ -184,7 +184,7 @@ class _Plan:
             self.next_episode += 1
         episode = _OpenEpisode(episode.number, episode.last_step, dict(episode.runs))
         for steps, offsets in zip(chunk.agents, env_steps, strict=True):
-            self._add_steps(episode, steps, offsets)
+            self._add_steps(episode, steps, offsets, chunk.is_late or episode.last_step >= 0)
         self.next_step += count
         self.episodes.pop(chunk.episode, None)
         going_on = _OpenEpisode(episode.number, self.next_step - 1, episode.runs)
@@ -193,7 +193,9 @@ class _Plan:
             self.finished.append(self.next_step - 1)
             self.unended += episode.runs
 
-    def _add_steps(self, episode: _OpenEpisode, steps: AgentSteps, offsets: Array) -> None:
+    def _add_steps(
+        self, episode: _OpenEpisode, steps: AgentSteps, offsets: Array, is_late: bool
+    ) -> None:
         """Plan one agent's steps, which lie at these `offsets` among the chunk's env steps."""
         store, ending, runs = self._store, steps.ending, episode.runs
         run = runs.pop(steps.agent, None) if ending else runs.get(steps.agent)
@@ -208,10 +210,9 @@ class _Plan:
         if (rows := self.rows.get(steps.group)) is None:
             rows = self.rows[steps.group] = _PendingRows(store.runs_of(steps.group))
         slot = run.slot if run and rows.continues(run, steps) else None
-        is_late = episode.last_step >= 0 or bool(offsets.item(0))
         about = store.owners.number(steps.agent, steps.group, self.owners), episode.number
         env_steps = offsets + self.next_step
-        slot = rows.append(steps, slot, env_steps, about, is_late)
+        slot = rows.append(steps, slot, env_steps, about, is_late or bool(offsets.item(0)))
         if not ending:
             t = steps.t_started + steps.rows
             runs[steps.agent] = _OpenRun(steps.group, slot, t, env_steps.item(-1))

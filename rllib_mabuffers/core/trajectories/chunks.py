@@ -45,6 +45,8 @@ class EpisodeChunk(NamedTuple):
     done: bool
     terminated: bool
     agents: list[AgentSteps]
+    is_late: bool = False
+    """Whether the episode had steps before its first chunk, though no agent's count may show it."""
 
 
 class Transitions(NamedTuple):

@@ -78,6 +78,15 @@ class Episodes:
             numbers[steps] = runs.about[runs.slots_at(positions), link.EPISODE]
         return numbers
 
+    def follow_resets(self, ids: Array) -> Array:
+        """Whether each of the held env steps `ids` is the first of its episode."""
+        are_first = np.ones(len(ids), bool)
+        for runs in self._runs.values():
+            positions, steps = runs.group.rows_in(ids)
+            links = runs.links[positions % runs.group.rows.size]
+            are_first[steps[links[:, [link.STEP, link.PREVIOUS]].any(axis=1)]] = False
+        return are_first
+
     def in_order(self) -> tuple[Array, Array]:
         """The env steps that have rows, episode by episode, as offsets from the oldest one held.
 

@@ -13,7 +13,7 @@ from ..common.kernel import kernel, prefetch
 from ..common.nests import PRIVATE, Array, Data, as_bytes, assign, map_leaves, same_types
 from ..store import Part, Query
 from . import kernels
-from .links import ENDING, NEXT, OWNER, RUN, Owners, Runs
+from .links import ENDING, NEXT, OWNER, RUN, STEP, Owners, Runs
 from .read import Reader, shaped, transitions
 
 
@@ -59,6 +59,13 @@ class Team:
             assign(targets, steps * width + slots, values)
         fields = {"data": data, "following": following, "lengths": lengths, "endings": endings}
         return Part(**shaped(fields | {"alive": lengths > 0}, len(ids), width))
+
+    def step_numbers(self, ids: Array) -> Array:
+        """How many steps each slot's agent had made in its episode before the env steps `ids`."""
+        numbers = np.zeros((len(ids), len(self._agents)), np.int64)
+        for runs, positions, steps, slots in self._rows_in(ids):
+            numbers[steps, slots] = runs.links[positions % runs.group.rows.size, STEP]
+        return numbers
 
     def states(self, ids: Array, horizons: Array) -> Part:
         """For the team of the state: those before the env steps `ids`, and `horizons` steps on."""

@@ -264,7 +264,11 @@ class Trajectories:
         """The single steps in the held env steps `ids`, in the layout "steps" or "joint"."""
         parts, unused = {}, np.random.default_rng(0)
         if query.layout == "joint":
-            return self._read_joint(ids, np.ones(len(ids)), query, unused)
+            sample = self._read_joint(ids, np.ones(len(ids)), query, unused)
+            for name, agents in query.teams:
+                t = self._team(agents, query).step_numbers(ids)
+                sample.parts[name] = sample.parts[name]._replace(t=t)
+            return sample
         for key in self.held_groups:
             rows, entries = self.runs[key].group.rows_in(ids)
             windows = Windows(entries, rows)
@@ -300,6 +304,15 @@ class Trajectories:
         self.table.restore_pending_errors(dump["reports"])
         for key in self.runs:
             self._trim(key)
+
+    def resume_counting(self, undone: "Trajectories", agent_counts: Array) -> None:
+        """Take over the counters that no dump has, from trajectories whose adds we have undone.
+
+        `agent_counts` are their `owners.counts` from before those adds.
+        """
+        self.table.sampled_steps = undone.table.sampled_steps
+        self.table.sampled_rows = undone.table.sampled_rows
+        self.owners.counts[:] = agent_counts[: len(self.owners.counts)]
 
     def _restore_episodes(self, dump: Dump) -> None:
         self.table.restore(dump["table"])

@@ -1,13 +1,15 @@
 """D4RL-style HDF5 files, with one flat array for each column, and the check of any HDF5 file."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from ..core import Data, nests
-from .dataset import BLOCK_BYTES, FLAGS, KNOWN, LAST, Block, Dataset, flags, library, standard
+from ...core import Data
+from ..dataset import Batch, Source, Wanted, library
+from ..lookalikes import could_be_a_space
+from ..naming import OURS, Naming
+from . import arrays
 
 _BUILT_IN_FILTERS = {1, 2, 3, 4, 5, 6, 32000}
 """gzip, shuffle, Fletcher-32, SZIP, n-bit, scale-offset and LZF. Others make HDF5 load plugins."""
@@ -55,39 +57,36 @@ def check(path: Path, allow_pickle: bool) -> None:
                 raise ValueError(f"{name.decode(errors='replace')!r} {found}")
 
 
-def read(path: Path, allow_pickle: bool) -> Dataset:
+def is_hdf5(path: Path) -> bool:
+    return bool(library("h5py", "an HDF5 file").is_hdf5(path))
+
+
+def read(path: Path, naming: Naming, allow_pickle: bool) -> Source:
     check(path, allow_pickle)
     h5py = library("h5py", "an HDF5 file")
 
-    def columns(file: Any) -> Data:
-        def nest(node: Any) -> Any:
-            return {key: nest(node[key]) for key in node} if isinstance(node, h5py.Group) else node
-
-        if not file.keys() & KNOWN:
-            raise ValueError(f"its layout is unknown: it has {list(file)[:9]}, and no D4RL column")
-        table = standard({name: nest(file[name]) for name in file if name in KNOWN})
-        rows = table["rewards"].shape[:1]
-        others = {name: file[name] for name in file if name not in KNOWN}
-        return table | {
-            n: own for n, own in others.items() if getattr(own, "shape", ())[:1] == rows
-        }
-
-    with h5py.File(path, "r") as file:
-        table = columns(file)
-        rows = len(table["rewards"])
-        row_bytes = sum(leaf.nbytes for leaf in nests.leaves(table)) // max(1, rows)
-        marks = {name: flags(name, table[name][()]) for name in table.keys() & FLAGS}
-    last = marks[LAST] if LAST in marks else np.any([np.zeros(rows, bool), *marks.values()], axis=0)
-    # A block stops at the first episode's end after each multiple of its size. With ids, an
-    # episode's rows may lie anywhere.
-    ends, size = np.append(np.flatnonzero(last) + 1, rows), max(1, BLOCK_BYTES // max(1, row_bytes))
-    size = rows + 1 if table.keys() & {"eps_id", "agent_id", "t"} else size
-    stops = np.union1d(ends[ends.searchsorted(np.arange(size, rows, size))], rows).tolist()
-
-    def blocks() -> Iterator[Block]:
+    def batches(wanted: Wanted) -> Iterator[Batch]:
         with h5py.File(path, "r") as file:
-            table = columns(file) | marks
-            for start, stop in zip([0, *stops], stops, strict=False):
-                yield [nests.select(table, slice(start, stop))]
+            yield from arrays.batches(_columns(file, naming), naming, wanted, has_extras=True)
 
-    return Dataset(blocks, rows)
+    return Source(batches)
+
+
+def _columns(file: Any, naming: Naming) -> Data:
+    """The file's arrays, and of its groups those that are or could be one of our columns."""
+    is_ours = Naming(None).wanted(OURS - {"infos"})
+    columns = {
+        name: node
+        for name, node in file.items()
+        if not isinstance(node, Mapping) or is_ours(name) or could_be_a_space(name)
+    }
+    for name in naming.mentioned:
+        if re.split("[./]", name)[0] not in columns:
+            place = name if name in file else name.replace(".", "/")
+            columns |= {name: file[place]} if place in file else {}
+    if not any(not isinstance(node, Mapping) and node.shape for node in columns.values()):
+        raise ValueError(
+            f"its layout is unknown: it has {list(file)[:9]}, and no flat columns. If it has a "
+            "group for each episode, give a generator that yields a dict for each"
+        )
+    return columns

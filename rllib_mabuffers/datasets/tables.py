@@ -1,0 +1,215 @@
+"""Turns a source's batch into tables: plain arrays under our names, with checked values."""
+
+from collections.abc import Container, Hashable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from ..core import Array, Data, nests, snapshots
+from . import flat_names
+from .dataset import Batch
+from .layout import IDS as WRITTEN_IDS
+from .layout import Form, Layout
+from .naming import CARRIED, FLAGS, FOLLOWS_RESET, IDS, OURS, STARTS, TIMES, Naming
+
+_INFOS = ("infos", "new_infos")
+_OF_SPACES = ("obs", "new_obs", "actions", "state", "new_state")
+
+
+class Tables:
+    """Reads batches. With `only`, it gives just those of our columns."""
+
+    def __init__(
+        self, naming: Naming, allow_pickle: bool, only: Container[str] | None = None
+    ) -> None:
+        self._naming, self._allow_pickle, self._only = naming, allow_pickle, only
+        self._is_ours = naming.wanted(OURS - {STARTS, "env_id"})
+        self._is_id = naming.wanted(IDS)
+        self._is_nullable = naming.wanted(WRITTEN_IDS)
+
+    def __call__(self, batch: Batch) -> Iterator[tuple[Hashable, Data, Array]]:
+        """Each module's id, its table, and which rows of the batch those are.
+
+        Without modules the batch is split by agent, since agents' columns may differ too.
+        """
+        found = (self._naming.find(batch.columns, name) for name in ("module_id", "agent_id"))
+        if (owners := next((own for own in found if own is not None), None)) is None:
+            yield None, self._table(batch, batch.columns, None), np.arange(batch.rows)
+            return
+        numbers: dict[Hashable, int] = {}
+        codes = codes_of("module_id", owners, numbers)
+        for owner, code in numbers.items():
+            rows = np.flatnonzero(codes == code)
+            columns = nests.select(batch.columns, rows) if len(numbers) > 1 else batch.columns
+            module = batch.layout.id_of("module_id", owner) if batch.layout else owner
+            yield module, self._table(batch, columns, module), rows
+
+    def _table(self, batch: Batch, columns: Data, module: Hashable) -> Data:
+        form = batch.layout.form_of(module) if batch.layout else Form({}, {})
+        flat = {name: self._column(name, own, batch, form) for name, own in columns.items()}
+        flat = {name: values for name, values in flat.items() if values is not None}
+        table = self._naming.applied(form.nested(flat), self._only)
+        if batch.following and self._only is None:
+            after = {n: self._column(n, own, batch, form) for n, own in batch.following.items()}
+            for name in table.keys() & CARRIED:
+                if self._naming.find(flat_names.nested(after), name) is not None:
+                    values = self._naming.applied(after, [name])[name]
+                    table.setdefault(f"new_{name}", values)
+        if batch.layout is None:
+            table |= {name: _of_space(name, table[name]) for name in table.keys() & _OF_SPACES}
+        return table | {name: _infos(name, table[name]) for name in table.keys() & _INFOS}
+
+    def _column(self, name: str, values: Any, batch: Batch, form: Form) -> Any:
+        """Plain arrays, or None if this module has no such column."""
+        if isinstance(values, dict | tuple):
+            pairs = values.items() if isinstance(values, dict) else enumerate(values)
+            members = {k: self._column(f"{name}.{k}", own, batch, form) for k, own in pairs}
+            kept = {key: own for key, own in members.items() if own is not None}
+            if values and not kept:
+                return None
+            return kept if isinstance(values, dict) else tuple(kept.values())
+        if isinstance(values, np.ma.MaskedArray):
+            values = self._unmasked(name, values, form)
+        return None if values is None else self._converted(name, values, batch.layout, form)
+
+    def _converted(self, name: str, values: Array, layout: Layout | None, form: Form) -> Array:
+        if layout is not None and name in layout.ids:
+            return nests.objects([layout.id_of(name, own) for own in values.tolist()])
+        if self._is_id(name):
+            return values
+        if values.dtype == object and values.ndim == 1:
+            is_json = name in _INFOS or (layout is not None and name in layout.json)
+            if is_json and isinstance(values[0], str):
+                values = nests.objects([snapshots.from_text(t, self._allow_pickle) for t in values])
+            elif not (form.holds_objects(name) or (layout and not layout.forms)):
+                values = stacked(values)
+        return values if name in TIMES else form.restored(name, values)
+
+    def _unmasked(self, name: str, values: Any, form: Form) -> Array | None:
+        """pandas does not tell NaN from a missing value. It is NaN where that can do no harm."""
+        missing = np.ma.getmaskarray(values)
+        if not missing.any():
+            return np.asarray(values)
+        stored = np.dtype(form.arrays.get(name, ["V"])[0]).kind
+        is_further = not (self._is_ours(name) or (form.arrays and missing.all()))
+        if values.dtype.kind == "f" and (stored == "f" or is_further):
+            return np.asarray(values.filled(np.nan))
+        if missing.all() and stored != "O":
+            return None
+        if stored == "O" or self._is_nullable(name):
+            return _with_nones(values)
+        raise ValueError(
+            f"column {name!r} has missing values. Fill them in, drop those rows, or leave the "
+            f"column out with {self._naming.suggest({name: None})}"
+        )
+
+
+def _with_nones(values: Any) -> Array:
+    cells: Array = values.data.astype(object)
+    cells[np.ma.getmaskarray(values)] = None
+    return cells
+
+
+def stacked(cells: Array) -> Array:
+    """A column with an object for each row as one typed array, if its rows allow that."""
+    if not len(cells) or isinstance(cells[0], Mapping | bytes):
+        return cells
+    try:
+        values: Array = nests.as_values(list(cells))
+    except ValueError:  # Text among numbers.
+        return cells
+    if values.dtype == object and values.ndim > 1:  # pandas gives a matrix as an array of arrays.
+        inner = stacked(values.ravel())
+        return cells if inner.dtype == object else inner.reshape(*values.shape, *inner.shape[1:])
+    return values
+
+
+def by_member(cells: Any) -> Any:
+    """A column of dicts with the same keys as a dict of columns, and one of tuples as a tuple."""
+    if type(cells) is not np.ndarray or cells.dtype != object or cells.ndim > 1 or not len(cells):
+        return cells
+    first = cells[0]
+    if isinstance(first, Mapping) and first:
+        if all(isinstance(row, Mapping) and row.keys() == first.keys() for row in cells):
+            members = {key: nests.objects([row[key] for row in cells]) for key in first}
+            return {key: by_member(stacked(own)) for key, own in members.items()}
+    elif all(isinstance(row, tuple) and len(row) == len(first) > 0 for row in cells):
+        return tuple(by_member(stacked(nests.objects(own))) for own in zip(*cells, strict=True))
+    return cells
+
+
+def codes_of(name: str, ids: Any, numbers: dict[Hashable, int]) -> Array:
+    """A number for each row's id. New ids enter `numbers` in order of first appearance."""
+    if not isinstance(ids, np.ndarray) or ids.size != len(ids):
+        raise ValueError(f"column {name!r} must have one id a row")
+    ids = (_with_nones(ids) if np.ma.is_masked(ids) else np.asarray(ids)).ravel()
+    changes = np.flatnonzero(np.append(True, ids[1:] != ids[:-1]))
+    codes = [numbers.setdefault(as_id(own), len(numbers)) for own in ids[changes].tolist()]
+    return np.repeat(codes, np.diff(changes, append=len(ids)))
+
+
+def as_id(value: Any) -> Any:
+    """HDF5 gives text as bytes."""
+    return value.decode() if isinstance(value, bytes) else value
+
+
+def checked(given: Data) -> Data:
+    """One agent's table with a number a row for rewards, flags and times, and without `dones`."""
+    table = dict(given)
+    if "rewards" in table:
+        rewards = scalars("rewards", table["rewards"])
+        dtype = {"e": np.float32, "f": np.float32}.get(rewards.dtype.char, np.float64)
+        table["rewards"] = rewards.astype(dtype, copy=False)
+    for name in table.keys() & {*FLAGS, FOLLOWS_RESET}:
+        table[name] = flags(name, table[name])
+    for name in table.keys() & TIMES:
+        times = scalars(name, table[name])
+        if not (times.min() >= 0 and (times.dtype.kind != "f" or np.all(times % 1 == 0))):
+            raise ValueError(
+                f"column {name!r} must count steps, in whole numbers from 0 on. If it is something "
+                f"else, put {name!r}: None in columns"
+            )
+        table[name] = times.astype(np.int64, copy=False)
+    if (dones := table.pop("dones", None)) is not None:  # It is the two proper flags joined.
+        table.setdefault("terminateds", dones & ~table.get("truncateds", np.False_))
+        table.setdefault("truncateds", dones & ~table["terminateds"])
+    if "n_step" in table and np.any(table.pop("n_step") != 1):
+        raise ValueError("column 'n_step' shows returns over several steps, which are no steps")
+    return table
+
+
+def scalars(name: str, values: Any) -> Array:
+    """One number a row, from the shape (N,) or (N, 1)."""
+    if type(values) is not np.ndarray or values.size != len(values):
+        raise ValueError(
+            f"column {name!r} must have one number a row. For several agents, give the buffer "
+            "agents=[...], or give each agent its own rows, with 'agent_id', 'eps_id' and 't'"
+        )
+    if values.dtype.kind not in "biuf":
+        raise ValueError(f"column {name!r} must have numbers, but has {values.item(0)!r}")
+    return values.ravel()
+
+
+def flags(name: str, values: Any) -> Array:
+    given = scalars(name, values)
+    marked = given.astype(bool, copy=False)
+    if marked is not given and not np.array_equal(marked, given):
+        raise ValueError(f"column {name!r} must be true or false")
+    return marked
+
+
+def _of_space(name: str, given: Any) -> Any:
+    values = nests.map_leaves(by_member, given)
+    for leaf in nests.leaves(values):
+        if leaf.dtype == object:
+            raise ValueError(f"column {name!r} has rows of unequal length, or that are no numbers")
+        if leaf.dtype.kind == "U" and (text := str(leaf.flat[0]))[:1] + text[-1:] in ("[]", "()"):
+            raise ValueError(f"column {name!r} has text such as {text!r}; parse it into numbers")
+    return values
+
+
+def _infos(name: str, given: Any) -> Array:
+    values = nests.objects(nests.unbatched(given)) if isinstance(given, dict) else given
+    if type(values) is not np.ndarray or not all(isinstance(row, Mapping) for row in values.flat):
+        raise ValueError(f"column {name!r} must have a dict for each row")
+    return values
