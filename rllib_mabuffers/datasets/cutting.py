@@ -34,13 +34,8 @@ class FlatRuns(NamedTuple):
     agents: Array | None
 
     def only(self, kept: Array) -> "FlatRuns":
-        """The runs that are marked. Adjacent ones are not copied."""
-        chosen, stops = np.flatnonzero(kept), self.lengths.cumsum()
-        if len(chosen) and chosen[-1] - chosen[0] < len(chosen):
-            rows: Any = slice(stops[chosen[0]] - self.lengths[chosen[0]], stops[chosen[-1]])
-        else:
-            rows = kept.repeat(self.lengths)
-        return self.selected(rows, kept)
+        """The runs that are marked."""
+        return self if kept.all() else self.selected(kept.repeat(self.lengths), kept)
 
     def selected(self, rows: Any, runs: Any) -> "FlatRuns":
         indexes = [rows] * 3 + [runs] * (len(self) - 3)
@@ -89,7 +84,7 @@ def cut(table: Data, marks: Marks, t_before: int | None, next_row: Data | None) 
         marks.env_steps, priorities,
         end, lengths, t_started, marks.endings[ends], places, marks.episodes[firsts],
         _ids(table, "module_id", firsts, DEFAULT_MODULE),
-        agents if any(agent is not None for agent in agents) else None,
+        agents if "agent_id" in table and set(agents) != {None} else None,
     )  # fmt: skip
     if has_next:
         return runs

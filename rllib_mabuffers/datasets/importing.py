@@ -15,30 +15,19 @@ _OPEN_EPISODE = nests.PRIVATE + "import"
 
 
 def store(trajectories: Trajectories, block: Block, needs_chunks: bool) -> None:
-    """Unless it has a run that spans blocks, it is one add.
-
-    One module's single agents take a direct path, except with `needs_chunks`.
-    """
+    """It is one add. One module's single agents take a direct path, except with `needs_chunks`."""
     runs, *others = block
-    group = runs.modules[0]
     is_plain = runs.agents is None and "state" not in runs.end and not (others or needs_chunks)
-    if not is_plain or any(module != group for module in runs.modules):
-        _add_chunks(trajectories, block)
-        return
-    first, spans = runs.places & CONTINUES > 0, runs.places & (CONTINUES | GOES_ON) > 0
-    if first.any():
-        _add_chunks(trajectories, [runs.only(first)])
-    if len((whole := runs.only(~spans)).lengths):
-        by_run = whole.lengths, whole.t_started, whole.endings
+    if is_plain and len(set(runs.modules.tolist())) == 1:
         trajectories.chunk_writer.add_episodes(
-            group, whole.data, whole.end, *by_run, whole.priorities
-        )
-    if (last := spans & ~first).any():
-        _add_chunks(trajectories, [runs.only(last)])
-
-
-def _add_chunks(trajectories: Trajectories, block: Block) -> None:
-    trajectories.chunk_writer.add(_chunks(trajectories, block), _take_priorities, lambda _: None)
+            runs.modules[0], runs.data, runs.end,
+            runs.lengths, runs.t_started, runs.endings, runs.priorities,
+            _OPEN_EPISODE if runs.places[0] & CONTINUES else None,
+            _OPEN_EPISODE if runs.places[-1] & GOES_ON else None,
+        )  # fmt: skip
+    else:
+        found = _chunks(trajectories, block)
+        trajectories.chunk_writer.add(found, _take_priorities, lambda _: None)
 
 
 def _take_priorities(_: Hashable, rows: GroupRows) -> Array | None:

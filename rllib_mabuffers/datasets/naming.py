@@ -1,5 +1,6 @@
 """Our columns' names, and the `columns` argument that says which of a source's they are."""
 
+import functools
 from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
@@ -64,7 +65,7 @@ class Naming:
     def wanted(self, ours: Iterable[str]) -> Wanted:
         """Picks the source's columns that have a part in these columns of ours."""
         names = [name for each in ours for name in self.names_of(each)]
-        return lambda column: any(_is_in(column, name) or _is_in(name, column) for name in names)
+        return functools.cache(lambda own: any(_is_in(own, n) or _is_in(n, own) for n in names))
 
     def find(self, table: Data, ours: str) -> Any:
         """One of our columns, or its first part, among a source's. None if it is not there."""

@@ -48,18 +48,18 @@ def in_order(keys: Data, rows: int, has_next: bool, naming: Naming) -> tuple[Arr
         _check_pairs(keys, order, is_end, last, naming)
     elif "t" in keys:
         last[:-1] |= np.diff(keys["t"]) != 1
-    episodes = keys["eps_id"] if "eps_id" in keys else np.append(0, last[:-1].cumsum())
+    if (episodes := keys.get("eps_id")) is None:
+        lengths = np.diff(np.flatnonzero(last), prepend=-1)
+        episodes = np.arange(len(lengths), dtype=np.min_scalar_type(-rows)).repeat(lengths)
     marks = Marks(last, endings, episodes, keys.get("t"), keys.get("env_step", keys.get("t")))
     if order is None or "eps_id" in keys:
         return order, marks
     # Envs and modules take turns as they did in the source, so that the oldest rows leave first.
-    lengths = np.bincount(episodes)
     firsts = lengths.cumsum() - lengths
     by_age = order[firsts].argsort()
     turns = nests.ranges(firsts[by_age], lengths[by_age])
-    return order[turns], marks.at(turns)._replace(
-        episodes=np.arange(len(firsts)).repeat(lengths[by_age])
-    )
+    renumbered = np.arange(len(firsts)).repeat(lengths[by_age])
+    return order[turns], marks.at(turns)._replace(episodes=renumbered)
 
 
 def _episode_numbers(keys: Data) -> Array:

@@ -50,6 +50,7 @@ class Reader:
             naming = Naming(naming.given | {STEP_COUNTER: counter})
         keys, sizes = self._keys(naming, batch)
         self.rows = int(sizes[:, 0].sum())
+        self._has_next = "new_obs" in table and batch.episode is None
         order, self._marks = in_order(keys, self.rows, "new_obs" in table, naming)
         self._ranks = None if order is None else order.argsort()
         self._stops = self._block_stops(order, sizes, bool(self._agents) or "agent_id" in keys)
@@ -83,8 +84,9 @@ class Reader:
                 if self._agents and (batch.agents or self._agents) != self._agents:
                     raise ValueError(f"it has the agents {self._agents}, and later {batch.agents}")
                 for _, table, rows in tables(batch):
+                    rows += start
                     for name, values in self._keys_of(table, batch, len(rows), numbers).items():
-                        pieces[name].append((rows + start, values))
+                        pieces[name].append((rows, values))
                 sizes.append((batch.rows, batch.row_bytes))
                 start += batch.rows
                 bar.update(batch.rows)
@@ -122,7 +124,7 @@ class Reader:
         if has_teams:
             ends = np.append(np.flatnonzero(np.diff(self._marks.episodes)) + 1, self.rows)
             stops = ends[ends.searchsorted(stops)]
-        else:  # A run's last row may be no step, and cannot go on with the run by itself.
+        elif not self._has_next:  # A run's last row is then no step, so it must not stand alone.
             stops = stops + (last[stops] & ~last[stops - 1])
         return np.union1d(stops, self.rows)
 
@@ -154,7 +156,8 @@ class Reader:
                 if (key := (module, frozenset(table))) not in ours_by_module.values():
                     self._check_columns(table, batch, ours_by_module.get(module))
                     ours_by_module[module] = key
-                ranks = rows + start if self._ranks is None else self._ranks[rows + start]
+                rows += start
+                ranks = rows if self._ranks is None else self._ranks[rows]
                 if self._ranks is not None and (np.diff(ranks) < 0).any():
                     table, ranks = nests.select((table, ranks), ranks.argsort())
                 yield key, table, ranks
@@ -167,13 +170,10 @@ class Reader:
                 raise _missing_values(name)
 
     def _cut(self, table: Data, ranks: Array, t_before: int | None, following: Any) -> Block:
-        is_range = ranks[-1] - ranks[0] < len(ranks)
-        marks = self._marks.at(slice(ranks[0], ranks[-1] + 1) if is_range else ranks)
+        marks = self._marks.at(rows := _as_index(ranks))
         goes_on = not marks.last[-1]
-        next_rank = following[1][0] if goes_on and following else -1
-        if (goes_on and next_rank != ranks[-1] + 1) or not (
-            is_range or marks.last[:-1][np.diff(ranks) != 1].all()
-        ):
+        lacks_rest = goes_on and not (following and following[1][0] == ranks[-1] + 1)
+        if lacks_rest or not (type(rows) is slice or marks.last[:-1][np.diff(ranks) > 1].all()):
             raise ValueError("some columns have values in only a part of an episode")
         if self._agents:
             found = [
@@ -204,8 +204,13 @@ def _gathered(
             return None
     values = np.full(rows, -(name in IDS), pieces[0][1].dtype)
     for places, own in pieces:
-        values[slice(places[0], places[-1] + 1) if np.ptp(places) < len(places) else places] = own
+        values[_as_index(places)] = own
     return values
+
+
+def _as_index(rising: Array) -> Array | slice:
+    """A slice if it can be, which is faster and copies nothing."""
+    return slice(rising[0], rising[-1] + 1) if rising[-1] - rising[0] < len(rising) else rising
 
 
 def _missing_values(name: str) -> ValueError:

@@ -14,8 +14,9 @@ from ..datasets.cutting import FlatRuns
 
 def imported(runs: FlatRuns, stored: StoredModules, state_key: Hashable) -> FlatRuns:
     """Further columns become extra model outputs. With a `state_key`, states go into the infos."""
-    homes = nests.objects([stored.home_of(module) for module in runs.modules])
-    runs = runs._replace(modules=homes).only(np.array([home is not None for home in homes], bool))
+    if stored.modules_to_store is not None:
+        homes = nests.objects([stored.home_of(module) for module in runs.modules])
+        runs = runs._replace(modules=homes).only(np.array([home is not None for home in homes]))
     data, end = dict(runs.data), dict(runs.end)
     for columns, rows in ((data, len(data["rewards"])), (end, len(runs.lengths))):
         columns.setdefault("infos", SCHEMA.blank("infos", np.empty(0, object), rows))

@@ -8,7 +8,8 @@ import numpy as np
 
 from ..columns.column import NO_SLOTS
 from ..common.dumps import Dump
-from ..common.nests import Array, Data, ranges, select
+from ..common.kernel import kernel
+from ..common.nests import Array, Data, select
 from ..common.refusals import located
 from ..selection.prioritization import mean_priorities
 from ..store import STATE
@@ -16,10 +17,13 @@ from ..table import GroupRows
 from .chunks import AgentSteps, EpisodeChunk
 from .links import (
     ABOUT,
+    ENDING,
+    EPISODE,
     ITEM,
     LAST,
     LINKS,
     MOST,
+    OWNER,
     RUN,
     STEP,
     NewOwners,
@@ -103,25 +107,42 @@ class ChunkWriter:
     def add_episodes(
         self, group: Hashable, data: Data, ends: Data,
         lengths: Array, t_started: Array, endings: Array, priorities: Array | None,
+        first_id: Hashable = None, last_id: Hashable = None,
     ) -> None:  # fmt: skip
-        """The direct path of `add`, for the single agent's episodes that no chunk will continue.
+        """The direct path of `add`, for many episodes of a single agent.
 
         `data` and `priorities` have their rows end to end. The others have one value an episode.
+
+        Args:
+            first_id: The open episode that the first one continues, without a gap.
+            last_id: The last one stays open, under this id.
         """
         store, owners, count = self._store(), NewOwners({}, {}), int(lengths.sum())
         runs, first, episodes = store.runs_of(group), store.table.ids.stop, store.episodes.added
-        slots, links = runs.vacancies(len(lengths)), np.zeros((count, 5), np.int32)
-        links[:, RUN], links[:, ITEM] = slots.repeat(lengths), np.arange(first, first + count)
-        links[:, STEP] = ranges(t_started, lengths).clip(max=MOST)
-        owner, numbers = store.owners.number(None, group, owners), episodes + np.arange(len(slots))
-        ends = ends | {ABOUT: np.stack(np.broadcast_arrays(-1, owner, numbers, endings), 1)}
-        rows = GroupRows(data | {LINKS: links}, count, None, priorities)
+        earlier = self.open.get(first_id)
+        opened, stops = len(lengths) - (earlier is not None), first + lengths.cumsum()
+        slots, about = np.empty(len(lengths), np.int64), np.empty((len(lengths), 4), np.int64)
+        slots[len(slots) - opened :] = runs.vacancies(opened)
+        about[:, LAST], about[:, OWNER] = -1, store.owners.number(None, group, owners)
+        about[:, EPISODE] = np.arange(opened - len(slots), opened) + episodes
+        if earlier is not None:
+            slots[0] = earlier.runs[None].slot
+            about[0] = runs.about[slots[0]]
+        about[:, ENDING], links = endings, np.zeros((count, 5), np.int32)
+        _fill_links(links, slots, t_started, lengths, first)
 
         def commit() -> None:
-            store.episodes.count(episodes + len(slots), (first + lengths.cumsum() - 1).tolist())
+            finished = (stops - 1).tolist()
+            self.open.pop(first_id, None)
+            if last_id is not None:
+                t, last_step = t_started.item(-1) + lengths.item(-1), finished.pop()
+                run = _OpenRun(group, slots.item(-1), t, last_step)
+                self.open[last_id] = _OpenEpisode(about.item(-1, EPISODE), last_step, {None: run})
+            store.episodes.count(episodes + opened, finished)
             store.steps_added += count
 
-        new = NewRows(runs, rows, slots.repeat(lengths), ends, slots, len(slots))
+        rows = GroupRows(data | {LINKS: links}, count, None, priorities)
+        new = NewRows(runs, rows, slots.repeat(lengths), ends | {ABOUT: about}, slots, opened)
         store.append(count, {group: new}, owners, priorities, (), commit)
 
     def forget_evicted(self, head: int) -> None:
@@ -288,3 +309,17 @@ class _PendingRows:
         columns = [data[name] for data in holders] + ([stored.take(NO_SLOTS)] if stored else [])
         for data, column in zip(holders, in_common_form(columns, self.spaces[0]), strict=False):
             data[name] = column
+
+
+@kernel
+def _fill_links(links: Array, slots: Array, t_started: Array, lengths: Array, first: int) -> None:
+    """For runs that lie end to end, with one row in each env step from the id `first` on."""
+    row = 0
+    for run in range(len(slots)):
+        for t in range(t_started[run], t_started[run] + lengths[run]):
+            links[row, RUN], links[row, STEP], links[row, ITEM] = (
+                slots[run],
+                min(t, MOST),
+                first + row,
+            )
+            row += 1

@@ -330,12 +330,14 @@ def _relink(
 ) -> tuple[int, int]:  # fmt: skip
     """Returns how many freed runs `_evict` has put at the start of `left` and of `arrived`."""
     size, first = len(links), tail - len(arrived)
+    slot = (first - 1) % size
     for i in range(len(arrived)):
         position, before = first + i, about[arrived[i], LAST]
+        slot, distance = slot + 1 if slot + 1 < size else 0, position - before
         if position >= head and before >= 0:
-            links[position % size, PREVIOUS] = min(position - before, MOST)
+            links[slot, PREVIOUS] = min(distance, MOST)
         if before >= head:
-            links[before % size, NEXT] = position - before
+            links[slot - distance, NEXT] = distance  # A negative index wraps around the ring.
         about[arrived[i], LAST], owner = position, about[arrived[i], OWNER]
         counts[owner, ROWS_ADDED] += 1
         counts[owner, RUNS_ADDED] += before < 0

@@ -145,5 +145,8 @@ def equal_row(held: Array, slot: int, given: Array, row: int) -> bool:
 def _equal(held: Array, given: Array) -> Array:
     same = np.empty(len(held), np.bool_)
     for row in range(len(held)):
-        same[row] = equal_row(held, row, given, row)
+        a, b, differs = held[row], given[row], False
+        for i in range(len(a)):  # Without a thought for NaN, this is twice as fast.
+            differs |= a[i] != b[i]
+        same[row] = not differs or equal_row(held, row, given, row)
     return same

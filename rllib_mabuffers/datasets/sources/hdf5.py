@@ -76,7 +76,7 @@ def _columns(file: Any, naming: Naming) -> Data:
     """The file's arrays, and of its groups those that are or could be one of our columns."""
     is_ours = Naming(None).wanted(OURS - {"infos"})
     columns = {
-        name: node
+        name: node[()] if _is_flags(node) else node
         for name, node in file.items()
         if not isinstance(node, Mapping) or is_ours(name) or could_be_a_space(name)
     }
@@ -90,3 +90,8 @@ def _columns(file: Any, naming: Naming) -> Data:
             "group for each episode, give a generator that yields a dict for each"
         )
     return columns
+
+
+def _is_flags(node: Any) -> bool:
+    """Those are small, and h5py is slow to read them in slices."""
+    return not isinstance(node, Mapping) and node.ndim == 1 and node.dtype.kind == "b"
