@@ -122,6 +122,8 @@ def _by_name(ours: str, unknown: Data, naming: Naming) -> Any:
         fits = ours in _OF_ANY_SHAPE or _is_scalar(values)
         is_indirect = re.fullmatch(_INDIRECT, _plain(name))
         if fits and not is_indirect and re.fullmatch(_PATTERNS[ours], _plain(name)):
+            if isinstance(values, dict) and len(values) == 1 and ours != "new_obs":
+                return f"{name}.{next(iter(values))}"
             return naming.given.get(name, name)
     return None
 

@@ -61,6 +61,12 @@ class Tables:
 
     def _column(self, name: str, values: Any, batch: Batch, form: Form) -> Any:
         """Plain arrays, or None if this module has no such column."""
+        if (
+            name in _INFOS
+            and type(values) is dict
+            and any(map(np.ma.is_masked, nests.leaves(values)))
+        ):
+            return nests.objects(list(map(_without_masked, nests.unbatched(values))))
         if isinstance(values, dict | tuple):
             pairs = values.items() if isinstance(values, dict) else enumerate(values)
             members = {k: self._column(f"{name}.{k}", own, batch, form) for k, own in pairs}
@@ -102,6 +108,13 @@ class Tables:
             f"column {name!r} has missing values. Fill them in, drop those rows, or leave the "
             f"column out with {self._naming.suggest({name: None})}"
         )
+
+
+def _without_masked(info: Any) -> Any:
+    """In Parquet each info has the keys of all, and is masked where it had none."""
+    if not isinstance(info, dict):
+        return info
+    return {key: _without_masked(own) for key, own in info.items() if own is not np.ma.masked}
 
 
 def _with_nones(values: Any) -> Array:

@@ -122,3 +122,27 @@ def test_what_does_not_fit_is_refused_and_an_idle_share_is_named(new):
         sample_of(buffer, 8)
     with pytest.warns(UserWarning, match="demonstration_share has no effect"):
         sample_of(idle, 1)
+
+
+def test_a_dict_says_how_to_read_them_and_their_share_may_be_a_schedule(new, tmp_path):
+    table = shown()
+    table["reward"] = table.pop("rewards")
+    given = {"source": table, "columns": {"rewards": "reward"}}
+    buffer = new(99, demonstrations=given, demonstration_share=[[2, 1], [10, 0]])
+    shares = []
+    for _ in range(3):
+        buffer.add_dataset(flat([4]))
+        buffer.save(tmp_path / "buffer")
+        buffer = load(tmp_path / "buffer")
+        shares.append(sample_of(buffer, 40)["is_demonstration"].mean())
+    assert shares == [0.75, 0.25, 0]
+    assert len(sample_of(new(9, demonstrations=shown(source=np.zeros(6))), 3)["obs"]) == 3
+    with pytest.warns(UserWarning, match="'actions' of demonstrations has no effect"):
+        new(9, demonstrations=given | {"actions": "env"})
+    for options, message in [
+        ({"demonstrations": given | {"colums": {}}}, "takes the keys.*colums"),
+        ({"demonstrations": given | {"actions": "raw"}}, "one of 'env', 'normalized'"),
+        ({"demonstrations": given, "demonstration_share": [[0, 2]]}, "from 0 to 1"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            new(9, **options)

@@ -1,5 +1,7 @@
+import io
 import pickle
 import sys
+import time
 
 import gymnasium as gym
 import h5py
@@ -13,11 +15,15 @@ import pytest
 from minari.data_collector import EpisodeBuffer
 from pyarrow import parquet as pq
 from ray.rllib.algorithms.ppo import PPOConfig
+from ray.rllib.offline.json_writer import JsonWriter
 from ray.rllib.offline.offline_env_runner import OfflineSingleAgentEnvRunner
+from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 
 from rllib_mabuffers import EpisodeReplayBuffer, StepReplay, load
-from rllib_mabuffers.datasets import dataset
+from rllib_mabuffers.datasets import dataset, progress
 
+from ..programs import run_python
+from .forms import frame_of
 from .helpers import flat, rows_of, sample_of, transitions
 
 
@@ -270,3 +276,141 @@ def test_dones_are_the_two_flags_joined(kept):
         table | {"dones": flags["terminated"] | flags["truncated"], kept: flags[kept]}
     )
     assert transitions(replay) == expected
+
+
+def test_partitions_keep_their_column_and_an_episode_may_span_files(tmp_path):
+    table, buffer = flat([5, 4], following=False), EpisodeReplayBuffer(99)
+    frame = frame_of(table).assign(module_id=["007"] * 5 + ["a b/c"] * 4)
+    frame.to_parquet(tmp_path, partition_cols=["module_id"], max_rows_per_file=2, row_group_size=2)
+    (tmp_path / "._part.parquet").write_text("What macOS leaves behind.")
+    buffer.add_dataset(tmp_path)
+    assert [(own.module_id, len(own)) for own in buffer.episodes] == [("007", 4), ("a b/c", 3)]
+
+
+@pytest.mark.filterwarnings("ignore:::minari")
+def test_a_long_episode_in_minaris_arrow_layout_is_whole(tmp_path, monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    monkeypatch.setattr(dataset, "BLOCK_BYTES", 8 << 20)
+    episodes = [
+        EpisodeBuffer(
+            observations=np.arange(steps + 1),
+            actions=np.zeros(steps, int),
+            rewards=np.ones(steps),
+            terminations=np.arange(steps) == steps - 1,
+            truncations=np.zeros(steps, bool),
+        )
+        for steps in (33_000, 500)
+    ]
+    spaces = dict.fromkeys(["observation_space", "action_space"], gym.spaces.Discrete(10**5))
+    made = minari.create_dataset_from_buffers("long-v0", episodes, data_format="arrow", **spaces)
+    part = minari.MinariDataset(made.storage, np.array([1]))
+    for source, lengths in [(tmp_path / "long-v0", [33_000, 500]), (part, [500])]:
+        (replay := StepReplay(10**5)).add_dataset(source)
+        found = [own["new_obs"].tolist() for own in replay.iter_episodes()]
+        assert found == [list(range(1, steps + 1)) for steps in lengths]
+
+
+def test_float16_rewards_in_an_hdf5_file_with_a_user_block(new, tmp_path):
+    table, buffer = flat([3]), new(9)
+    with h5py.File(tmp_path / "data.mat", "w", userblock_size=512) as file:
+        file.update(table | {"rewards": table["rewards"].astype(np.float16)})
+    buffer.add_dataset(tmp_path / "data.mat")
+    assert set(sample_of(buffer, 50, n_step=2, gamma=1)["rewards"]) == {1, 2, 3}
+
+
+@pytest.mark.parametrize("name", ["ray.data.arrow_tensor", "ray.data.arrow_tensor_v2"])
+def test_rays_tensors_with_a_plain_shape_need_no_permission(name, tmp_path):
+    """Once with Ray's types registered, and once in a process without Ray."""
+    import ray.data.extensions  # noqa: F401
+
+    table = pa.table(frame_of(flat([3])))
+    about = {"ARROW:extension:name": name, "ARROW:extension:metadata": "[2, 1]"}
+    kind = (pa.large_list if name.endswith("v2") else pa.list_)(pa.float32())
+    fields = [
+        pa.field(f.name, kind, metadata=about) if "obs" in f.name else f for f in table.schema
+    ]
+    pq.write_table(table.cast(pa.schema(fields)), tmp_path / "rows")
+    program = (
+        "from rllib_mabuffers import StepReplay; replay = StepReplay(9)\n"
+        f"replay.add_dataset({str(tmp_path / 'rows')!r})\n"
+        "assert next(replay.iter_episodes())['new_obs'].tolist() == [[[0], [n]] for n in (1, 2, 3)]"
+    )
+    exec(program)
+    if name.endswith("v2"):
+        run_python(["-c", program], tmp_path)
+
+
+def test_stable_baselines_npz_marks_where_episodes_start(tmp_path):
+    table = flat([3, 4], following=False)
+    columns = {name: table[name] for name in ("observations", "actions", "rewards")}
+    starts = table["observations"][:, 1] == 0
+    np.savez(tmp_path / "expert", **columns, episode_starts=starts, episode_returns=np.zeros(2))
+    for source in (tmp_path / "expert.npz", np.load(tmp_path / "expert.npz")):
+        (replay := StepReplay(9)).add_dataset(source)
+        assert [own["truncateds"].tolist() for own in replay.iter_episodes()] == [[0, 1], [0, 0, 1]]
+    np.savez(tmp_path / "expert", **columns, episode_starts=starts, infos=np.array([{}] * 7))
+    with pytest.raises(ValueError, match="allow_pickle=True"):
+        replay.add_dataset(tmp_path / "expert.npz")
+    EpisodeReplayBuffer(9).add_dataset(tmp_path / "expert.npz", allow_pickle=True)
+
+
+@pytest.mark.parametrize("compressed", [[], ["obs", "new_obs"]])
+def test_what_rllibs_json_writer_wrote(compressed, tmp_path):
+    table = flat([3, 2], terminated=[0])
+    names = ["obs", "actions", "rewards", "terminateds", "truncateds", "new_obs"]
+    episodes, t = table["observations"].astype(int).T
+    columns = dict(zip(names, table.values(), strict=True)) | {"eps_id": episodes, "t": t}
+    left, right = (
+        SampleBatch(columns | {"agent_index": [n] * 5, "infos": [{"n": n}] * 5}) for n in (0, 1)
+    )
+    for name, batches in [
+        ("one", [left[:2], left[2:]]),
+        ("team", [MultiAgentBatch({"left": left, "right": right}, 5)]),
+    ]:
+        writer = JsonWriter(str(tmp_path / name), compress_columns=compressed)
+        for batch in batches:
+            writer.write(batch)
+    one, team = StepReplay(9), EpisodeReplayBuffer(9, replay_mode="synchronized")
+    if compressed:
+        with pytest.raises(ValueError, match=r"compressed column 'obs'.*allow_pickle=True"):
+            one.add_dataset(tmp_path / "one")
+    one.add_dataset(tmp_path / "one", allow_pickle=bool(compressed))
+    team.add_dataset(tmp_path / "team", allow_pickle=bool(compressed))
+    assert transitions(one) == rows_of(table)
+    assert transitions(team) == [row for row in rows_of(table) for _ in "lr"]
+    assert list(team.to_pandas()["module_id"]) == ["left", "right"] * 5
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{"obs": 1}\n', "line 1 .* pandas.read_json"),
+        ('\n{"type": "Samp', "line 2 .* no whole batch"),
+    ],
+)
+def test_other_json_is_refused_by_its_line(text, message, tmp_path):
+    (tmp_path / "rows.jsonl").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        StepReplay(9).add_dataset(tmp_path / "rows.jsonl")
+
+
+def test_a_long_import_shows_progress_only_on_a_terminal(monkeypatch):
+    def slowly():
+        yield flat([3])
+        time.sleep(0.15)
+        yield flat([3])
+
+    monkeypatch.setattr(progress, "DELAY", 0.01)
+    for is_terminal in (False, True):
+        monkeypatch.setattr(sys, "stderr", screen := io.StringIO())
+        screen.isatty = lambda is_terminal=is_terminal: is_terminal
+        StepReplay(9).add_dataset(slowly())
+        assert ("rows" in screen.getvalue()) == is_terminal
+
+
+def test_infos_whose_keys_differ_read_alike_from_a_frame_and_its_file(tmp_path):
+    infos = [{}, {"lives": 2}, {"lives": 1, "said": "é"}]
+    (frame := frame_of(flat([3])).assign(infos=infos)).to_parquet(tmp_path / "rows")
+    for source in (frame, tmp_path / "rows"):
+        (buffer := EpisodeReplayBuffer(9)).add_dataset(source)
+        assert buffer.episodes[0].get_infos() == [*infos, {}]

@@ -1,3 +1,5 @@
+import json
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -83,6 +85,12 @@ def test_sac_scales_their_actions_as_its_own_and_only_once(normalizes, tmp_path)
     shown, own = actions_of(table, tmp_path / "own")
     assert shown == ({-1, 0.5, 1} if normalizes else {-2, 1, 2})
     assert actions_of(tmp_path / "own")[0] == own
+    (path := tmp_path / "scaled.json").write_text(
+        json.dumps(table | {"type": "SampleBatch", "obs": [[0] * 3] * 3, "actions": [-1, 0.5, 1]})
+    )
+    assert actions_of({"source": path, "actions": "normalized"})[0] == shown
+    with pytest.raises(ValueError, match="could be the env's, or be normalized"):
+        actions_of(path)
 
 
 @pytest.mark.parametrize(
