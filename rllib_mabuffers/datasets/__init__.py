@@ -6,9 +6,9 @@ An import has these stages, each in a module:
     An adapter for each format gives batches of the source's own columns.
 `tables`, `naming`, `lookalikes`
     A batch becomes plain arrays under our names, or is refused because a name is in doubt.
-`order`
+`keys`, `order`
     From the ids and end flags of all rows follows which episode each row has, and where.
-`reader`, `agent_axis`, `cutting`
+`reader`, `regrouping`, `agent_axis`, `cutting`
     The rows are brought into that order, block by block, and cut into runs.
 `importing`, `transaction`
     The runs are stored, all of them or none.

@@ -104,10 +104,7 @@ class Tables:
             return None
         if stored == "O" or self._is_nullable(name):
             return _with_nones(values)
-        raise ValueError(
-            f"column {name!r} has missing values. Fill them in, drop those rows, or leave the "
-            f"column out with {self._naming.suggest({name: None})}"
-        )
+        raise missing_values(name)
 
 
 def _without_masked(info: Any) -> Any:
@@ -189,6 +186,13 @@ def checked(given: Data) -> Data:
     if "n_step" in table and np.any(table.pop("n_step") != 1):
         raise ValueError("column 'n_step' shows returns over several steps, which are no steps")
     return table
+
+
+def missing_values(name: str) -> ValueError:
+    return ValueError(
+        f"column {name!r} has missing values. Fill them in, drop those rows, or leave the column "
+        f"out by putting {name!r}: None in columns"
+    )
 
 
 def scalars(name: str, values: Any) -> Array:

@@ -126,6 +126,7 @@ def test_more_than_the_capacity_warns_and_the_last_steps_stay(new, tmp_path):
         ({"terminals": np.r_[np.zeros(39), 2]}, "true or false"),
         ({"next_observations": np.zeros((40, 3))}, "new_obs has rows of shape"),
         ({"obs": np.zeros(40)}, "mean the same"),
+        ({"eps_id": np.r_[np.zeros(39), np.nan]}, "'eps_id' has missing values"),
         (dict.fromkeys(["terminals", "timeouts", "next_observations"]), "where episodes end"),
         (dict.fromkeys(["observations", "next_observations"], np.zeros(40)), "expected .2."),
     ],
@@ -363,8 +364,9 @@ def test_what_rllibs_json_writer_wrote(compressed, tmp_path):
     left, right = (
         SampleBatch(columns | {"agent_index": [n] * 5, "infos": [{"n": n}] * 5}) for n in (0, 1)
     )
+    alone = SampleBatch(columns | {"agent_id": ["agent0"] * 5})
     for name, batches in [
-        ("one", [left[:2], left[2:]]),
+        ("one", [alone[:2], alone[2:]]),
         ("team", [MultiAgentBatch({"left": left, "right": right}, 5)]),
     ]:
         writer = JsonWriter(str(tmp_path / name), compress_columns=compressed)
@@ -384,6 +386,7 @@ def test_what_rllibs_json_writer_wrote(compressed, tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
+        ("", "it is empty"),
         ('{"obs": 1}\n', "line 1 .* pandas.read_json"),
         ('\n{"type": "Samp', "line 2 .* no whole batch"),
     ],

@@ -93,6 +93,8 @@ def _open_path(path: Path, naming: Naming, allow_pickle: bool) -> Source:
     if files:
         with files[0].open("rb") as file:
             signature = file.read(4)
+        if not signature and len(files) == 1:
+            raise ValueError("it is empty")
         if signature == b"PK\x03\x04" and files == [path]:
             return npz.read(path, naming, allow_pickle)
         if signature == b"PAR1":

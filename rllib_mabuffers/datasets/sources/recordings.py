@@ -21,6 +21,9 @@ from ..naming import Naming
 from . import arrays, parquet
 
 _EPISODES = "item"
+_OTHER_JSON = "For other JSON, give the data frame that pandas.read_json makes of it"
+_SINGLE_AGENT = "agent0"
+"""What RLlib calls the agent of a single-agent env."""
 
 
 def is_recording(files: list[Path]) -> bool:
@@ -122,12 +125,16 @@ def _json_batches(files: list[Path], allow_pickle: bool) -> Iterator[Data]:
                     continue
                 record = _record(line, f"line {number} of {path.name}")
                 if record.pop("type") == "SampleBatch":
-                    yield _json_columns(record, allow_pickle)
+                    table = _json_columns(record, allow_pickle)
+                    if set(table.get("agent_id", ())) == {_SINGLE_AGENT}:
+                        del table["agent_id"]
+                    yield table
                     continue
                 for module, batch in record["policy_batches"].items():
                     table = _json_columns(batch, allow_pickle)
                     table["module_id"] = np.full(len(table["rewards"]), module)
-                    renamed = {"t": "env_step", "agent_index": "agent_id"}
+                    renamed = {"t": "env_step"}
+                    renamed |= {} if "agent_id" in batch else {"agent_index": "agent_id"}
                     yield {renamed.get(name, name): values for name, values in table.items()}
 
 
@@ -135,12 +142,11 @@ def _record(line: str, where: str) -> dict[str, Any]:
     try:
         record = json.loads(line)
     except json.JSONDecodeError as error:
-        raise ValueError(f"{where} is no whole batch, as RLlib writes them ({error.msg})") from None
-    if not (isinstance(record, dict) and record.get("type") in ("SampleBatch", "MultiAgentBatch")):
         raise ValueError(
-            f"{where} is not one of RLlib's batches. For other JSON, give the data frame that "
-            "pandas.read_json makes of it"
-        )
+            f"{where} is no whole batch, as RLlib writes them ({error.msg}). {_OTHER_JSON}"
+        ) from None
+    if not (isinstance(record, dict) and record.get("type") in ("SampleBatch", "MultiAgentBatch")):
+        raise ValueError(f"{where} is not one of RLlib's batches. {_OTHER_JSON}")
     return record
 
 
