@@ -46,8 +46,8 @@ def by_agent(table: Data, marks: Marks, agents: Any) -> Iterator[tuple[Data, Mar
         had_ended = np.append(False, endings[:-1] > 0) & ~opens
         if "alive" not in member and (had_ended & (endings == 0)).any():
             raise ValueError(
-                f"agent {agent!r} ends while others go on, and its later rows could be steps or "
-                "padding. Give 'alive', which marks the agents that act"
+                f"agent {agent!r} ends before its episode does, and its later rows could be steps "
+                "or padding. Give 'alive', which marks the agents that act"
             )
         acts = _alive(member) & ~(had_ended & (endings > 0))  # The flag may stay set.
         if acts.any():
@@ -85,11 +85,11 @@ def _slot(name: str, values: Any, slot: int, count: int) -> Any:
     """One agent's values. An end flag or a further column may be the whole team's instead."""
     if all(leaf.shape[1:2] == (count,) for leaf in nests.leaves(values)):
         return nests.select(values, np.s_[:, slot])
-    is_shared = name not in FLAGS or all(leaf.size == len(leaf) for leaf in nests.leaves(values))
+    is_shared = name not in FLAGS or (type(values) is np.ndarray and values.size == len(values))
     if name in _OF_EACH_AGENT or not is_shared:
         raise ValueError(
             f"column {name!r} has rows of shape {nests.row_shape(values)}, expected an axis of "
-            f"{count} agents first"
+            f"{count} agents first, or a dict with just the agents as its keys"
         )
     return values
 

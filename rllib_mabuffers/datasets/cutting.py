@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..core import Array, Data, chunks, nests, observations, prioritization, snapshots
+from .lookalikes import is_a_buffers_own
 from .naming import CARRIED, FOLLOWS_RESET, NOT_STORED
 from .order import Marks
-from .tables import as_id
+from .tables import as_id, missing_values
 
 DEFAULT_MODULE = "default_policy"
 
@@ -52,6 +53,8 @@ def cut(table: Data, marks: Marks, t_before: int | None, next_row: Data | None) 
         t_before: If the first row continues a run of the block before, its step number.
         next_row: The row that follows the last one, unless the `marks` end a run there.
     """
+    if np.isnan(table["rewards"]).any() and not is_a_buffers_own(table):
+        raise missing_values("rewards")
     last, has_next = marks.last.copy(), "new_obs" in table
     if has_next:
         _check_following(table)

@@ -35,6 +35,10 @@ class Batch(NamedTuple):
     team."""
     layout: Layout | None = None
     """Given if the rows come from one of our buffers."""
+    left_out: tuple[str, ...] = ()
+    """The names of a file's other arrays, which may yet mark its episodes."""
+    is_seam: bool = False
+    """Whether it starts a file that may not go on with the rows before it."""
 
 
 class Source(NamedTuple):

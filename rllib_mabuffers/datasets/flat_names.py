@@ -1,6 +1,6 @@
 """Names the arrays of nested columns with dots, as in ``obs.action_mask``."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any
 
 from ..core import Array, Data, nests
@@ -21,12 +21,12 @@ def names_in(table: Data) -> Data:
     return named
 
 
-def nested(flat: Mapping[Any, Any]) -> Data:
-    """Columns with dotted names as dicts. One whose parent is a column itself keeps its name."""
+def nested(flat: Mapping[Any, Any], kept: Container[Any] = ()) -> Data:
+    """Columns with dotted names as dicts. Those `kept` stay, as do any whose parent is a column."""
     table, members = Data(), Data()
     for name, values in flat.items():
         parent, _, member = str(name).partition(".")
-        if parent and member and parent not in flat:
+        if parent and member and parent not in flat and name not in kept:
             table[parent] = members.setdefault(parent, {})
             members[parent][member] = values
         else:

@@ -43,7 +43,9 @@ class Frame(pandas.DataFrame):  # type: ignore[name-defined]
                 _note_shapes(layout, name, self[is_given], cells[is_given])
                 cells[is_given] = _flat(cells[is_given])
             plain[name] = cells
-        plain.attrs = self.attrs | layout._replace(ids=ids, json=frozenset(json)).attrs(False)
+        plain.attrs = self.attrs | layout._replace(
+            ids=ids, json=frozenset(json), is_flat=True
+        ).attrs(False)
         return plain.to_parquet(*args, **kwargs)
 
 

@@ -11,7 +11,7 @@ from . import agent_axis
 from .dataset import Batch, Source
 from .layout import IDS as OPTIONAL_IDS
 from .naming import FLAGS, IDS, LAST, STARTS, TIMES, Naming
-from .order import STEP_COUNTER
+from .order import SEAMS, STEP_COUNTER
 from .progress import progress
 from .regrouping import as_index
 from .tables import Tables, checked, codes_of, flags, missing_values
@@ -30,6 +30,7 @@ def read_keys(
     if first.layout is None and first.episode is None:  # Else they are just further columns.
         names |= {"env_id", STARTS}
     tables, sizes, start = Tables(naming, allow_pickle, names), [], 0
+    seams: list[int] = []
     pieces: dict[str, list[tuple[Array, Array]]] = defaultdict(list)
     numbers: dict[str, dict[Hashable, int]] = {name: {} for name in (*IDS, "env_id")}
     with progress("Finding episodes", None) as bar:
@@ -41,6 +42,7 @@ def read_keys(
                 for name, own in _keys_of(table, len(rows), batch.episode, agents).items():
                     values = codes_of(name, own, numbers[name]) if name in numbers else own
                     pieces[name].append((rows, values))
+            seams += [start] * batch.is_seam
             sizes.append((batch.rows, batch.row_bytes))
             start += batch.rows
             bar.update(batch.rows)
@@ -50,6 +52,8 @@ def read_keys(
     if list(numbers["agent_id"]) == [None]:
         del pieces["agent_id"]
     keys = {name: _joined(name, own, start, first) for name, own in pieces.items()}
+    if seams:
+        keys[SEAMS] = np.bincount(seams, minlength=start).cumsum()
     return {name: own for name, own in keys.items() if own is not None}, np.array(sizes)
 
 

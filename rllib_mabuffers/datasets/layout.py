@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..core import Array, Data, casting, nests, snapshots
-from .flat_names import flattened, names_in
+from .flat_names import flattened, names_in, nested
 
 IDS = ("agent_id", "module_id")
 IN_PARQUET = b"PANDAS_ATTRS"
@@ -34,14 +34,14 @@ class Form(NamedTuple):
     def holds_objects(self, name: str) -> bool:
         return name in self.arrays and np.dtype(self.arrays[name][0]).hasobject
 
-    def restored(self, name: str, values: Array) -> Array:
+    def restored(self, name: str, values: Array, is_flat: bool) -> Array:
         """A column in its dtype and shape, unless an edit has made that impossible."""
         if name not in self.arrays:
             return values
         dtype, shape = np.dtype(self.arrays[name][0]).newbyteorder("="), self.arrays[name][1]
         if values.dtype == object and (shape or not dtype.hasobject):
             values = np.array(values.tolist(), dtype.kind if dtype.kind in "US" else dtype)
-        if values.size == len(values) * math.prod(shape):
+        if is_flat and values.ndim <= 2 and values.size == len(values) * math.prod(shape):
             values = values.reshape(len(values), *shape)
         are_numbers = {values.dtype.kind, dtype.kind} <= set("biuf")
         if are_numbers and values.dtype != dtype and casting.fits(values, dtype):
@@ -49,11 +49,11 @@ class Form(NamedTuple):
         return values
 
     def nested(self, flat: Data) -> Data:
-        """`flat` with its nests put together again. One that has lost a member stays flat."""
+        """`flat` with its nests put together again. Any other dotted names become dicts."""
         flat = dict(flat)
         whole = {n: own for n, own in self.names.items() if set(nests.leaves(own)) <= flat.keys()}
         table: Data = nests.map_leaves(flat.pop, whole)
-        return table | flat
+        return nested(table | flat, kept=whole)
 
 
 class Layout(NamedTuple):
@@ -66,6 +66,8 @@ class Layout(NamedTuple):
     json: frozenset[str] = frozenset()
     """The columns that have JSON text for their values."""
     has_rllib_actions: bool = False
+    is_flat: bool = False
+    """Whether each array is written as a flat list, as in a file."""
 
     @classmethod
     def of(cls, tables: Mapping[Hashable, Data], has_rllib_actions: bool) -> "Layout":
@@ -80,7 +82,9 @@ class Layout(NamedTuple):
         ids = {name: dict(pairs) for name, pairs in about["ids"].items()}
         modules = about.get("reprs") or map(repr, ids.get("module_id", {}).values())
         forms = dict(zip(modules, (Form(**form) for form in about["modules"]), strict=True))
-        return cls(forms, ids, frozenset(about["json"]), about["rllib_actions"])
+        return cls(
+            forms, ids, frozenset(about["json"]), about["rllib_actions"], about.get("flat", True)
+        )
 
     def attrs(self, allow_pickle: bool) -> dict[str, str]:
         about = {
@@ -92,6 +96,7 @@ class Layout(NamedTuple):
             "ids": {name: list(map(list, own.items())) for name, own in self.ids.items()},
             "json": sorted(self.json),
             "rllib_actions": self.has_rllib_actions,
+            "flat": self.is_flat,
         }
         return {_KEY: snapshots.to_text(about, allow_pickle)}
 

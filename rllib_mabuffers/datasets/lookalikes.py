@@ -1,6 +1,6 @@
 """Refuses a source that lacks one of our columns, but has an unknown one that could be it.
 
-Nothing is ever read on a guess. The names here only choose the message.
+Nothing is ever read on a guess. The names here only choose between reading and refusing.
 """
 
 import re
@@ -11,12 +11,14 @@ import numpy as np
 
 from ..core import Data, nests
 from . import flat_names
-from .naming import LAST, OURS, STARTS, Naming, names_in
+from .dataset import Batch
+from .naming import LAST, OURS, REQUIRED, SPELLINGS, STARTS, Naming, names_in
 
-_REQUIRED = ("obs", "actions", "rewards")
 _SEEN = r"(obs\w*?|states?|s|pixels|images?|frames?)"
 _NEXT = r"(next|new|nxt|post|after|prime|tp1|t1|[12p])"
 _NUMBERED = r"(_?(ids?|idx|index|indices|num|number|no|name))?"
+_EPISODE = r"(ep|eps|episodes?|traj|trajectory|demo|rollout|game|trial|session|seq|sequence|run)"
+_ENV = r"(env|environment|worker|actor|vector|seed)"
 _PATTERNS = {
     "new_obs": rf"{_NEXT}_?{_SEEN}(_\w+)?|{_SEEN}_?{_NEXT}|{_SEEN}_",
     "obs": rf"{_SEEN}(_t)?|obs\w*",
@@ -24,58 +26,96 @@ _PATTERNS = {
     "rewards": r"r|\w*rew(s|ards?)?(_t)?",
     "truncateds": r"\w*(trunc|timed?_?out|time_?limit)\w*",
     "terminateds": r"\w*(termin|absorb|game_?over)\w*|(\w+_)?(terms?|dead|died)",
-    "dones": r"d|(?!(\w+_)?not_?)(\w+_)?(dones?|ended|finished)(_\w+)?",
+    "dones": r"d|(\w+_)?(dones?|ended|finished)(_\w+)?",
     STARTS: r"(\w+_)?(firsts?|starts?|resets?|new_episode)",
     LAST: r"(\w+_)?(lasts?|ends?)",
-    "eps_id": rf"(ep|eps|episodes?|traj|trajectory|demo|rollout|game|trial){_NUMBERED}",
-    "env_id": rf"(env|environment|worker){_NUMBERED}",
+    "eps_id": _EPISODE + _NUMBERED,
+    "env_id": _ENV + _NUMBERED,
     "agent_id": rf"(agent|player){_NUMBERED}",
     "priority": r"priorities",
 }
-_OF_ANY_SHAPE = ("new_obs", "obs", "actions")
+_OF_SPACES = ("new_obs", "obs", "actions")
+_OF_ANOTHER_STEP = r"(prev|previous|last|old|final|terminal)_(obs|state|act|rew)\w*"
+_EARLIER_OBS = r"(prev|previous|last|old)_(obs|state)\w*"
 _INDIRECT = r"(\w+_)?(not?n?_?(dones?|termin\w*)|discounts?|continues?|step_type)|masks?|cont"
 """Columns that tell of terminations, but are no flag of them."""
+_BOUNDS = rf"(\w+_)?{_EPISODE}s?(_?(ids?|idx|index|ends?|starts?|lens?|lengths?|offsets?))"
 _STEPS = rf"(\w+_)?(step|timestep|frame|time){_NUMBERED}"
+_PADDING = ("filled", "valid", "is_valid", "is_pad", "padding", "padded")
+_MARKS = {"eps_id", STARTS, LAST}
 
 
 def could_be_a_space(name: str) -> bool:
-    return any(re.fullmatch(_PATTERNS[ours], _plain(name)) for ours in _OF_ANY_SHAPE)
+    return any(_fits(_PATTERNS[ours], name) for ours in _OF_SPACES)
 
 
-def _could_be_ours(name: str) -> bool:
-    return any(re.fullmatch(pattern, _plain(name)) for pattern in _PATTERNS.values())
+def could_name_an_episode(file_name: str) -> bool:
+    """Whether a file, such as ``episode_7``, may not go on with the one before it."""
+    return _fits(rf"(\w+_)?({_EPISODE}|{_ENV})_?\d\w*", file_name)
 
 
-def check(table: Data, naming: Naming, is_one_episode: bool) -> None:
-    """`table` has our names. Without one of `_REQUIRED` it is refused in any case."""
+def check_names(table: Data, naming: Naming, batch: Batch) -> None:
+    """`table` has our names. Without one of `REQUIRED` it is refused in any case."""
     unknown, doubts = _unknown(table, naming), Data()
-    for ours in _missing(table, naming, is_one_episode):
+    missing = _missing(table, naming, batch)
+    for ours in missing:
         if found := _by_name(ours, unknown, naming):
             doubts[ours] = found
             unknown = {n: own for n, own in unknown.items() if n not in names_in(found)}
+    for flag in {"terminateds", "truncateds", "dones"} & table.keys() - naming.given.keys():
+        for name in unknown.keys() & {f"next.{own}" for own in (flag, *SPELLINGS[flag])}:
+            doubts[flag] = name  # TorchRL has both, and this one is the step's.
     if "obs" not in table and "obs" not in doubts and "state" in table:
         doubts["obs"] = "state"
-    if not doubts and "obs" in table and "batch_indexes" not in table:
-        doubts = _by_values(table, unknown, naming, is_one_episode)
-    if absent := [name for name in _REQUIRED if name not in table]:
+    if absent := [name for name in REQUIRED if name not in table]:
         wanted = " or ".join(map(repr, Naming(None).names_of(absent[0])))
         raise ValueError(
             f"the column {wanted} is missing; there are {list(flat_names.flattened(table))}. Say "
-            f"which is which, as in {naming.suggest(dict.fromkeys(absent, ...) | doubts)}"
+            f"which is which, as in {naming.suggest(dict.fromkeys(absent, '<its name>') | doubts)}"
         )
-    if doubts and "batch_indexes" not in table:  # With that, the names are a buffer's own.
-        problems = [f"no {ours!r}, but {found!r} could be that" for ours, found in doubts.items()]
-        raise ValueError(
-            f"it has {', and '.join(problems)}. If so, pass {naming.suggest(doubts)}. Otherwise "
-            "put None there, which says that the source has no such column"
-        )
-    if not table.keys() & {"terminateds", "dones"} and "terminateds" not in naming.given:
-        for name, values in unknown.items():
-            if re.fullmatch(_INDIRECT, _plain(name)) and _is_scalar(values):
-                raise ValueError(
-                    f"it has no 'terminateds', but {name!r} may tell of them. Work them out from "
-                    f"it, or pass {naming.suggest({'terminateds': None})} if there are none"
+    if is_a_buffers_own(table):
+        return
+    if doubts := doubts or _by_values(table, unknown, missing, naming, batch):
+        _refuse(doubts, naming)
+    if "terminateds" in missing:
+        for name in (n for n, own in unknown.items() if _fits(_INDIRECT, n) and _is_scalar(own)):
+            raise ValueError(
+                f"it has no 'terminateds', but {name!r} may tell of them. Work them out from it, "
+                f"or if it does not, pass {naming.suggest({'terminateds': None})}"
+            )
+    for name in batch.left_out:
+        if "truncateds" in missing and _fits(_PATTERNS["truncateds"], name):
+            _refuse({"truncateds": name}, naming)
+        is_unmarked = "eps_id" in missing and not table.keys() & {"new_obs", "truncateds", "t"}
+        if is_unmarked and _fits(_BOUNDS, name):
+            raise ValueError(
+                f"it has no 'eps_id', but {name!r} may mark the episodes. If it has an id for each "
+                f"row, pass {naming.suggest({'eps_id': name})}, and otherwise give a dict for each "
+                "episode. If it marks none, put None there"
+            )
+
+
+def check_values(table: Data, naming: Naming) -> None:
+    """What may show only in a later table: a time limit in the infos, and padding."""
+    if is_a_buffers_own(table):
+        return
+    if "infos" in table and not {"truncateds"} & (table.keys() | naming.given.keys()):
+        for key in {key for info in table["infos"].flat for key in info}:
+            if _fits(_PATTERNS["truncateds"], str(key)):
+                _refuse(
+                    {"truncateds": f"{(naming.names_of('infos') or ['infos'])[0]}.{key}"}, naming
                 )
+    for name in table.keys() & _PADDING - naming.given.keys():
+        if _is_scalar(table[name]) and (table[name] != table[name].flat[0]).any():
+            raise ValueError(
+                f"column {name!r} seems to mark padding. Cut those rows off. If they are steps, "
+                f"pass {naming.suggest({name: name})}"
+            )
+
+
+def is_a_buffers_own(table: Data) -> bool:
+    """Whether the rows come from one of our buffers, so that all names mean what they say."""
+    return "batch_indexes" in table
 
 
 def step_counter(table: Data, naming: Naming) -> str | None:
@@ -83,23 +123,31 @@ def step_counter(table: Data, naming: Naming) -> str | None:
     if table.keys() & {"t", "env_step", "new_obs"} or "t" in naming.given:
         return None
     for name, values in _unknown(table, naming).items():
-        if re.fullmatch(_STEPS, _plain(name)) and _is_scalar(values) and values.dtype.kind in "iu":
+        if _fits(_STEPS, name) and _is_scalar(values) and values.dtype.kind in "iu":
             return name
     return None
 
 
-def _missing(table: Data, naming: Naming, is_one_episode: bool) -> Iterator[str]:
+def _refuse(doubts: Data, naming: Naming) -> None:
+    problems = " and ".join(f"{found!r} could be {ours!r}" for ours, found in doubts.items())
+    raise ValueError(
+        f"{problems}. If so, pass {naming.suggest(doubts)}. Otherwise put None there, which says "
+        "that the source has no such column"
+    )
+
+
+def _missing(table: Data, naming: Naming, batch: Batch) -> list[str]:
     """Those of our columns that would change how the rows are read."""
     settled = table.keys() | naming.given.keys()
     if "dones" in table and table.keys() & {"terminateds", "truncateds"}:
         settled |= {"terminateds", "truncateds"}
     if {"terminateds", "truncateds"} <= settled or naming.given.get("terminateds", "") is None:
         settled.add("dones")
-    if is_one_episode or table.keys() & {"eps_id", STARTS, LAST}:
-        settled |= {"eps_id", STARTS, LAST}
-    if is_one_episode or "eps_id" in table:
+    if batch.episode is not None or table.keys() & _MARKS:
+        settled |= _MARKS
+    if batch.episode is not None or "eps_id" in table:
         settled.add("env_id")
-    return (name for name in _PATTERNS if name not in settled)
+    return [name for name in _PATTERNS if name not in settled]
 
 
 def _unknown(table: Data, naming: Naming) -> Data:
@@ -116,12 +164,17 @@ def _unknown(table: Data, naming: Naming) -> Data:
 
 
 def _by_name(ours: str, unknown: Data, naming: Naming) -> Any:
+    """The entry of `columns` that would make an unknown column ours, or None."""
     if ours == "new_obs" and (found := _following(naming.given.get("obs") or "obs", unknown)):
         return found
     for name, values in unknown.items():
-        fits = ours in _OF_ANY_SHAPE or _is_scalar(values)
-        is_indirect = re.fullmatch(_INDIRECT, _plain(name))
-        if fits and not is_indirect and re.fullmatch(_PATTERNS[ours], _plain(name)):
+        if _fits(_INDIRECT, name) or _fits(_OF_ANOTHER_STEP, name):
+            continue
+        stem = name.rstrip("0123456789")
+        if ours in _OF_SPACES and stem + "0" in unknown:  # A vector, with a column for each number.
+            if _fits(_PATTERNS[ours], stem.rstrip("_.")):
+                return [n for n in unknown if n != stem and n.rstrip("0123456789") == stem]
+        elif _fits(_PATTERNS[ours], name) and (ours in _OF_SPACES or _is_scalar(values)):
             if isinstance(values, dict) and len(values) == 1 and ours != "new_obs":
                 return f"{name}.{next(iter(values))}"
             return naming.given.get(name, name)
@@ -137,28 +190,41 @@ def _following(spec: Any, unknown: Data) -> Any:
         names = [_following(name, unknown) for name in spec]
         return names if all(names) else None
     pattern = rf"{_NEXT}_?{_plain(spec)}|{_plain(spec)}_?{_NEXT}"
-    return next((name for name in unknown if re.fullmatch(pattern, _plain(name))), None)
+    return next((n for n in unknown if _fits(pattern, n) and n[:-1] + "0" not in unknown), None)
 
 
-def _by_values(table: Data, unknown: Data, naming: Naming, is_one_episode: bool) -> Data:
+def _by_values(
+    table: Data, unknown: Data, missing: list[str], naming: Naming, batch: Batch
+) -> Data:
     """Under any name, a twin of `obs` could be `new_obs`, and a column of booleans an end flag."""
-    missing, seen = set(_missing(table, naming, is_one_episode)), table["obs"]
-    if "dones" in table:
-        missing -= {"terminateds", "truncateds"}
-    if is_one_episode or table.keys() & {"new_obs", "eps_id", "t", STARTS, LAST}:
-        missing.discard("truncateds")
+    flags = [] if "dones" in table else [n for n in ("terminateds", "truncateds") if n in missing]
+    if batch.episode is not None or table.keys() & {"new_obs", "t", *_MARKS}:
+        flags = [name for name in flags if name != "truncateds"]
+    seen = table["obs"]
     for name, values in unknown.items():
         is_twin = nests.row_shape(values) == nests.row_shape(seen) and not _is_scalar(seen)
         if "new_obs" in missing and is_twin and nests.same_types(values, seen):
-            return {"new_obs": name}
-        if _is_scalar(values) and values.dtype == bool and not _could_be_ours(name):
-            for ours in sorted(missing & {"terminateds", "truncateds"}):
-                return {ours: name}
+            if _fits(_EARLIER_OBS, name):
+                own = next(filter(batch.columns.__contains__, naming.names_of("obs")), "obs")
+                return {"obs": name, "new_obs": naming.given.get("obs", own)}
+            if not _fits(_OF_ANOTHER_STEP, name):
+                return {"new_obs": name}
+        is_flag = _is_scalar(values) and values.dtype == bool and name not in _PADDING
+        if flags and is_flag and not (_could_be_ours(name) or _fits(_INDIRECT, name)):
+            return {flags[0]: name}
     return {}
+
+
+def _could_be_ours(name: str) -> bool:
+    return any(_fits(pattern, name) for pattern in _PATTERNS.values())
 
 
 def _is_scalar(values: Any) -> bool:
     return isinstance(values, np.ndarray) and values.size == len(values)
+
+
+def _fits(pattern: str, name: str) -> bool:
+    return re.fullmatch(pattern, _plain(name)) is not None
 
 
 def _plain(name: str) -> str:

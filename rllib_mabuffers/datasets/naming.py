@@ -22,6 +22,7 @@ SPELLINGS = {
     "truncateds": ("timeouts", "truncations", "truncated"),
     "dones": ("done",),
 }
+REQUIRED = ("obs", "actions", "rewards")
 FLAGS = ("terminateds", "truncateds", "dones", LAST)
 IDS = ("eps_id", "module_id", "agent_id", "agent_index")
 TIMES = ("t", "env_step")
@@ -33,7 +34,7 @@ NOT_STORED = {
 }  # fmt: skip
 OURS = {*NOT_STORED, *CARRIED, "actions", "rewards", "env_id", STARTS}
 _MEANINGS = {other: name for name, others in SPELLINGS.items() for other in others}
-RESERVED = {*NOT_STORED, *_MEANINGS, "obs", "actions", "rewards"}
+RESERVED = {*NOT_STORED, *_MEANINGS, *REQUIRED}
 """The names that would not come back from an export as further columns."""
 
 
@@ -53,6 +54,7 @@ class Naming:
             if not isinstance(name, str) or _MEANINGS.get(name, name) in self.given:
                 raise ValueError(f"columns must name each column once, as text; got {name!r}")
             self.given[_MEANINGS.get(name, name)] = None if spec is None else _checked(name, spec)
+        self._wanted: dict[frozenset[str], Wanted] = {}
         self.mentioned = [name for spec in self.given.values() for name in names_in(spec)]
         """The source's names that `columns` uses."""
 
@@ -64,8 +66,12 @@ class Naming:
 
     def wanted(self, ours: Iterable[str]) -> Wanted:
         """Picks the source's columns that have a part in these columns of ours."""
-        names = [name for each in ours for name in self.names_of(each)]
-        return functools.cache(lambda own: any(_is_in(own, n) or _is_in(n, own) for n in names))
+        if (key := frozenset(ours)) not in self._wanted:
+            names = [name for each in key for name in self.names_of(each)]
+            self._wanted[key] = functools.cache(
+                lambda own: any(_is_in(own, name) or _is_in(name, own) for name in names)
+            )
+        return self._wanted[key]
 
     def find(self, table: Data, ours: str) -> Any:
         """One of our columns, or its first part, among a source's. None if it is not there."""
@@ -74,7 +80,7 @@ class Naming:
 
     def applied(self, table: Data, only: Container[str] | None = None) -> Data:
         """`table` under our names, or `only` some of those. Further columns keep their own."""
-        table, named = flat_names.nested(table), Data()
+        named = Data()
         for ours, spec in self.given.items():
             if spec is not None and (only is None or ours in only):
                 named[ours] = _gathered(table, ours, spec)
@@ -127,12 +133,20 @@ def _gathered(table: Data, ours: str, spec: Any) -> Any:
         return {key: _gathered(table, ours, member) for key, member in spec.items()}
     if isinstance(spec, list):
         return _side_by_side(ours, {name: _gathered(table, ours, name) for name in spec})
+    parent, _, key = spec.partition(".")
+    if ours in FLAGS and _is_dicts(table.get(parent)) and key:
+        return np.array([bool(info.get(key)) for info in table[parent]])
     if not (keys := flat_names.find(table, spec)):
         raise ValueError(
             f"columns[{ours!r}] is {spec!r}, but the source has no such column, or no values in "
             f"it. It has {list(flat_names.flattened(table))}, and columns maps our names to those"
         )
     return flat_names.at(table, keys)
+
+
+def _is_dicts(values: Any) -> bool:
+    """Such as infos, which may have a flag only where it is set."""
+    return type(values) is np.ndarray and all(isinstance(row, Mapping) for row in values.flat)
 
 
 def _side_by_side(ours: str, parts: Data) -> Any:

@@ -13,6 +13,8 @@ from .tables import codes_of
 
 STEP_COUNTER = nests.PRIVATE + "step counter"
 """The key for the column that `lookalikes.step_counter` names."""
+SEAMS = nests.PRIVATE + "seams"
+"""The key that counts the batches with `is_seam` up to each row."""
 _OWNERS = ("module_id", "agent_id", "agent_index")
 
 
@@ -130,26 +132,50 @@ def _check_pairs(
             "where episodes end at them. Add 'truncateds', 'eps_id' or 'new_obs'. If there were no "
             f"time limits, pass {naming.suggest({'truncateds': None})}"
         )
+    follows = ~last[:-1]
     if "t" in keys:
-        t, steps = keys["t"], np.diff(keys["t"])
-        if "eps_id" not in keys and (~last[:-1] & (steps <= 0) & (t[1:] > t.min())).any():
-            raise ValueError(
-                "column 't' stands still or goes back within an episode, as if rows were shuffled "
-                "or envs interleaved; give 'eps_id', 'env_id' or 'new_obs'"
-            )
-        last[:-1] |= steps != 1
-    elif STEP_COUNTER in keys and (~last[:-1] & (np.diff(keys[STEP_COUNTER]) != 1)).any():
-        given = dict(naming.given)
-        name = given.pop(STEP_COUNTER)
+        _check_steps(keys, follows)
+        last[:-1] |= np.diff(keys["t"]) != 1
+    elif "env_step" not in keys:
+        _check_adjacent(keys, order, follows, naming)
+
+
+def _check_steps(keys: Data, follows: Array) -> None:
+    t, steps = keys["t"], np.diff(keys["t"])
+    if "eps_id" not in keys and (follows & (steps <= 0) & (t[1:] > t.min())).any():
         raise ValueError(
-            f"it has no 't', but {name!r} could be that, and does not count up row by row. If so, "
-            f"pass columns={given | {'t': name}}. Otherwise put None there"
+            "column 't' stands still or goes back within an episode, as if rows were shuffled or "
+            "envs interleaved; give 'eps_id', 'env_id' or 'new_obs'"
         )
-    elif order is not None and "env_step" not in keys:
+    if (follows & (steps > 1)).sum() > (follows & (steps == 1)).sum():
+        raise ValueError(
+            "column 't' mostly rises by more than 1, as if steps were missing. If none are, put "
+            "'env_step': 't' in columns, so that it only gives the rows' order"
+        )
+
+
+def _check_adjacent(keys: Data, order: Array | None, follows: Array, naming: Naming) -> None:
+    """Without times, rows follow each other as they do in the source."""
+    if STEP_COUNTER in keys:
+        strides = np.diff(keys[STEP_COUNTER].astype(np.int64))[follows]
+        if len(strides) and (strides.min() < 1 or np.ptp(strides)):
+            given = dict(naming.given)
+            name = given.pop(STEP_COUNTER)
+            raise ValueError(
+                f"{name!r} could be 't', and does not count up row by row. If so, pass "
+                f"columns={given | {'t': name}}. Otherwise put None there"
+            )
+    if SEAMS in keys and (follows & (np.diff(keys[SEAMS]) != 0)).any():
+        raise ValueError(
+            "a file ends within an episode, and nothing shows whether the next goes on with it. "
+            "Give 't' or 'new_obs'. Or give a data frame: one of all files if it does, or else a "
+            "list with one for each"
+        )
+    if order is not None:
         envs = np.empty_like(order)
         envs[order] = keys.get("env_id", 0)
         places = envs.argsort(kind="stable").argsort()
-        if (~last[:-1] & (np.diff(places[order]) != 1)).any():
+        if (follows & (np.diff(places[order]) != 1)).any():
             raise ValueError(
                 "an episode's rows lie apart, and nothing shows that they follow each other; give "
                 "'t' or 'new_obs', or 'env_id' if envs are interleaved"

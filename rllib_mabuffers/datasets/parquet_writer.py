@@ -60,6 +60,7 @@ class _Writer:
         layout = Layout.of(contents.layouts, contents.has_rllib_actions)._replace(
             ids={name: {t: own for own, t in found.items()} for name, found in self._ids.items()},
             json=frozenset(name for name, kind in self._types.items() if kind is None),
+            is_flat=True,
         )
         fields = [
             (name, pa.string() if kind is None else kind) for name, kind in self._types.items()

@@ -39,7 +39,8 @@ class Reader:
         if (batch := next(source.batches(everything), None)) is None:
             return
         _, table, _ = next(self._tables(batch))
-        lookalikes.check(table, naming, batch.episode is not None)
+        lookalikes.check_names(table, naming, batch)
+        lookalikes.check_values(table, naming)
         self._agents = (batch.agents or agents) if agent_axis.has_agent_axis(table) else None
         if (counter := lookalikes.step_counter(table, naming)) is not None:
             naming = Naming(naming.given | {STEP_COUNTER: counter})
@@ -77,11 +78,12 @@ class Reader:
             for module, table, rows in self._tables(batch):
                 earlier, names = names_by_module.get(module), frozenset(table)
                 if names != earlier:
-                    lookalikes.check(table, self._naming, batch.episode is not None)
+                    lookalikes.check_names(table, self._naming, batch)
                     if earlier and batch.episode is None and batch.layout is None:
                         for name in sorted((earlier ^ names) & OURS - {"infos", "new_infos"}):
                             raise missing_values(name)
                     names_by_module[module] = names
+                lookalikes.check_values(table, self._naming)
                 rows += start
                 yield (
                     (module, names),

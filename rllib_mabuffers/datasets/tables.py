@@ -1,5 +1,6 @@
 """Turns a source's batch into tables: plain arrays under our names, with checked values."""
 
+import re
 from collections.abc import Container, Hashable, Iterator, Mapping
 from typing import Any
 
@@ -10,8 +11,11 @@ from . import flat_names
 from .dataset import Batch
 from .layout import IDS as WRITTEN_IDS
 from .layout import Form, Layout
-from .naming import CARRIED, FLAGS, FOLLOWS_RESET, IDS, OURS, STARTS, TIMES, Naming
+from .lookalikes import is_a_buffers_own
+from .naming import CARRIED, FLAGS, FOLLOWS_RESET, IDS, OURS, REQUIRED, STARTS, TIMES, Naming
 
+_NUMBERS = re.compile(r"^\w*[\[({].*\d.*[\])}]$|^-?\d+\.\d[-+\d.eE ,;]*$", re.DOTALL)
+"""Text that spells numbers, as an array does once it has been through CSV."""
 _INFOS = ("infos", "new_infos")
 _OF_SPACES = ("obs", "new_obs", "actions", "state", "new_state")
 
@@ -51,12 +55,16 @@ class Tables:
         table = self._naming.applied(form.nested(flat), self._only)
         if batch.following and self._only is None:
             after = {n: self._column(n, own, batch, form) for n, own in batch.following.items()}
+            after = flat_names.nested(after)
             for name in table.keys() & CARRIED:
-                if self._naming.find(flat_names.nested(after), name) is not None:
+                if self._naming.find(after, name) is not None:
                     values = self._naming.applied(after, [name])[name]
                     table.setdefault(f"new_{name}", values)
-        if batch.layout is None:
-            table |= {name: _of_space(name, table[name]) for name in table.keys() & _OF_SPACES}
+        for name in table.keys() & _OF_SPACES:
+            if batch.layout is None:
+                table[name] = _of_space(name, table[name], is_a_buffers_own(table))
+            elif name in self._naming.given and type(table[name]) is np.ndarray:  # It was renamed.
+                table[name] = form.restored(name, table[name], batch.layout.is_flat)
         return table | {name: _infos(name, table[name]) for name in table.keys() & _INFOS}
 
     def _column(self, name: str, values: Any, batch: Batch, form: Form) -> Any:
@@ -89,7 +97,11 @@ class Tables:
                 values = nests.objects([snapshots.from_text(t, self._allow_pickle) for t in values])
             elif not (form.holds_objects(name) or (layout and not layout.forms)):
                 values = stacked(values)
-        return values if name in TIMES else form.restored(name, values)
+        return (
+            values
+            if name in TIMES
+            else form.restored(name, values, bool(layout and layout.is_flat))
+        )
 
     def _unmasked(self, name: str, values: Any, form: Form) -> Array | None:
         """pandas does not tell NaN from a missing value. It is NaN where that can do no harm."""
@@ -182,17 +194,17 @@ def checked(given: Data) -> Data:
         table[name] = times.astype(np.int64, copy=False)
     if (dones := table.pop("dones", None)) is not None:  # It is the two proper flags joined.
         table.setdefault("terminateds", dones & ~table.get("truncateds", np.False_))
-        table.setdefault("truncateds", dones & ~table["terminateds"])
+        table["truncateds"] = table.get("truncateds", False) | dones & ~table["terminateds"]
     if "n_step" in table and np.any(table.pop("n_step") != 1):
         raise ValueError("column 'n_step' shows returns over several steps, which are no steps")
     return table
 
 
 def missing_values(name: str) -> ValueError:
-    return ValueError(
-        f"column {name!r} has missing values. Fill them in, drop those rows, or leave the column "
-        f"out by putting {name!r}: None in columns"
-    )
+    remedy = "Fill them in, or drop those rows"
+    if not Naming(None).wanted(REQUIRED)(name):
+        remedy += f", or leave the column out by putting {name!r}: None in columns"
+    return ValueError(f"column {name!r} has missing values. {remedy}")
 
 
 def scalars(name: str, values: Any) -> Array:
@@ -200,7 +212,8 @@ def scalars(name: str, values: Any) -> Array:
     if type(values) is not np.ndarray or values.size != len(values):
         raise ValueError(
             f"column {name!r} must have one number a row. For several agents, give the buffer "
-            "agents=[...], or give each agent its own rows, with 'agent_id', 'eps_id' and 't'"
+            "agents=[...], or give each its own rows, with 'agent_id', 'eps_id' and 't'. For "
+            "several envs, join the first two axes, and give 'env_id'"
         )
     if values.dtype.kind not in "biuf":
         raise ValueError(f"column {name!r} must have numbers, but has {values.item(0)!r}")
@@ -215,12 +228,12 @@ def flags(name: str, values: Any) -> Array:
     return marked
 
 
-def _of_space(name: str, given: Any) -> Any:
+def _of_space(name: str, given: Any, is_own: bool) -> Any:
     values = nests.map_leaves(by_member, given)
     for leaf in nests.leaves(values):
         if leaf.dtype == object:
             raise ValueError(f"column {name!r} has rows of unequal length, or that are no numbers")
-        if leaf.dtype.kind == "U" and (text := str(leaf.flat[0]))[:1] + text[-1:] in ("[]", "()"):
+        if leaf.dtype.kind == "U" and not is_own and _NUMBERS.search(text := str(leaf.flat[0])):
             raise ValueError(f"column {name!r} has text such as {text!r}; parse it into numbers")
     return values
 

@@ -184,13 +184,16 @@ class StepBackend(TrajectoryBackend[StepSettings]):
 
         def translate(runs: FlatRuns) -> FlatRuns:
             agents = [] if runs.agents is None else runs.agents.tolist()
-            if bool(agents) != bool(self._agents) or set(agents) - set(self._agents or ()):
-                found = (
-                    f"the agents {list(dict.fromkeys(agents))}"
-                    if agents
-                    else "no column 'agent_id'"
+            if strangers := others_than(self._agents or (), agents):
+                raise ValueError(
+                    f"it has steps of agent {strangers[0]!r}, but this buffer has "
+                    f"agents={self._agents}"
                 )
-                raise ValueError(f"it has {found}, but this buffer has agents={self._agents}")
+            if self._agents and not agents:
+                raise ValueError(
+                    f"this buffer has agents={self._agents}, but the data set has no column "
+                    "'agent_id', and its rewards have no agent axis"
+                )
             data, end = (
                 {n: v for n, v in own.items() if n != "infos"} for own in (runs.data, runs.end)
             )

@@ -9,7 +9,7 @@ import pytest
 
 from rllib_mabuffers import StepReplay
 
-from .forms import as_hdf5, as_parquet, frame_of
+from .forms import as_hdf5, as_npz, as_parquet, frame_of
 from .helpers import flat, rows_of, transitions
 
 TABLE = flat([4, 3, 5], terminated=[0, 2])
@@ -70,6 +70,7 @@ def test_shuffled_rows_keep_their_own_next_observations(tmp_path):
     [
         {"episode_id": EPISODES},
         {"trajectory": EPISODES.astype(str)},
+        {"session_id": EPISODES},
         {"is_first": T == 0},
         {"is_last": TABLE["terminals"] | TABLE["timeouts"]},
         {"timeout": TABLE["timeouts"]},
@@ -191,7 +192,7 @@ def test_lists_that_came_through_csv_as_text_are_refused(tmp_path):
 def test_an_agent_axis_needs_alive_to_tell_padding_from_steps():
     ends = np.array([[0, 0], [0, 1], [0, 0], [1, 0]], bool)
     table = dict.fromkeys(["obs", "actions", "rewards"], np.arange(8).reshape(4, 2))
-    with pytest.raises(ValueError, match=r"agent 'b' ends while others go on.*Give 'alive'"):
+    with pytest.raises(ValueError, match=r"agent 'b' ends before its episode does.*Give 'alive'"):
         imported([table | {"terminateds": ends}], ["a", "b"])
     (episode,) = imported(table | {"terminateds": ends.cumsum(0)}, ["a", "b"]).iter_episodes()
     assert episode["alive"].sum(axis=0).tolist() == [4, 2]
@@ -201,3 +202,117 @@ def test_an_agent_axis_needs_alive_to_tell_padding_from_steps():
     assert episode["rewards"][0].tolist() == [1, 0]
     with pytest.raises(ValueError, match="expected an axis of 3 agents"):
         imported(table | {"dones": ends[:, 0]}, ["a", "b", "c"])
+
+
+def steps(obs, **columns):
+    return pd.DataFrame({"obs": np.array(obs, float), "actions": 0, "rewards": 1.0, **columns})
+
+
+def pairs(replay):
+    return [(row[0], row[3]) for row in transitions(replay)]
+
+
+def test_numbered_columns_are_suggested_as_one_vector():
+    table = renamed(TABLE, observations=None, next_observations=None)
+    for prefix, name in [("obs_", "observations"), ("next_obs_", "next_observations")]:
+        table |= {f"{prefix}{n}": TABLE[name][:, n] for n in range(2)}
+    assert transitions(imported(table, columns=suggestion(table))) == rows_of(TABLE)
+    table = {name: values for name, values in table.items() if "next" not in name}
+    assert suggestion(table) == {"obs": ["obs_0", "obs_1"]}
+
+
+def test_torchrls_flags_under_next_are_the_steps_own():
+    table = renamed(
+        TABLE, observations="observation", next_observations="next.observation",
+        rewards="next.reward", terminals="next.terminated", timeouts="next.truncated",
+    )  # fmt: skip
+    table |= dict.fromkeys(["terminated", "truncated"], np.zeros(12, bool))
+    assert transitions(imported(table, columns=suggestion(table))) == rows_of(TABLE)
+
+
+def test_another_steps_values_are_not_suggested_as_this_ones():
+    table = renamed(TABLE, observations="prev_obs", next_observations="observations")
+    assert transitions(imported(table, columns=suggestion(table))) == rows_of(TABLE)
+    table = {"prev_action": T, "prev_reward": T} | renamed(TABLE, actions="a", rewards="r")
+    assert suggestion(table) == {"actions": "a", "rewards": "r"}
+    assert len(imported(WITHOUT_NEXT | {"final_observation": 0 * TABLE["observations"]})) == 11
+    assert suggestion(renamed(TABLE, rewards=None)) == {"rewards": "<its name>"}
+
+
+def test_time_limits_in_the_infos_or_in_a_group_are_not_taken_for_terminations(tmp_path):
+    table = renamed(TABLE, terminals=None, timeouts=None)
+    table["done"] = TABLE["terminals"] | TABLE["timeouts"]
+    infos = [{"TimeLimit.truncated": True} if cut else {"lives": 1} for cut in TABLE["timeouts"]]
+    frame = frame_of(table).assign(infos=infos)
+    in_a_group = as_hdf5(table | {"infos.timeout": TABLE["timeouts"]}, tmp_path / "group")
+    for source in (frame, as_parquet(frame, tmp_path / "rows"), in_a_group):
+        assert transitions(imported(source, columns=suggestion(source))) == rows_of(TABLE)
+    assert suggestion(table | {"masks": 1.0 - TABLE["terminals"]}) == {"terminateds": None}
+
+
+def test_a_files_other_arrays_may_mark_its_episodes(tmp_path):
+    table = renamed(WITHOUT_NEXT, timeouts=None)
+    path = as_hdf5(table | {"meta.episode_id": EPISODES}, tmp_path / "group")
+    assert len(imported(path, columns=suggestion(path, "may mark"))) == 11
+    path = as_npz(table | {"episode_ends": np.array([4, 7, 12])}, tmp_path / "ends")
+    with pytest.raises(ValueError, match=r"'episode_ends' may mark.*a dict for each episode"):
+        imported(path)
+
+
+def test_padding_is_not_stored_as_steps():
+    episode = {"obs": [1, 2, 0, 0], "actions": [0] * 4, "rewards": [0] * 4, "filled": [1, 1, 0, 0]}
+    assert len(imported([episode], columns=suggestion([episode], "padding"))) == 3
+
+
+@pytest.mark.parametrize("name", ["episode_{}.parquet", "seed={}/rows.parquet", "part-{}.parquet"])
+def test_only_files_that_are_parts_of_one_table_go_on_with_each_other(name, tmp_path):
+    frames = steps([0, 1], done=False), steps([10, 11], done=[False, True])
+    for n, frame in enumerate(frames):
+        (tmp_path / name.format(n)).parent.mkdir(exist_ok=True)
+        frame.to_parquet(tmp_path / name.format(n))
+    if name.startswith("part"):
+        assert pairs(imported(tmp_path)) == [(0, 1), (1, 10), (10, 11), (11, 11)]
+        return
+    with pytest.raises(ValueError, match="a file ends within an episode"):
+        imported(tmp_path, columns={"env_id": None})
+    assert pairs(imported(frames)) == [(0, 1), (10, 11), (11, 11)]
+
+
+def test_a_stride_in_t_is_not_taken_for_missing_steps():
+    frame, expected = steps(range(3), t=[0, 4, 8], truncated=[0, 0, 1]), [(0, 1), (1, 2)]
+    with pytest.raises(ValueError, match="put 'env_step': 't' in columns"):
+        imported(frame)
+    assert pairs(imported(frame, columns={"env_step": "t"})) == expected
+    assert pairs(imported(frame.rename(columns={"t": "step"}))) == expected
+    assert len(imported(frame[2:])) == 0
+
+
+def test_dones_end_an_episode_beside_both_flags():
+    frame = steps(range(4), terminated=[0, 0, 0, 1], truncated=0, done=[0, 1, 0, 1])
+    assert pairs(imported(frame)) == [(0, 1), (2, 3), (3, 3)]
+
+
+def test_an_index_that_pandas_keeps_in_the_metadata_is_a_column(tmp_path):
+    frame = steps(range(3), done=[0, 0, 1], eps_id=0).rename_axis("t")[::-1]
+    assert pairs(imported(as_parquet(frame, tmp_path / "rows"))) == [(0, 1), (1, 2), (2, 2)]
+
+
+def test_a_partitions_values_have_one_type(tmp_path):
+    frame = steps(
+        range(4), eps_id=["3fa2"] * 2 + ["4711"] * 2, t=[0, 1] * 2, done=[False, True] * 2
+    )
+    frame.assign(lr=0.5).to_parquet(tmp_path, partition_cols=["eps_id", "done", "lr"])
+    replay = imported(tmp_path)
+    assert (pairs(replay), set(replay.sample(9)["lr"])) == ([(0, 1), (1, 1), (2, 3), (3, 3)], {0.5})
+
+
+def test_an_episodes_single_end_flag_is_its_last_steps():
+    episode = {"obs": np.arange(3), "actions": [0, 0], "rewards": [1, 1], "terminal": True}
+    replay = imported([episode], columns=suggestion([episode]))
+    assert [row[3:5] for row in transitions(replay)] == [(1, False), (2, True)]
+
+
+@pytest.mark.parametrize("text", ["array([0., 0.])", "{'x': [0.5]}", "0.0 0.0", "0.5"])
+def test_text_that_spells_numbers_is_no_observation(text):
+    with pytest.raises(ValueError, match="parse it into numbers"):
+        imported(steps([0, 1], done=[0, 1]).assign(obs=[text, "?"]))

@@ -1,5 +1,6 @@
 """An import is whole or absent, and damage is never read as data."""
 
+import inspect
 import itertools
 import signal
 import sys
@@ -80,7 +81,9 @@ def at_call(number, event):
     calls = itertools.count()
 
     def trace(frame, *_):
-        if "rllib_mabuffers" in frame.f_code.co_filename and next(calls) == number:
+        # Python drops what a generator raises while it is being collected.
+        is_counted = not frame.f_code.co_flags & inspect.CO_GENERATOR
+        if is_counted and "rllib_mabuffers" in frame.f_code.co_filename and next(calls) == number:
             sys.settrace(None)
             event()
 
@@ -114,8 +117,9 @@ def test_an_error_or_ctrl_c_at_any_point_changes_nothing(event, error, new, tmp_
         own.add_dataset(flat([20, 25]))
         sample_of(own, 4)
     before, trial = buffer.get_state(), new(50)
-    trial.set_state(before)
-    total = calls_in(lambda: trial.add_dataset(iter([DATA])))
+    for _ in range(2):  # The first time, kernels are loaded too.
+        trial.set_state(before)
+        total = calls_in(lambda: trial.add_dataset(iter([DATA])))
     for number in np.linspace(0, 0.97 * total, 25).astype(int):
         with pytest.raises(error):  # noqa: PT012
             at_call(number, event)

@@ -125,6 +125,23 @@ def test_what_a_table_has_no_type_for_comes_back(make, tmp_path):
     assert rows_in(again, "priority") == rows_in(buffer, "priority")
 
 
+def test_a_frames_own_shapes_count_and_a_renamed_column_keeps_its(tmp_path):
+    (replay := StepReplay(9)).add(
+        *[np.arange(6).reshape(2, 3)] * 2, 0, np.ones((2, 3)), True, False, **{"a.b": 1}
+    )
+    frame = replay.to_pandas()
+    replay.export(tmp_path / "export")
+    renamed = pd.read_parquet(tmp_path / "export").rename(columns={"actions": "move"})
+    for source, columns, expected in [
+        (frame.assign(actions=[frame["actions"][0].T]), None, [[0, 3], [1, 4], [2, 5]]),
+        (frame.assign(actions=[frame["actions"][0].ravel()]), None, [0, 1, 2, 3, 4, 5]),
+        (renamed, {"actions": "move"}, [[0, 1, 2], [3, 4, 5]]),
+    ]:
+        (again := StepReplay(9)).add_dataset(source, columns=columns)
+        batch = again.sample(1)
+        assert (batch["actions"][0].tolist(), batch["a.b"]) == (expected, 1)
+
+
 def test_a_frame_is_written_with_the_shapes_that_an_edit_gave_it(tmp_path):
     frame = released.team().to_pandas().query("agent_id == 'a'")
     frame = frame.assign(

@@ -126,6 +126,7 @@ def test_more_than_the_capacity_warns_and_the_last_steps_stay(new, tmp_path):
         ({"terminals": np.r_[np.zeros(39), 2]}, "true or false"),
         ({"next_observations": np.zeros((40, 3))}, "new_obs has rows of shape"),
         ({"obs": np.zeros(40)}, "mean the same"),
+        ({"rewards": np.r_[np.zeros(39), np.nan]}, "'rewards' has missing values"),
         ({"eps_id": np.r_[np.zeros(39), np.nan]}, "'eps_id' has missing values"),
         (dict.fromkeys(["terminals", "timeouts", "next_observations"]), "where episodes end"),
         (dict.fromkeys(["observations", "next_observations"], np.zeros(40)), "expected .2."),

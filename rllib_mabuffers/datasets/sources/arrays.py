@@ -11,7 +11,7 @@ from ...core import Array, Data, nests
 from ..dataset import Batch, Wanted, rows_per_block
 from ..flat_names import nested
 from ..lookalikes import could_be_a_space
-from ..naming import CARRIED, FLAGS, OURS, Naming
+from ..naming import CARRIED, FLAGS, OURS, REQUIRED, Naming
 from ..tables import as_id
 
 _CELLS_TO_JUDGE = 16
@@ -19,14 +19,16 @@ _CELLS_TO_JUDGE = 16
 
 def batches(
     given: Mapping[Any, Any], naming: Naming, wanted: Wanted,
-    *, episode: int | None = None, has_extras: bool = False,
+    *, episode: int | None = None, has_extras: bool = False, left_out: tuple[str, ...] = (),
 ) -> Iterator[Batch]:  # fmt: skip
     """The rows of `given`, whose arrays need only have a shape, a dtype and slices.
 
     Args:
         episode: Its number, if `given` is one episode. Observations may then have a row more than
-            there are steps, and a single value, such as an id, holds for all steps.
+            there are steps, and a single value, such as an id, holds for all steps. A single
+            end flag is the last step's.
         has_extras: Leave out unknown arrays that have no value for each row, as files have them.
+        left_out: See `Batch`.
     """
     table = {name: _sliceable(raw) for name, raw in given.items() if name != "agents"}
     rewards, agents = naming.find(nested(table), "rewards"), None
@@ -48,6 +50,7 @@ def batches(
         for name in [n for n, own in lengths.items() if own != [rows] and not is_needed(n)]:
             if not (isinstance(table[name], dict) and could_be_a_space(name)):
                 del table[name], lengths[name]
+                left_out += (name,)
     if any(own not in ([rows], []) for name, own in lengths.items() if name not in longer):
         raise ValueError(f"the columns must have equal lengths, but have {lengths}")
     row_bytes = sum(map(_row_bytes, nests.leaves(table)))
@@ -59,7 +62,7 @@ def batches(
         seen = {name: columns[name] for name in longer if name in columns}
         columns |= nests.select(seen, slice(-1))
         following = nests.select(seen, slice(1, None))
-        yield Batch(columns, stop - start, row_bytes, episode, following, agents)
+        yield Batch(columns, stop - start, row_bytes, episode, following, agents, left_out=left_out)
 
 
 def _sliceable(raw: Any) -> Any:
@@ -81,10 +84,11 @@ def _lengths(values: Any) -> list[Any]:
 
 def _fit_to_episode(table: Data, lengths: Data, rows: int, naming: Naming) -> list[str]:
     """Repeat the single values in `table`. Returns the columns that also have a last value."""
-    is_per_step, is_carried = naming.wanted(["obs", "actions", *FLAGS]), naming.wanted(CARRIED)
-    is_ours = naming.wanted(OURS)
-    for name in [name for name, own in lengths.items() if own == [None] and not is_per_step(name)]:
+    is_required, is_flag, is_carried, is_ours = map(naming.wanted, (REQUIRED, FLAGS, CARRIED, OURS))
+    for name in [name for name, own in lengths.items() if own == [None] and not is_required(name)]:
         table[name] = nests.map_leaves(lambda leaf: np.repeat(leaf[()], rows), table[name])
+        if is_flag(name):
+            nests.assign(table[name], slice(-1), False)
         lengths[name] = [rows]
     return [
         name

@@ -67,7 +67,10 @@ def read(path: Path, naming: Naming, allow_pickle: bool) -> Source:
 
     def batches(wanted: Wanted) -> Iterator[Batch]:
         with h5py.File(path, "r") as file:
-            yield from arrays.batches(_columns(file, naming), naming, wanted, has_extras=True)
+            columns = _columns(file, naming)
+            groups = (n for n in file if n not in columns and isinstance(file.get(n), Mapping))
+            others = tuple(f"{group}/{name}" for group in groups for name in file[group])
+            yield from arrays.batches(columns, naming, wanted, has_extras=True, left_out=others)
 
     return Source(batches)
 

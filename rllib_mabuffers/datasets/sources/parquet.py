@@ -14,9 +14,11 @@ from ...core import Data
 from .. import arrow, seal
 from ..dataset import Batch, Source, Wanted, rows_per_block
 from ..layout import IN_PARQUET, Layout
+from ..lookalikes import could_name_an_episode
 
 _BYTES_TO_DECODE = 12
 """What pyarrow takes for each value while it decodes: four bytes or more, and its levels."""
+_PLAIN = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?|[Tt]rue|[Ff]alse")
 _NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
 
 
@@ -33,16 +35,27 @@ def read(files: list[Path], root: Path, allow_pickle: bool) -> Source:
         seal.check(path)
     layouts = [_layout(open_file(path).schema_arrow, allow_pickle) for path in files]
 
+    partitions = _partitions(files, root)
+
     def batches(wanted: Wanted) -> Iterator[Batch]:
-        for path, layout in zip(files, layouts, strict=True):
+        folder = files[0].parent
+        for path, layout, partition in zip(files, layouts, partitions, strict=True):
             with open_file(path) as file:
-                names = list(filter(wanted, _names(file.schema_arrow)))
-                row_bytes, partition = _row_bytes(file.metadata), _partition(path, root)
-                size, rows = rows_per_block(row_bytes), file.metadata.num_rows
-                found = file.iter_batches(size, columns=names or None, use_threads=False)
-                for batch in found if rows else ():
-                    columns = {n: np.full(len(batch), own) for n, own in partition.items()}
-                    yield Batch(columns | columns_of(batch), len(batch), row_bytes, layout=layout)
+                names, start = list(filter(wanted, _names(file.schema_arrow))), 0
+                row_bytes, indexes = _row_bytes(file.metadata), _range_indexes(file)
+                found = file.iter_batches(
+                    rows_per_block(row_bytes), columns=names or None, use_threads=False
+                )
+                for batch in found if file.metadata.num_rows else ():
+                    rows = slice(start, start + len(batch))
+                    columns = {name: np.full(len(batch), own) for name, own in partition.items()}
+                    columns |= {name: np.array(own[rows]) for name, own in indexes.items()}
+                    is_seam = path.parent != folder or could_name_an_episode(path.stem)
+                    yield Batch(
+                        columns | columns_of(batch), len(batch), row_bytes,
+                        layout=layout, is_seam=is_seam and not start,
+                    )  # fmt: skip
+                    start, folder = rows.stop, path.parent
 
     is_recorded = all(layout and layout.has_rllib_actions for layout in layouts)
     return Source(batches, "recorded" if is_recorded else "env")
@@ -52,11 +65,8 @@ def read_table(table: Any, allow_pickle: bool) -> Source:
     layout, row_bytes = _layout(table.schema, allow_pickle), table.nbytes // max(1, len(table))
 
     def batches(wanted: Wanted) -> Iterator[Batch]:
-        chosen, size = (
-            table.select(list(filter(wanted, _names(table.schema)))),
-            rows_per_block(row_bytes),
-        )
-        for start in range(0, len(table), size):
+        chosen = table.select(list(filter(wanted, _names(table.schema))))
+        for start in range(0, len(table), size := rows_per_block(row_bytes)):
             rows = min(size, len(table) - start)
             yield Batch(columns_of(chosen.slice(start, rows)), rows, row_bytes, layout=layout)
 
@@ -91,11 +101,21 @@ def _row_bytes(metadata: Any) -> int:
     return max(map(decoded, map(metadata.row_group, range(metadata.num_row_groups))), default=1)
 
 
-def _partition(path: Path, root: Path) -> dict[str, int | str]:
-    folders = path.relative_to(root).parts[:-1]
-    pairs = (map(unquote, folder.split("=", 1)) for folder in folders if "=" in folder)
-    return {
-        name: int(text) if re.fullmatch("0|-?[1-9][0-9]*", text) else text
-        for name, text in pairs
-        if text != _NO_VALUE
-    }
+def _range_indexes(file: Any) -> dict[str, range]:
+    """pandas writes a named index that counts evenly into the metadata, and not as a column."""
+    described = (file.schema_arrow.pandas_metadata or {}).get("index_columns", ())
+    found = (own for own in described if isinstance(own, dict) and own["name"] is not None)
+    ranges = {str(own["name"]): range(own["start"], own["stop"], own["step"]) for own in found}
+    return {name: own for name, own in ranges.items() if len(own) == file.metadata.num_rows}
+
+
+def _partitions(files: list[Path], root: Path) -> list[Data]:
+    """The values that each file's folders give. A column is text if any of its values is."""
+    found = []
+    for path in files:
+        folders = (own.split("=", 1) for own in path.relative_to(root).parts[:-1] if "=" in own)
+        found.append({unquote(name): unquote(text) for name, text in folders if text != _NO_VALUE})
+    texts = {name for own in found for name, text in own.items() if not _PLAIN.fullmatch(text)}
+    return [
+        {n: v if n in texts else json.loads(v.lower()) for n, v in own.items()} for own in found
+    ]
