@@ -72,7 +72,8 @@ def _episode_numbers(keys: Data) -> Array:
     """
     episodes: Array = keys["eps_id"]
     if "env_id" in keys:
-        episodes = codes_of("eps_id", episodes * (keys["env_id"].max() + 1) + keys["env_id"], {})
+        episodes = episodes * (keys["env_id"].max() + 1) + keys["env_id"]
+    episodes = codes_of("eps_id", episodes, {})  # They were numbered module by module.
     owners, times = [keys[n] for n in _OWNERS if n in keys], [keys[n] for n in TIMES if n in keys]
     if not any(_has_repeats([time, *owners, episodes]) for time in times):
         return episodes

@@ -31,7 +31,7 @@ def check(path: Path) -> None:
     with path.open("rb") as file:
         (start, footer), size = _footer(file), file.tell()
         for found in _SEAL.finditer(footer):
-            place, sealed_size, checksum = (int(digits, 16) for digits in found.groups())
+            place, sealed_size, checksum = (int(digits, 16) for digits in found.group(1, 2, 3))
             is_own = (place, sealed_size) == (start + found.start(1), size)
             if is_own and checksum != _checksum(file, place):
                 raise ValueError(f"{path.name} is damaged: its checksum does not match")

@@ -72,6 +72,9 @@ def apex():
 
 
 @contextlib.contextmanager
+SLOW_APEX = pytest.param(apex, marks=pytest.mark.slow)
+
+
 def recorded_updates(algo):
     """The arguments of each update in the block."""
     update, calls = algo.learner_group.update, []
@@ -122,7 +125,7 @@ def check_resumes(config, path, ways):
         check(new)
 
 
-@pytest.mark.parametrize("config", [dqn, recurrent_dqn, sac, qmix, apex])
+@pytest.mark.parametrize("config", [dqn, recurrent_dqn, sac, qmix, SLOW_APEX])
 def test_the_same_batches_give_the_same_learner_after_a_restore(config, tmp_path):
     check_resumes(config(), tmp_path, ["set_state", "restore_from_path", "set_state"])
 
@@ -199,7 +202,7 @@ def forgotten(config, path):
     return sorted(name for name in lost if not re.search("|".join(NOT_RESTORED), name))
 
 
-@pytest.mark.parametrize("config", [dqn, recurrent_dqn, sac, qmix, apex])
+@pytest.mark.parametrize("config", [dqn, recurrent_dqn, sac, qmix, SLOW_APEX])
 def test_no_attribute_that_training_changes_is_forgotten(config, tmp_path):
     assert forgotten(config(), tmp_path) == []
 

@@ -14,6 +14,7 @@ from tests.helpers import assert_same
 pytestmark = pytest.mark.usefixtures("ray_running")
 
 
+@pytest.mark.slow
 def test_multi_agent_training_restores_onto_another_number_of_shards(tmp_path):
     def build(shards):
         config = two_agents(small(shards=shards))

@@ -91,6 +91,7 @@ def test_from_yaml_as_a_dict():
     assert algo.local_replay_buffer.capacity == 1000
 
 
+@pytest.mark.slow
 def test_a_tune_grid_over_classes_and_strings(tmp_path):
     space = yaml.safe_load(YAML)
     kinds = [MultiAgentReplayBuffer, "rllib_mabuffers.MultiAgentMixInReplayBuffer"]

@@ -29,6 +29,14 @@ def small_blocks(monkeypatch):
     monkeypatch.setattr(dataset, "BLOCK_BYTES", 500)
 
 
+@pytest.fixture(autouse=True)
+def ctrl_c_interrupts():
+    """A background job starts with that signal ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 @pytest.fixture(params=["saved", "rehearsed"])
 def full(request, new, monkeypatch):
     """A full buffer, so that any step added evicts one. It counts as small, or as large."""

@@ -22,6 +22,7 @@ from tests.shards.helpers import EXACT, kill, ranked, sharded, until, weight_of
 
 
 @pytest.mark.usefixtures("ray_running")
+@pytest.mark.slow
 def test_producers_add_directly_wait_for_slow_shards_and_outlive_dead_ones(caplog, tmp_path):
     @ray.remote(num_cpus=0)
     class Producer:
