@@ -100,13 +100,15 @@ def import_images(path: Path, steps: int, held: int) -> tuple[float, float]:
 
 
 def importing_images(directory: Path) -> None:
+    """The shorter time and the higher peak of two runs."""
     names = ["HDF5", "npz", "an export", "that, saved again by pandas", "that, shuffled"]
     cases = [*((name, 0) for name in [*names, "a generator"]), ("HDF5", 20_000)]
     rows = [[name + f", into a buffer of {held:,}" * bool(held)] for name, held in cases]
     for steps in (5_000, 50_000):
         in_new_process(image_files, directory, steps)
         for row, (name, held) in zip(rows, cases, strict=True):
-            row += in_new_process(import_images, directory / name, steps, held)
+            runs = [in_new_process(import_images, directory / name, steps, held) for _ in range(2)]
+            row += [min(seconds for seconds, _ in runs), max(peak for _, peak in runs)]
     figures = [f"{n} steps, {unit}" for n in ("5,000", "50,000") for unit in ("s", "MB more")]
     print_table(["84x84 images from", *figures], rows)
 

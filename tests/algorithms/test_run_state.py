@@ -71,10 +71,10 @@ def apex():
     return config.training(target_network_update_freq=100, replay_buffer_config={"capacity": 999})
 
 
-@contextlib.contextmanager
 SLOW_APEX = pytest.param(apex, marks=pytest.mark.slow)
 
 
+@contextlib.contextmanager
 def recorded_updates(algo):
     """The arguments of each update in the block."""
     update, calls = algo.learner_group.update, []
