@@ -43,7 +43,7 @@ class Batch(NamedTuple):
 
 class Source(NamedTuple):
     batches: Callable[[Wanted], Iterator[Batch]]
-    """Reads from the start, in the same batches each time. They may have unwanted columns too."""
+    """Reads from the start. Batches may have unwanted columns too, or without them, be joined."""
     actions: Actions = "env"
 
 

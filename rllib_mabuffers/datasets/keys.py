@@ -8,7 +8,7 @@ import numpy as np
 
 from ..core import Array, Data, nests
 from . import agent_axis
-from .dataset import Batch, Source
+from .dataset import Batch, Source, rows_per_block
 from .layout import IDS as OPTIONAL_IDS
 from .naming import FLAGS, IDS, LAST, STARTS, TIMES, Naming
 from .order import SEAMS, STEP_COUNTER
@@ -20,7 +20,7 @@ from .tables import Tables, checked, codes_of, flags, missing_values
 def read_keys(
     source: Source, naming: Naming, allow_pickle: bool, first: Batch, agents: Any
 ) -> tuple[Data, Array]:
-    """The keys, with a number for each id, and each batch's (rows, bytes a row).
+    """The keys, with a number for each id, and the (rows, bytes a row) of each full batch.
 
     Args:
         first: The source's first batch.
@@ -43,7 +43,8 @@ def read_keys(
                     values = codes_of(name, own, numbers[name]) if name in numbers else own
                     pieces[name].append((rows, values))
             seams += [start] * batch.is_seam
-            sizes.append((batch.rows, batch.row_bytes))
+            size = rows_per_block(batch.row_bytes)
+            sizes += [(min(size, left), batch.row_bytes) for left in range(batch.rows, 0, -size)]
             start += batch.rows
             bar.update(batch.rows)
     for name in numbers.keys() - OPTIONAL_IDS:

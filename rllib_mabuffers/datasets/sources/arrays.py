@@ -56,7 +56,8 @@ def batches(
     row_bytes = sum(map(_row_bytes, nests.leaves(table)))
     row_bytes += sum(_row_bytes(leaf) for name in longer for leaf in nests.leaves(table[name]))
     table = {name: values for name, values in table.items() if wanted(name)}
-    for start in range(0, rows, size := rows_per_block(row_bytes)):
+    share = row_bytes // max(1, 2 * sum(map(_row_bytes, nests.leaves(table))))
+    for start in range(0, rows, size := rows_per_block(row_bytes) * max(1, share)):
         stop = min(rows, start + size)
         columns = {n: _loaded(own, slice(start, stop + (n in longer))) for n, own in table.items()}
         seen = {name: columns[name] for name in longer if name in columns}
