@@ -46,7 +46,7 @@ def importing(path: Path) -> None:
     for length, compression in [(1000, None), (50, None), (1000, "gzip")]:
         d4rl_file(path, length, compression)
         calls = {"h5py": read, "ours": lambda: StepReplay(STEPS, alpha=0.6).add_dataset(path)}
-        h5, ours = (own / 1e3 for own in in_turn(calls, 3 if compression else 7, 0.01).values())
+        h5, ours = (own / 1e3 for own in in_turn(calls, 3 if compression else 21, 0.01).values())
         rows.append(
             [f"episodes of {length}, {compression or 'not compressed'}", h5, ours, Ratio(ours / h5)]
         )

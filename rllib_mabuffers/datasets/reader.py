@@ -36,8 +36,10 @@ class Reader:
         self.rows, self.actions = 0, source.actions
         self._source, self._naming, self._directory = source, naming, directory
         self._tables = Tables(naming, allow_pickle)
-        if (batch := next(source.batches(everything), None)) is None:
+        batches = source.batches(everything)
+        if (batch := next(batches, None)) is None:
             return
+        self._begun = [itertools.chain(iter([batch]), batches)]
         _, table, _ = next(self._tables(batch))
         lookalikes.check_names(table, naming, batch)
         lookalikes.check_values(table, naming)
@@ -72,7 +74,7 @@ class Reader:
     def _pieces(self) -> Iterator[tuple[Hashable, Ranked]]:
         """Each table of the source, with its kind: its module and the names of its columns."""
         start, names_by_module = 0, dict[Hashable, frozenset[str]]()
-        for batch in self._source.batches(everything):
+        for batch in self._begun.pop() if self._begun else self._source.batches(everything):
             if start + batch.rows > self.rows:
                 raise ValueError(CHANGED)
             for module, table, rows in self._tables(batch):

@@ -204,7 +204,11 @@ class StepBackend(TrajectoryBackend[StepSettings]):
             if len(has_state) > 1:
                 raise ValueError("state and new_state must come with all steps or none")
             groups = [grouping.group_of(agent, lambda: data) for agent in agents]
-            modules = nests.objects(groups or [GROUP] * len(runs.lengths))
+            modules = (
+                nests.objects(groups)
+                if groups
+                else nests.objects([GROUP]).repeat(len(runs.lengths))
+            )
             return runs._replace(data=data, end=end, modules=modules)
 
         return translate

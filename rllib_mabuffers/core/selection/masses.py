@@ -77,12 +77,14 @@ def advance(
         priority = default if np.isnan(priority) else max(priority, floor, _MIN_PRIORITY)
         if priority != last:
             last, mass = priority, _mass(priority, alpha)
-        changed[count] = slot = slot + 1 if slot + 1 < size else 0
+        slot = slot + 1 if slot + 1 < size else 0
+        if item == admitted.start or slot % tree.FAN == 0:  # One leaf stands for its siblings.
+            if count == _BLOCK:
+                tree.refresh(nodes, levels, changed)
+                count = 0
+            changed[count] = slot
+            count += 1
         priorities[slot], nodes[slot] = priority, mass
-        count += 1
-        if count == _BLOCK:
-            tree.refresh(nodes, levels, changed)
-            count = 0
     tree.refresh(nodes, levels, changed[:count])
 
 

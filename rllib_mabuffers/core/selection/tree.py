@@ -15,7 +15,7 @@ from ..common.kernel import kernel, prefetch
 from ..common.memory import allocate
 from ..common.nests import Array
 
-_FAN = 8
+FAN = 8
 _ONE = np.uint64(1)
 
 
@@ -23,11 +23,11 @@ def new_tree(size: int) -> tuple[Array, Array]:
     """(nodes, levels) of an empty tree with at least `size` leaves."""
     levels = [0]
     while True:
-        size = max(1, -(-size // _FAN))  # The parents of this level.
-        levels.append(levels[-1] + size * _FAN)
+        size = max(1, -(-size // FAN))  # The parents of this level.
+        levels.append(levels[-1] + size * FAN)
         if size == 1:
             break
-    levels.append(levels[-1] + _FAN)  # The root has a level to itself.
+    levels.append(levels[-1] + FAN)  # The root has a level to itself.
     return allocate((2 * levels[-1] - levels[1],), np.float64), np.array(levels, np.int64)
 
 
@@ -47,7 +47,7 @@ def smallest(nodes: Array, levels: Array) -> float:
 def prefetch_above(nodes: Array, levels: Array, leaf: int) -> None:
     """Start loading what `refresh` needs for a leaf, and a draw has not loaded already."""
     prefetch(nodes, leaf)
-    prefetch(nodes, levels[-1] + leaf // _FAN)
+    prefetch(nodes, levels[-1] + leaf // FAN)
 
 
 @kernel
@@ -66,10 +66,10 @@ def refresh(nodes: Array, levels: Array, changed: Array) -> None:
         sums = levels[level]
         minima = sums + to_minima if level else sums
         above = levels[level + 1]
-        if (above - sums) // _FAN <= count:  # Fewer parents than changes: do each once.
-            count = (above - sums) // _FAN
+        if (above - sums) // FAN <= count:  # Fewer parents than changes: do each once.
+            count = (above - sums) // FAN
             for i in range(count):
-                changed[i] = i * _FAN
+                changed[i] = i * FAN
         done = 0
         for i in range(count):
             parent = changed[i] >> 3
@@ -77,14 +77,14 @@ def refresh(nodes: Array, levels: Array, changed: Array) -> None:
                 continue
             changed[done] = parent
             done += 1
-            a, b = np.uint64(sums + parent * _FAN), np.uint64(minima + parent * _FAN)
+            a, b = np.uint64(sums + parent * FAN), np.uint64(minima + parent * FAN)
             nodes[np.uint64(above + parent)] = _sum_of_four(nodes, a) + _sum_of_four(
                 nodes, a + np.uint64(4)
             )
             # Positive floats sort like their bits as unsigned integers. Subtracting 1 wraps an
             # empty node (0) around to the largest integer, so the minimum ignores it.
             least = bits[b] - _ONE
-            for child in range(1, _FAN):
+            for child in range(1, FAN):
                 least = min(least, bits[b + np.uint64(child)] - _ONE)
             bits[np.uint64(above + to_minima + parent)] = least + _ONE
         count = done
@@ -104,7 +104,7 @@ def descend(nodes: Array, levels: Array, uniforms: Array) -> Array:
     for level in range(len(levels) - 3, -1, -1):
         here, below = levels[level], levels[max(level - 1, 0)]
         for i in range(len(found)):
-            first = node = np.uint64(here + found[i] * _FAN)
+            first = node = np.uint64(here + found[i] * FAN)
             # Binary search among the eight children, without a branch to mispredict.
             node, target = _pick_half(node, rest[i], _sum_of_four(nodes, node), 4)
             node, target = _pick_half(node, target, nodes[node] + nodes[node + _ONE], 2)
@@ -113,7 +113,7 @@ def descend(nodes: Array, levels: Array, uniforms: Array) -> Array:
                 node -= _ONE
             found[i] = np.int64(node) - here
             if level:
-                prefetch(nodes, below + found[i] * _FAN)
+                prefetch(nodes, below + found[i] * FAN)
     return found
 
 
