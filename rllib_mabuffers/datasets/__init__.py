@@ -4,7 +4,7 @@ An import has these stages, each in a module:
 
 `sources`
     An adapter for each format gives batches of the source's own columns.
-`tables`, `naming`, `lookalikes`
+`tables`, `values`, `naming`, `lookalikes`
     A batch becomes plain arrays under our names, or is refused because a name is in doubt.
 `keys`, `order`
     From the ids and end flags of all rows follows which episode each row has, and where.

@@ -8,7 +8,7 @@ import numpy as np
 from ..core import Array, Data, chunks, nests
 from .naming import FLAGS, FOLLOWS_RESET, IDS, LAST, STARTS
 from .order import STEP_COUNTER, Marks
-from .tables import checked, flags
+from .values import checked, flags
 
 _OF_THE_ENV = {
     *IDS, "env_id", "env_step", STARTS, LAST, STEP_COUNTER, FOLLOWS_RESET,

@@ -9,7 +9,7 @@ from ..core import Array, Data, chunks, nests, observations, prioritization, sna
 from .lookalikes import is_a_buffers_own
 from .naming import CARRIED, FOLLOWS_RESET, NOT_STORED
 from .order import Marks
-from .tables import as_id, missing_values
+from .values import as_id, missing_values
 
 DEFAULT_MODULE = "default_policy"
 

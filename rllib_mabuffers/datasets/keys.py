@@ -14,7 +14,8 @@ from .naming import FLAGS, IDS, LAST, STARTS, TIMES, Naming
 from .order import SEAMS, STEP_COUNTER
 from .progress import progress
 from .regrouping import as_index
-from .tables import Tables, checked, codes_of, flags, missing_values
+from .tables import Tables
+from .values import checked, codes_of, flags, missing_values
 
 
 def read_keys(

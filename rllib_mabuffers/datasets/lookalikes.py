@@ -99,12 +99,13 @@ def check_values(table: Data, naming: Naming) -> None:
     """What may show only in a later table: a time limit in the infos, and padding."""
     if is_a_buffers_own(table):
         return
-    if "infos" in table and not {"truncateds"} & (table.keys() | naming.given.keys()):
-        for key in {key for info in table["infos"].flat for key in info}:
-            if _fits(_PATTERNS["truncateds"], str(key)):
-                _refuse(
-                    {"truncateds": f"{(naming.names_of('infos') or ['infos'])[0]}.{key}"}, naming
-                )
+    if "infos" in table:
+        prefix, given = f"{naming.given.get('infos', 'infos')}.", naming.given.get("truncateds")
+        names = {f"{prefix}{key}" for info in table["infos"].flat for key in info}
+        is_absent = "truncateds" not in table.keys() | naming.given.keys()
+        if is_absent or (str(given).startswith(prefix) and given not in names):  # It is misspelled.
+            for name in (own for own in names if _fits(_PATTERNS["truncateds"], own)):
+                _refuse({"truncateds": name}, naming)
     for name in table.keys() & _PADDING - naming.given.keys():
         if _is_scalar(table[name]) and (table[name] != table[name].flat[0]).any():
             raise ValueError(

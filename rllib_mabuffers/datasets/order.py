@@ -9,7 +9,7 @@ import numpy as np
 
 from ..core import Array, Data, chunks, nests
 from .naming import LAST, STARTS, TIMES, Naming
-from .tables import codes_of
+from .values import codes_of
 
 STEP_COUNTER = nests.PRIVATE + "step counter"
 """The key for the column that `lookalikes.step_counter` names."""

@@ -16,7 +16,8 @@ from .order import STEP_COUNTER, in_order
 from .progress import progress
 from .regrouping import CHANGED, Ranked, as_index, block_stops, regrouped
 from .spool import Spool
-from .tables import Tables, checked, missing_values
+from .tables import Tables
+from .values import checked, missing_values
 
 Block = list[FlatRuns]
 """Agents whose columns differ have an entry each. A team's episodes are whole."""

@@ -247,6 +247,7 @@ def test_time_limits_in_the_infos_or_in_a_group_are_not_taken_for_terminations(t
     in_a_group = as_hdf5(table | {"infos.timeout": TABLE["timeouts"]}, tmp_path / "group")
     for source in (frame, as_parquet(frame, tmp_path / "rows"), in_a_group):
         assert transitions(imported(source, columns=suggestion(source))) == rows_of(TABLE)
+    assert suggestion(frame, columns={"truncateds": "infos.truncated"}) == suggestion(frame)
     assert suggestion(table | {"masks": 1.0 - TABLE["terminals"]}) == {"terminateds": None}
 
 

@@ -12,7 +12,7 @@ from ..dataset import Batch, Wanted, rows_per_block
 from ..flat_names import nested
 from ..lookalikes import could_be_a_space
 from ..naming import CARRIED, FLAGS, OURS, REQUIRED, Naming
-from ..tables import as_id
+from ..values import as_id
 
 _CELLS_TO_JUDGE = 16
 

@@ -10,7 +10,7 @@ from .. import arrow
 from ..dataset import Batch, Wanted
 from ..layout import Layout
 from ..naming import Naming
-from ..tables import by_member
+from ..values import by_member
 from . import arrays
 
 
