@@ -18,7 +18,9 @@ CAPACITIES = {64: 2**20, 1: 2**17}
 
 class Ours:
     def __init__(self, capacity: int, envs: int, package: Any = rllib_mabuffers) -> None:
-        self.buffer = package.StepReplay(capacity, num_envs=envs, alpha=ALPHA, beta=BETA)
+        self.buffer = package.StepReplay(
+            capacity, num_envs=envs, autoreset=None, alpha=ALPHA, beta=BETA
+        )
 
     def wrap(self, rows: Rows) -> Any:
         return rows

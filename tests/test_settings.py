@@ -66,8 +66,8 @@ def assert_named(call, *args, **kwargs):
 def assert_no_keyword_is_swallowed(specimen, tmp_path):
     buffer = specimen.used()
     needed = {name: specimen.options[name] for name in specimen.options.keys() & {"num_ensemble"}}
-    if specimen.kind == "StepReplay":  # The keywords of its `add` are columns.
-        assert sorted(open_ended(buffer)) == ["add", "batches", "for_env"]
+    if specimen.kind == "StepReplay":  # The keywords of `add` and `add_turn` are columns.
+        assert sorted(open_ended(buffer)) == ["add", "add_turn", "batches", "for_env"]
         assert_named(buffer.batches, 1)
         assert_named(buffer.for_env, gym.make("CartPole-v1"), 5)
         buffer = None

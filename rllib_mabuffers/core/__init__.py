@@ -50,9 +50,10 @@ from .selection import prioritization
 from .selection.quota import Mass
 from .store import STATE, Part, Query, Receipt, Sample
 from .table import GroupRows, Items, Table
-from .trajectories import chunks, observations, step_writer
+from .trajectories import chunks, observations
 from .trajectories.hindsight import Hindsight
 from .trajectories.rehearsal import Rehearsal
+from .trajectories.step_writer import LaneRows, StepRules, VectorStep
 from .trajectories.store import Trajectories
 
 __all__ = [
@@ -66,6 +67,7 @@ __all__ = [
     "GroupRows",
     "Hindsight",
     "Items",
+    "LaneRows",
     "Mass",
     "Mixture",
     "Part",
@@ -74,8 +76,10 @@ __all__ = [
     "Rehearsal",
     "Sample",
     "Schema",
+    "StepRules",
     "Table",
     "Trajectories",
+    "VectorStep",
     "backend_of",
     "casting",
     "chunks",
@@ -90,7 +94,6 @@ __all__ = [
     "refusals",
     "signals_waiting",
     "snapshots",
-    "step_writer",
     "subclasses",
     "waiting_signals",
 ]

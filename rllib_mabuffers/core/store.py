@@ -53,6 +53,8 @@ class Query(NamedTuple):
     layout: Literal["steps", "rows", "joint"] = "steps"
     """Draw env "steps" and read each group's rows in them; or draw the "rows" of one group; or draw
     env steps and read them "joint"ly, with a slot for each agent of each of the `teams`."""
+    agents: Collection[Hashable] | None = None
+    """In the layout "steps", draw and read only these agents' rows."""
     teams: Sequence[tuple[Hashable, Sequence[Hashable]]] = ()
     """Each team's name and agents."""
     window: Literal["transition", "sequence", "episode"] = "transition"

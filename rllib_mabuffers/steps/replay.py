@@ -20,14 +20,14 @@ _MOST_ENVS = 10**6
 class StepReplay(TrajectoryBuffer[StepBackend]):
     """Replay for a plain training loop over a Gymnasium or PettingZoo env.
 
-    It takes what the env returns, works out where episodes end, and stores each observation once.
+    It takes what the env returns, follows each env's episodes, and stores each observation once.
 
     Args:
         capacity: Env steps, over all envs.
         num_envs: Every value has a leading axis of this length.
         agents: The ids of all agents. Values are then dicts by agent, or have an agent axis.
         autoreset: How the env starts a new episode: "next_step", "same_step", or None if every
-            `add` is a real step.
+            `add` is a real step. It must be given with `num_envs`.
         alpha: P(i) = p_i ** alpha / sum, so 0 is uniform.
         beta: The exponent of the importance weights, or a schedule ``[[step, value], ...]``.
         eps: An update sets p = |error| + eps.
@@ -55,7 +55,7 @@ class StepReplay(TrajectoryBuffer[StepBackend]):
         *,
         num_envs: int | None = None,
         agents: Iterable[Hashable] | None = None,
-        autoreset: Any = None,
+        autoreset: Any = envs.NOT_GIVEN,
         alpha: float = 0,
         beta: Any = _BETA,
         eps: float = _EPS,
@@ -71,7 +71,7 @@ class StepReplay(TrajectoryBuffer[StepBackend]):
             capacity=options.integer("capacity", capacity),
             num_envs=options.optional_integer("num_envs", num_envs, 1, _MOST_ENVS),
             agents=agent_list(agents),
-            autoreset=envs.autoreset_mode(autoreset),
+            autoreset=envs.autoreset_mode(autoreset, num_envs),
             alpha=options.number("alpha", alpha),
             beta=options.schedule("beta", beta),
             eps=options.number("eps", eps),
@@ -92,7 +92,11 @@ class StepReplay(TrajectoryBuffer[StepBackend]):
     @classmethod
     def for_env(cls, env: Any, capacity: int | float | str, **options: Any) -> "StepReplay":
         """A buffer with the `num_envs`, `agents` and `autoreset` of `env`, unless `options` say."""
-        return cls(capacity, **envs.settings_of(env, options))
+        replay = cls(capacity, **envs.settings_of(env, options))
+        replay._backend.resets.needs_infos = envs.may_go_on_after_endings(env)
+        if envs.is_turn_based(env):
+            replay._backend.take_turns()
+        return replay
 
     def __len__(self) -> int:
         """The env steps held."""
@@ -112,19 +116,56 @@ class StepReplay(TrajectoryBuffer[StepBackend]):
         terminateds: Any,
         truncateds: Any,
         infos: Any = None,
+        *,
+        env_ids: Any = None,
         **columns: Any,
     ) -> None:
         """Store a copy of one step of all envs. If anything is wrong, nothing is stored.
 
         Args:
-            infos: Only ``infos["final_obs"]`` is read, with ``autoreset="same_step"``.
+            infos: As the env returned them. They tell of final observations and lost lives, and
+                are stored only for `hindsight`.
+            env_ids: The step is of only these envs, and the values are in their order.
             **columns: Further values to store, shaped as `actions` are. Four names are special.
                 `state` and `new_state` belong to the env and not to an agent. `weight` is the new
                 steps' priority. `alive` marks the agents that act, where `actions` has them all.
+                A column `x` with a `new_x` or `next_x` is sampled as `obs` and `new_obs` are.
         """
         step = {"obs": obs, "actions": actions, "rewards": rewards, "new_obs": new_obs}
         with self._backend.guard:
-            self._backend.add(step, terminateds, truncateds, infos, columns)
+            self._backend.add(step, terminateds, truncateds, infos, env_ids, columns)
+
+    def add_turn(
+        self,
+        agent: Hashable,
+        obs: Any,
+        reward: Any,
+        terminated: Any,
+        truncated: Any,
+        action: Any,
+        **columns: Any,
+    ) -> None:
+        """Take a copy of one turn of a turn-based env: `env.last()`, and the action.
+
+        It stores the step from the agent's last turn to this one. If anything is wrong, nothing
+        changes.
+
+        Args:
+            action: None for an agent that has ended.
+            **columns: Further values of this turn. Samples have each `x`, and as `new_x` that of
+                the agent's next turn. `weight` and `infos` are as in `add`.
+        """
+        with self._backend.guard:
+            turn = {"obs": obs, "actions": action}
+            self._backend.add_turn(agent, reward, terminated, truncated, turn, columns)
+
+    def mark_reset(self, env_ids: Any = None) -> None:
+        """Say that you have reset these envs, or all, yourself. Their next step starts an episode.
+
+        `env_ids` are indexes, or a mask. Turns that still await their outcome are dropped.
+        """
+        with self._backend.guard:
+            self._backend.mark_reset(env_ids)
 
     @refusals.within_memory("batch_size")
     def sample(
@@ -137,7 +178,10 @@ class StepReplay(TrajectoryBuffer[StepBackend]):
         beta: Any = None,
         device: Any = None,
     ) -> Data:
-        """Draw n-step transitions, with replacement. With `agents` this is `sample_joint`.
+        """Draw n-step transitions, with replacement. For a team this is `sample_joint`.
+
+        After `add_turn`, a step goes from an agent's turn to its own next one. The column `agent`
+        then has its index among the buffer's agents, and `agents` limits the draw to theirs.
 
         A return stops where its episode does, and the column `n_step` says how many steps it spans.
         So the target is ``rewards + gamma ** n_step * ~terminateds * value(new_obs)``.

@@ -6,11 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from ..core import Array, Data, Trajectories, nests, step_writer
-from .values import SCHEMA, ValueReader, endings, following
+from ..core import Array, Data, LaneRows, Trajectories, VectorStep, nests
+from .values import SCHEMA, ValueReader, endings, lane_rows
 
 _ALL = "__all__"
-_NOT_IN_FORM = ("rewards", "new_obs", "state")
+_NOT_IN_FORM = ("rewards", "new_obs", "state", "new_state", "infos")
+_OBSERVATIONS = ("obs", "new_obs")
+"""PettingZoo allows further keys in these, such as "common"."""
 
 
 class Grouping:
@@ -36,37 +38,52 @@ class Grouping:
 
 
 class TeamStep:
-    """The per-agent arguments of one `add`, checked and sorted into groups of like agents."""
+    """The per-agent arguments of one `add`, checked and sorted into groups of like agents.
+
+    Args:
+        ended: By env and agent, whether the agent has ended in an episode that goes on.
+    """
 
     def __init__(
-        self, values: ValueReader, agents: Sequence[Hashable], trajectories: Trajectories
-    ) -> None:
+        self, values: ValueReader, agents: Sequence[Hashable],
+        trajectories: Trajectories, ended: Array,
+    ) -> None:  # fmt: skip
         self._values, self._agents, self._trajectories = values, agents, trajectories
-        self._places = {agent: place for place, agent in enumerate(agents)}
-        self._ended = trajectories.step_writer.have_ended()
+        self._places, self._ended = {agent: place for place, agent in enumerate(agents)}, ended
 
-    def acting(self, actions: Any, alive: Any) -> Array:
+    def read(
+        self, columns: Data, terminateds: Any, truncateds: Any, alive: Any, resets_at_once: bool
+    ) -> tuple[VectorStep, list[Hashable]]:
+        """The step, and the agents that get a reward but no row. `columns` includes `new_obs`."""
+        acts = self._acting(columns["actions"], alive)
+        ends, joiners = self._endings(terminateds, truncateds, acts), None
+        done = ends.any(axis=1) & ~(acts & (ends == 0)).any(axis=1)
+        obs, new_obs = columns["obs"], columns["new_obs"]
+        if done.any() and self._is_by_agent("new_obs", new_obs):
+            if not resets_at_once and alive is None:  # Otherwise it has padded slots.
+                joiners = done[:, None] & (ends == 0) & [agent in new_obs for agent in self._agents]
+                done &= ~joiners.any(axis=1)
+            elif resets_at_once and done.all() and self._is_by_agent("obs", obs):
+                # The next episode may lack some agents, whose final observations take these places.
+                columns = columns | {"new_obs": {**obs, **new_obs}}
+        step = VectorStep(self._rows(columns, acts), ends, done.view(np.uint8), None, joiners)
+        return step, self._rewarded_idlers(columns["rewards"], acts, ends)
+
+    def _acting(self, actions: Any, alive: Any) -> Array:
         """By env and agent, whether the agent has an action."""
         acts = np.ones_like(self._ended)
         if self._is_by_agent("actions", actions):
             acts[:, [agent not in actions for agent in self._agents]] = False
         return acts if alive is None else acts & self._flags("alive", alive, acts)[0]
 
-    def endings(self, terminateds: Any, truncateds: Any, acts: Array) -> Array:
+    def _endings(self, terminateds: Any, truncateds: Any, acts: Array) -> Array:
         """The ending bits by env and agent. The team's flags are for agents without their own."""
         terminated, all_terminated = self._flags("terminateds", terminateds, acts)
         truncated, all_truncated = self._flags("truncateds", truncateds, acts)
         bits = endings(terminated, truncated)
         return np.where(bits, bits, endings(all_terminated, all_truncated)[:, None])
 
-    def done(self, new_obs: Any, acts: Array, ends: Array) -> Array:
-        """For each env, whether no agent goes on, and none has an observation to join with."""
-        present = acts.copy()
-        if self._is_by_agent("new_obs", new_obs):
-            present |= np.array([agent in new_obs for agent in self._agents]) & ~self._ended
-        return np.asarray(ends.any(axis=1) & ~(present & (ends == 0)).any(axis=1))
-
-    def rewarded_idlers(self, rewards: Any, acts: Array, ends: Array) -> list[Hashable]:
+    def _rewarded_idlers(self, rewards: Any, acts: Array, ends: Array) -> list[Hashable]:
         """The agents that get a reward but no row."""
         idle = ~acts | (self._ended & (ends > 0))
         if not idle.any():
@@ -76,22 +93,21 @@ class TeamStep:
             return [self._agents[place] for place in _in_any_env(idle)]
         return [
             agent
-            for agent in rewards.keys() - {_ALL}
+            for agent in rewards
             if self._of("rewards", rewards, agent)[idle[:, self._places[agent]]].any()
         ]
 
-    def rows(self, columns: Data, acts: Array) -> dict[Hashable, step_writer.LaneRows]:
-        """The rows of the agents that act, by group. `columns` includes `new_obs`."""
+    def _rows(self, columns: Data, acts: Array) -> dict[Hashable, LaneRows]:
+        """The rows of the agents that act, by group."""
         places = _in_any_env(acts)
         read = {name: self._column(name, raw, places) for name, raw in columns.items()}
         by_group = {}
         for group, members in self._groups(read, places).items():
             data = {name: self._stacked(name, values, members) for name, values in read.items()}
-            chosen = self._trajectories.step_writer.lanes_of(members)
+            chosen = self._trajectories.step_writer.lanes_of(members, len(acts))
             if not (kept := acts[:, members].ravel()).all():
                 chosen, data = chosen[kept], nests.select(data, kept)
-            end = following("obs", data["obs"], data.pop("new_obs"), len(chosen))
-            by_group[group] = step_writer.LaneRows(chosen, data, end)
+            by_group[group] = lane_rows(chosen, data)
         return by_group
 
     def _is_by_agent(self, name: str, raw: Any) -> bool:
@@ -99,6 +115,8 @@ class TeamStep:
         if not isinstance(raw, Mapping):
             return False
         strangers = [key for key in raw if key not in self._places and key != _ALL]
+        if name in _OBSERVATIONS and len(strangers) < len(raw):
+            return True
         if strangers and (len(strangers) < len(raw) or not self._has_agent_axis(name, raw)):
             raise ValueError(f"{name} has the unknown agents {strangers}; agents={self._agents}")
         return not strangers
@@ -130,6 +148,11 @@ class TeamStep:
         """A list of the acting agents' values by place, or arrays with an agent axis."""
         if not self._is_by_agent(name, raw):
             return self._values.column(name, raw, len(self._agents))
+        if _ALL in raw and name not in _OBSERVATIONS:
+            raise ValueError(
+                f"{name} has the key '__all__', which only end flags can have. Give each agent its "
+                "own value, with the team's added to it if it should count"
+            )
         values = [None] * len(self._agents)
         for place in places:
             self._require(name, raw, self._agents[place])

@@ -5,22 +5,43 @@ from typing import Any
 
 import numpy as np
 
-from ..core import Array, Schema, chunks, kernel, loose_rows, nests
+from ..core import (
+    STATE,
+    Array,
+    Data,
+    LaneRows,
+    Schema,
+    Trajectories,
+    chunks,
+    kernel,
+    loose_rows,
+    nests,
+)
+from ..datasets.naming import RESERVED
 
-SCHEMA = Schema(observation="obs", action="actions", reward="rewards")
+SCHEMA = Schema(
+    observation="obs", action="actions", reward="rewards",
+    infos="infos", infos_follow=True, after_prefixes=("new_", "next_"),
+)  # fmt: skip
+GROUP = "steps"
+"""The one group of a buffer without `agents`."""
+_RESERVED = {"n_step", "loss_mask", "agents", *RESERVED}
+"""The names that samples, exports and data sets use."""
+_ONLY_IN_ADD = ("alive", "env_ids")
 _NUMERIC = ("obs", "new_obs", "actions", "state", "new_state")
 _BOOL, _FLOATS = np.dtype(bool), (np.dtype(np.float32), np.dtype(np.float64))
 
 
 class ValueReader:
-    """Reads the values of one env, or of `num_envs`.
+    """Reads the values of one env, or of `envs` envs. Messages call that number `label`.
 
     In each method, `agents` is the length of the agent axis if the value has one, and `where` names
     the agent in messages.
     """
 
-    def __init__(self, num_envs: int | None) -> None:
-        self._envs = () if num_envs is None else (num_envs,)
+    def __init__(self, envs: int | None, label: str = "num_envs") -> None:
+        self.envs, self._label = envs, label
+        self._envs = () if envs is None else (envs,)
 
     def column(self, name: str, raw: Any, agents: int | None = None, where: str = "") -> Any:
         """An array, or a nest of them. Rewards are single numbers."""
@@ -58,20 +79,6 @@ class ValueReader:
         """For flags, which may be given for each agent or for the whole team."""
         return nests.as_array(raw).ndim > len(self._envs)
 
-    def with_final(self, new_obs: Any, infos: Any, done: Array) -> Any:
-        """`new_obs`, with the last observations from `infos` for the envs that are `done`."""
-        if not self._envs:
-            return _final(infos, None)
-        patched = nests.map_leaves(np.array, nests.as_values(new_obs))
-        for env in done.nonzero()[0].tolist():
-            final = nests.as_values(_final(infos, env))
-            expected = nests.row_shape(patched)
-            if (found := nests.map_leaves(lambda leaf: list(leaf.shape), final)) != expected:
-                raise ValueError(f"infos['final_obs'] has shape {found}, but new_obs {expected}")
-            patched = nests.map_leaves(_holding, patched, final)
-            nests.assign(patched, env, final)
-        return patched
-
     def _scalars(self, name: str, raw: Any, agents: int | None) -> Array:
         try:
             values = raw if type(raw) is np.ndarray else nests.as_array(raw)
@@ -85,11 +92,15 @@ class ValueReader:
         return values if self._envs else values[None]
 
     def _shape_error(self, name: str, found: Array, agents: int | None, rest: str) -> ValueError:
-        axes = [f"num_envs={n}" for n in self._envs] + [f"{agents} agents"] * (agents is not None)
+        axes = [f"{self._label}={n}" for n in self._envs] + [f"{agents} agents"] * (
+            agents is not None
+        )
         expected = (
             f"({', '.join(axes)}{rest})" if axes else "one number; for a vector env give num_envs"
         )
-        return ValueError(f"{name} has shape {found.shape}, expected {expected}")
+        is_part = self._label == "num_envs" and (0,) < found.shape[:1] < self._envs
+        hint = ". For a step of only some envs give env_ids" * is_part
+        return ValueError(f"{name} has shape {found.shape}, expected {expected}{hint}")
 
 
 @kernel
@@ -99,38 +110,77 @@ def endings(terminateds: Array, truncateds: Array) -> Array:
     return bits
 
 
-def following(name: str, before: Any, after: Any, count: int) -> dict[str, Any]:
-    """The observations `after` a step as a run's end, in the form of those `before` it."""
+def following(name: str, before: Any, after: Any, count: int) -> Any:
+    """The `count` rows of a value `after` a step, in the form of those `before` it."""
     arrays = type(before) is type(after) is np.ndarray
     if arrays and before.dtype == after.dtype and before.shape == after.shape:
-        return {"obs": after}
+        return after
     if (shape := nests.row_shape(after)) != nests.row_shape(before):
         raise ValueError(f"new_{name} has shape {shape}, but {name} {nests.row_shape(before)}")
     if nests.same_types(before, after):
-        return {"obs": after}
-    return loose_rows.as_stored(SCHEMA, f"new_{name}", {"obs": before}, {"obs": after}, count)
+        return after
+    return loose_rows.as_stored(SCHEMA, f"new_{name}", {name: before}, {name: after}, count)[name]
 
 
-def _holding(values: Array, final: Array) -> Array:
-    """`values` in a dtype that also holds `final`, where a cast would not just round."""
-    if np.can_cast(final.dtype, values.dtype, "safe") or values.dtype.kind == "f":
-        return values
-    return values.astype(np.result_type(values, final))
+def lane_rows(lanes: Array, data: Data) -> LaneRows:
+    """Checked columns, which include `new_obs`, as the step writer takes them."""
+    end = {"obs": following("obs", data["obs"], data.pop("new_obs"), len(lanes))}
+    for after, name in SCHEMA.pairs(data).items() if len(data) > 3 else ():
+        data[after] = following(name, data[name], data[after], len(lanes))
+    return LaneRows(lanes, data, end)
 
 
-def _final(infos: Any, env: int | None) -> Any:
-    """An env's last observation. Gymnasium gives an object array of them, and ALE a dense one."""
-    if isinstance(infos, list | tuple) and env is not None and env < len(infos):
-        infos, env = infos[env], None
-    final = infos.get("final_obs") if isinstance(infos, Mapping) else None
-    if final is not None and env is not None:
-        try:
-            final = nests.select(final, env) if infos.get("_final_obs", {env: True})[env] else None
-        except (IndexError, TypeError):
-            raise ValueError("infos['final_obs'] must have an entry for each env") from None
-    if final is None:
+def check_name(name: str, is_turn: bool = False) -> None:
+    """Refuse a name that a further column cannot have."""
+    if is_turn and name.startswith(SCHEMA.after_prefixes):
         raise ValueError(
-            "an episode ended, but infos['final_obs'] does not have its last observation, which "
-            "autoreset='same_step' needs. Pass add the infos that the env returned"
+            f"add_turn takes no {name!r}: samples have each column x also as new_x, from the "
+            "agent's next turn"
         )
-    return final
+    if name in _RESERVED or name[:1] in ("", nests.PRIVATE) or (is_turn and name in _ONLY_IN_ADD):
+        hint = "; for a priority give weight=" * (name in ("weights", "priority"))
+        raise ValueError(f"a column cannot be named {name!r}, which is reserved{hint}")
+
+
+def check_state(trajectories: Trajectories, given: bool) -> None:
+    if trajectories.runs and given != (STATE in trajectories.runs):
+        earlier = "have none" if given else "have them"
+        raise ValueError(
+            f"state and new_state must come with all steps or none; earlier ones {earlier}"
+        )
+
+
+def env_ids(given: Any, num_envs: int | None) -> Array:
+    """Distinct envs, from their indexes or from a mask."""
+    if num_envs is None:
+        raise ValueError("env_ids is for a buffer with num_envs")
+    ids = np.atleast_1d(nests.as_array(list(given) if isinstance(given, set) else given))
+    if ids.dtype == bool and ids.shape == (num_envs,):
+        return ids.nonzero()[0]
+    if ids.ndim == 1 and (ids.dtype.kind in "iu" or not len(ids)):
+        listed = ids.tolist()
+        if len(set(listed)) == len(ids) and all(0 <= env < num_envs for env in listed):
+            return ids.astype(np.int64)
+    raise ValueError(
+        f"env_ids must be distinct integers from 0 to {num_envs - 1}, or a mask of all {num_envs} "
+        f"envs; got {given!r}"
+    )
+
+
+def is_overwritten(obs: Any, new_obs: Any) -> bool:
+    """Whether `obs` and `new_obs` lie in the same memory, so that one has replaced the other."""
+    if type(obs) is type(new_obs) is np.ndarray:
+        return np.may_share_memory(obs, new_obs) and obs.ctypes.data == new_obs.ctypes.data
+    if isinstance(obs, Mapping) and isinstance(new_obs, Mapping):
+        members = (is_overwritten(obs[key], new_obs.get(key)) for key in obs)
+        return len(obs) > 0 and (obs is new_obs or all(members))
+    if type(obs) is type(new_obs) is tuple:
+        return len(obs) > 0 and all(map(is_overwritten, obs, new_obs))
+    if hasattr(obs, "data_ptr") and hasattr(new_obs, "data_ptr"):
+        return bool(obs.data_ptr() == new_obs.data_ptr())
+    return type(obs) is list and obs is new_obs
+
+
+def differs_by_env(obs: Any) -> bool:
+    leaves = nests.leaves(nests.as_values(obs))
+    return any(leaf.ndim and (leaf != leaf[:1]).any() for leaf in leaves)

@@ -35,7 +35,7 @@ def filled(kind, capacity, envs, turns, seed, **hindsight):
         {"hindsight": {"reward_fn": reward_fn, **hindsight}, "seed": seed},
     )
     buffer = (
-        StepReplay(capacity, num_envs=envs, **options)
+        StepReplay(capacity, num_envs=envs, autoreset=None, **options)
         if kind == "steps"
         else EpisodeReplayBuffer(capacity, **options)
     )

@@ -78,7 +78,9 @@ KINDS = {
     "episodes": kind("EpisodeReplayBuffer", add_episode),
     "synchronized": kind(EPISODES, add_episode, replay_mode="synchronized"),
     "games": kind("GameReplay", add_game, 5, 2, 2, 0.9, alpha=1),
-    "steps": kind("StepReplay", add_team_step, num_envs=2, agents=["a", "b"], alpha=1),
+    "steps": kind(
+        "StepReplay", add_team_step, num_envs=2, autoreset=None, agents=["a", "b"], alpha=1
+    ),
     "paths": kind("PathReplayBuffer", add_sample),
     "ensemble": kind("EnsembleReplayBuffer", add_sample, num_ensemble=3),
 }

@@ -62,7 +62,9 @@ class Run:
             self.buffer = PrioritizedEpisodeReplayBuffer(capacity, **options)
         else:
             agents = AGENTS if features["team"] else None
-            self.buffer = StepReplay(capacity, num_envs=num_envs, agents=agents, **options)
+            self.buffer = StepReplay(
+                capacity, num_envs=num_envs, autoreset=None, agents=agents, **options
+            )
         self.envs = [self._env() for _ in range(num_envs)]
 
     @property

@@ -207,7 +207,7 @@ def test_an_episode_that_was_cut_off_is_not_whole(how, tmp_path):
     replay.add(10, 0, 0, 11, False, False)
     if how == "restart":
         replay.save(tmp_path / "replay")
-        replay = load(tmp_path / "replay", num_envs=2)
+        replay = load(tmp_path / "replay", num_envs=2, autoreset=None)
         replay.add([20, 30], [0, 0], [0, 0], [21, 31], [False] * 2, [True, False])
     else:
         replay.add(20, 0, 0, 21, False, True)

@@ -13,7 +13,9 @@ from .world import AGENTS, add_arrays, add_dicts, assert_all_samples, steps_with
 def test_teams_that_shrink_and_grow_through_eviction_save_and_load(seed, num_envs, tmp_path):
     rng, log, head = np.random.default_rng(seed), [], 0
     capacity = int(rng.integers(3, 40))
-    replay = StepReplay(capacity, num_envs=num_envs, agents=AGENTS, alpha=seed % 2, seed=seed)
+    replay = StepReplay(
+        capacity, num_envs=num_envs, autoreset=None, agents=AGENTS, alpha=seed % 2, seed=seed
+    )
     envs = [steps_without_end(rng, overlap=bool(num_envs)) for _ in range(num_envs or 1)]
     for _ in range(80):
         steps = [next(env) for env in envs]
@@ -33,7 +35,7 @@ def test_teams_that_shrink_and_grow_through_eviction_save_and_load(seed, num_env
 
 
 def test_runs_keep_their_ends_when_their_slots_are_compacted():
-    replay, obs = StepReplay(600, num_envs=2, seed=0), np.array([0.0, 0.5])
+    replay, obs = StepReplay(600, num_envs=2, autoreset=None, seed=0), np.array([0.0, 0.5])
     for t in range(700):
         replay.add(obs, [0, 0], [1, 1], obs + 1, [False, t < 300], [False, False])
         obs = obs + 1

@@ -25,7 +25,7 @@ DEMONSTRATIONS |= {"new_obs": STEPS + 1, "terminateds": STEPS == 103}
 
 
 def two_envs():
-    return StepReplay(20, num_envs=2, demonstrations=DEMONSTRATIONS, **EXACT)
+    return StepReplay(20, num_envs=2, autoreset=None, demonstrations=DEMONSTRATIONS, **EXACT)
 
 
 def written():

@@ -11,6 +11,7 @@ from rllib_mabuffers import StepReplay, load
 from rllib_mabuffers.core.common import options
 
 from ..storage.test_frames import stacks
+from .helpers import assert_refused, held
 
 NO = np.zeros(2, bool)
 
@@ -43,20 +44,7 @@ def team(t, agents="ab", ends="", **changes):
 
 
 def by_id(replay, *args, **kwargs):
-    batch = replay.sample(500, *args, **kwargs)
-    first = np.unique(batch["batch_indexes"], return_index=True)[1]
-    return {
-        name: np.asarray(values)[first].tolist()
-        for name, values in batch.items()
-        if name != "agents"
-    }
-
-
-def assert_refused(replay, step, message):
-    before = replay.get_state()
-    with pytest.raises(ValueError, match=message):
-        replay.add(**step)
-    assert replay.get_state() == before
+    return {name: values.tolist() for name, values in held(replay, *args, **kwargs).items()}
 
 
 @pytest.mark.parametrize(
@@ -82,6 +70,13 @@ def assert_refused(replay, step, message):
         ({"weight": -1}, "weight must be finite"),
         ({"logp": np.zeros(3)}, "logp has shape"),
         ({"alive": NO}, "agents="),
+        ({"mask": np.ones((2, 3)), "new_mask": np.ones((2, 4))}, "new_mask has shape"),
+        ({"obs": np.zeros((1, 3))}, "give env_ids"),
+        ({"env_ids": [1]}, r"expected \(len\(env_ids\)=1"),
+        *(({"env_ids": ids}, "env_ids must be") for ids in ([0, 0], [1, 2], [-1, 0], [0.0, 1.0])),
+        ({"env_ids": [True]}, "env_ids must be"),
+        ({"terminateds": [0, 1], "infos": [{"final_obs": np.zeros(3)}]}, "infos has 1 entries"),
+        ({"terminateds": [1, 0], "infos": {"final_obs": np.zeros((1, 3))}}, "entry for each env"),
     ],
 )
 def test_a_wrong_vector_step_is_refused_by_name_and_changes_nothing(changes, message):
@@ -98,7 +93,8 @@ def test_a_missing_or_unknown_agent_is_named(name):
     replay = StepReplay(9, agents=["a", "b"])
     replay.add(**team(0))
     assert_refused(replay, team(1, **{name: team(1, "a")[name]}), f"{name} has no value.* 'b'")
-    assert_refused(replay, team(1, **{name: team(1, "abx")[name]}), f"{name} has the unknown.*'x'")
+    if "obs" not in name:  # Observations may have further keys.
+        assert_refused(replay, team(1, **{name: team(1, "abx")[name]}), f"{name} has the unkn.*'x'")
     assert_refused(replay, team(1, "x"), "unknown agents .'x'")
     assert_refused(replay, team(1, actions={"a": 1, "b": [1, 2]}), r"'actions'.*'b': \[2\]")
 
@@ -107,7 +103,8 @@ def test_a_missing_or_unknown_agent_is_named(name):
     "wrong",
     [
         {"autoreset": "sometimes"}, {"autoreset": True}, {"agents": []}, {"agents": ["a", "a"]},
-        {"agents": {"team": ["a"]}}, {"num_envs": 0}, {"num_envs": 10}, {"alpha": -1},
+        {"agents": {"team": ["a"]}}, {"num_envs": 0}, {"alpha": -1},
+        {"num_envs": 10, "autoreset": None},
     ],
 )  # fmt: skip
 def test_a_wrong_option_is_named(wrong):
@@ -123,7 +120,7 @@ def test_options_as_people_type_them():
     with pytest.warns(UserWarning, match="ignores beta"):
         StepReplay(9, beta=1)
     with pytest.warns(UserWarning, match="ignores weight"):
-        StepReplay(9, num_envs=2).add(**vector(0), weight=2)
+        StepReplay(9, num_envs=2, autoreset=None).add(**vector(0), weight=2)
 
 
 def test_an_agent_that_sits_out_or_ends_without_acting():
@@ -158,6 +155,50 @@ def test_the_teams_flags_end_every_agent():
     assert replay.sample_sequences(9)["loss_mask"].shape == (9, 1)
 
 
+@pytest.mark.parametrize("says_so", [True, False])
+def test_an_agent_that_respawns_as_the_last_other_one_dies_stays_in_the_episode(says_so):
+    replay = StepReplay(9, agents=["a", "b"])
+    replay.add(**team(0, ends="a"))
+    flags = {"b": True} | ({"a": False} if says_so else {})
+    replay.add(**team(1, "b", terminateds=flags, new_obs={"a": [2, 2], "b": [9, 9]}))
+    replay.add(**team(2, "a", "a"))
+    replay.add(**team(7))
+    assert [len(episode["obs"]) for episode in replay.iter_episodes()] == [3, 1]
+    assert replay.sample_sequences(1)["alive"][0].T.tolist() == [[1, 0, 1], [1, 1, 0]]
+    assert by_id(replay, 9)["n_step"] == [[1, 2], [0, 1], [1, 0], [1, 1]]
+
+
+def test_a_dead_agent_that_is_still_observed_does_not_join_two_episodes():
+    replay = StepReplay(9, agents=["a", "b"])
+    for t in (0, 10):
+        replay.add(**team(t, ends="a"))
+        replay.add(**team(t + 1, "b", "b", new_obs=team(t + 1)["new_obs"]))
+    assert [len(episode["obs"]) for episode in replay.iter_episodes()] == [2, 2]
+
+
+@pytest.mark.parametrize("name", ["rewards", "actions", "bonus"])
+def test_only_end_flags_can_be_the_whole_teams(name):
+    step = team(0, **{name: {"a": 1, "b": 1, "__all__": 5}})
+    assert_refused(StepReplay(9, agents=["a", "b"]), step, f"{name} has the key '__all__'")
+
+
+def test_further_keys_in_a_teams_observations_are_passed_over():
+    replay, plain = (StepReplay(9, agents=["a", "b"], seed=0) for _ in range(2))
+    for t in range(3):
+        step = team(t, ends="ab" * (t == 1))
+        plain.add(**step)
+        replay.add(**step | {name: step[name] | {"common": "x"} for name in ("obs", "new_obs")})
+    assert replay.get_state() == plain.get_state()
+
+
+def test_an_update_of_a_uniform_buffer_warns_once():
+    replay = StepReplay(9)
+    replay.add(0, 0, 0, 1, False, False)
+    with pytest.warns(UserWarning, match="no effect, since alpha is 0") as caught:
+        [replay.update_priorities([0], [2.0]) for _ in range(3)]
+    assert len(caught) == 1
+
+
 def test_dicts_by_agent_with_an_env_axis_and_final_observations():
     replay, obs = StepReplay(9, num_envs=2, agents=["a"], autoreset="same_step"), [1.0, 2.0]
     infos = [{}, {"final_obs": {"a": 9.5}}]
@@ -174,7 +215,7 @@ def test_an_observation_that_repeats_or_is_nan_goes_on_and_a_one_step_episode_is
 
 
 def test_it_copies_its_input_and_stores_further_columns_and_weights():
-    replay, step = StepReplay(9, num_envs=2, alpha=1, beta=1), vector(0)
+    replay, step = StepReplay(9, num_envs=2, autoreset=None, alpha=1, beta=1), vector(0)
     replay.add(**step, logp=[0.5, 0.25], name=["x", "yy"], note=[{"k": 1}, {}], weight=[1, 4])
     step["obs"][:], step["new_obs"][:] = -1, -1
     found = by_id(replay)
@@ -214,7 +255,7 @@ def test_a_snapshot_opens_for_other_envs_and_more_agents(tmp_path):
 
 
 def test_tensors_go_in_and_come_out():
-    replay = StepReplay(9, num_envs=2, alpha=1)
+    replay = StepReplay(9, num_envs=2, autoreset=None, alpha=1)
     step = {name: torch.as_tensor(values) for name, values in vector(0).items()}
     step["obs"].requires_grad_()
     replay.add(**step, name=["x", "y"])
@@ -232,7 +273,7 @@ def sampling_threads():
 
 
 def test_batches_are_the_samples_and_their_thread_ends_with_them():
-    replay, twin = (StepReplay(99, num_envs=2, seed=0) for _ in range(2))
+    replay, twin = (StepReplay(99, num_envs=2, autoreset=None, seed=0) for _ in range(2))
     for t in range(20):
         replay.add(**vector(t)), twin.add(**vector(t))
     batches = replay.batches(8, prefetch=3, n_step=2, device="cpu")
@@ -256,7 +297,7 @@ def test_an_error_on_the_thread_reaches_the_caller():
 
 
 def test_batches_stay_whole_beside_adds():
-    replay = StepReplay(50, num_envs=2, alpha=1)
+    replay = StepReplay(50, num_envs=2, autoreset=None, alpha=1)
     replay.add(**vector(0))
     for t, batch in zip(range(1, 300), replay.batches(16, n_step=3), strict=False):
         replay.add(**vector(t))

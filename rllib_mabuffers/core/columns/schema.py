@@ -1,5 +1,6 @@
 """What a front's columns mean. The core knows no column by name, except through a schema."""
 
+import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -32,11 +33,20 @@ class Schema:
     """The columns that all new rows must have, once any row has had them."""
     ones: tuple[str, ...] = ()
     """The columns that read as 1 where they are missing. All others read as zeros."""
+    infos_follow: bool = False
+    """A row has the infos after its step. Otherwise it has those that came with its observation."""
+    after_prefixes: tuple[str, ...] = ()
+    """With one of these before its name, a column has another's value after the step."""
 
     @property
     def carried(self) -> list[str]:
         """The columns that also have a value after a run's last step: observation and infos."""
-        return [name for name in (self.observation, self.infos) if name != _ABSENT]
+        has_infos = self.infos != _ABSENT and not self.infos_follow
+        return [self.observation, self.infos] if has_infos else [self.observation]
+
+    def pairs(self, names: Iterable[str]) -> dict[str, str]:
+        """Maps each column with a value after the step, such as `new_mask`, to that before it."""
+        return _pairs(self.after_prefixes, tuple(names))
 
     @property
     def defaults(self) -> str:
@@ -96,3 +106,8 @@ class Schema:
             problem = f"the {self.infos} under {keys} cannot be copied, and are left out"
             warn("uncopyable", f"{label}: {problem}.")
         return kept
+
+
+@functools.lru_cache(1024)
+def _pairs(prefixes: tuple[str, ...], names: tuple[str, ...]) -> dict[str, str]:
+    return {prefix + name: name for prefix in prefixes for name in names if prefix + name in names}

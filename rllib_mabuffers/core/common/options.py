@@ -128,9 +128,14 @@ def storage(given: Mapping[str, Any]) -> dict[str, Any]:
 def for_loading(saved: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """Constructor arguments from `saved` options, with `overrides` applied.
 
-    An override such as `prioritized_replay_alpha` replaces the saved `alpha`.
+    An override such as `prioritized_replay_alpha` replaces the saved `alpha`. If neither
+    `num_envs` nor `autoreset` was set, a new `num_envs` needs its `autoreset`, as in a constructor.
     """
     kept = {k: v for k, v in saved.items() if f"prioritized_replay_{k}" not in overrides}
+    if overrides.get("num_envs") is not None and not (
+        saved.get("num_envs") or saved.get("autoreset")
+    ):
+        kept.pop("autoreset", None)
     return {**kept, "seed": 0, **overrides}  # A seed of None would draw on the global generator.
 
 

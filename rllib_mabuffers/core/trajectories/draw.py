@@ -37,12 +37,13 @@ class Windows(NamedTuple):
 
 
 def draw_windows(
-    table: Table, groups: Mapping[Hashable, Runs], is_dense: bool,
+    table: Table, groups: Mapping[Hashable, Runs], is_dense: bool, owners: Array | None,
     rng: np.random.Generator, steps: int, beta: float, query: Query,
 ) -> tuple[Draw, dict[Hashable, Windows]]:  # fmt: skip
     """Draw enough windows to cover `steps` steps. `is_dense`: each env step has rows of `groups`.
 
     The draw has the positions of rows in the layout "rows", and otherwise the ids of env steps.
+    `owners` marks the numbers of the agents whose rows count, unless all do.
     """
     by_rows, is_sequence = query.layout == "rows", query.window == "sequence"
     selector = next(iter(groups.values())).group.selector if by_rows else table.selector
@@ -57,6 +58,7 @@ def draw_windows(
         found, usable = {}, np.flatnonzero(starts >= 0)
         for key, runs in groups.items():
             rows, entries = (ids, usable) if by_rows else runs.group.rows_in(starts[usable])
+            rows, entries = runs.owned_by(owners, rows, entries)
             lengths, burn_ins = np.ones_like(rows), np.full_like(rows, query.burn_in * from_draw)
             if from_draw:
                 least = query.burn_in + 1 if by_rows else 1
@@ -72,7 +74,7 @@ def draw_windows(
             np.maximum.at(longest, windows.entries, windows.lengths)
         return longest
 
-    if from_draw or not (by_rows or is_dense):
+    if from_draw or owners is not None or not (by_rows or is_dense):
         draw = draw_useful(selector, rng, beta, steps, query.length if from_draw else 1, steps_of)
     else:
         draw = Draw(*selector.draw(rng, steps, beta))

@@ -125,16 +125,19 @@ def _called(function: GoalFunction, name: str, given: tuple[Any, Any, Array]) ->
 
 
 def _infos(rows: Rows, runs: Runs, reads: Array, last: tuple[Array, Array], skipped: int) -> Array:
-    """The infos after the steps to sum. Rows without infos give their further columns instead."""
-    schema, count = rows.schema, reads.shape[1] - skipped
-    if (name := schema.infos) in rows.columns:
+    """The infos after the steps to sum. If rows hold those, their further columns join them."""
+    schema, name, slots = rows.schema, rows.schema.infos, reads[_OWN_SLOT, skipped:]
+    if name in runs.ends.columns:
         after = rows.columns[name].take(reads[_NEXT_SLOT])
         infos: Array = overlaid(after, last[0], runs.ends.columns[name].take(last[1]))[skipped:]
         return infos
-    further = rows.columns.keys() - {schema.observation, schema.action, schema.reward, LINKS}
+    further = rows.columns.keys() - {schema.observation, schema.action, schema.reward, name, LINKS}
+    has_infos = name in rows.columns
+    infos = rows.columns[name].take(slots) if has_infos else np.full(len(slots), {}, object)
     if not further:
-        return np.full(count, {}, object)
-    return objects(unbatched(rows.take(reads[_OWN_SLOT, skipped:], further)))
+        return infos
+    columns = unbatched(rows.take(slots, further))
+    return objects([info | values for info, values in zip(infos, columns, strict=True)])
 
 
 _OWN_SLOT, _NEXT_SLOT, _ENTRY, _AT_END, _END_SLOT = range(5)

@@ -10,7 +10,18 @@ from ..columns.rows import Rows
 from ..columns.schema import Schema
 from ..common import object_codec
 from ..common.kernel import kernel, prefetch
-from ..common.nests import PRIVATE, Array, Data, as_bytes, assign, map_leaves, same_types
+from ..common.nests import (
+    PRIVATE,
+    Array,
+    Data,
+    as_bytes,
+    assign,
+    map_leaves,
+    overlaid,
+    row_shape,
+    same_types,
+    select,
+)
 from ..store import Part, Query
 from . import kernels
 from .links import ENDING, NEXT, OWNER, RUN, STEP, Owners, Runs
@@ -79,10 +90,19 @@ class Team:
         return Part(before, following=after)
 
     def sequences(self, grid: Array, lengths: Array, step_ids: Array) -> Part:
-        """The rows in a `grid` from `Episodes.windows`; of the next step, only observations."""
+        """The rows in a `grid` from `Episodes.windows`.
+
+        Of the next step it has the observations, and the columns that have a value after the step.
+        """
         schema, (count, width), agents = self._schema, grid.shape, len(self._agents)
         size, layout = count * (width - 1) * agents, dict(self._layout)
-        like_seen = layout.pop(schema.observation)
+        pairs = {
+            after: name
+            for after, name in schema.pairs(layout).items()
+            if name not in (schema.action, schema.reward)
+            and row_shape(layout[after]) == row_shape(layout[name])
+        }
+        like_seen = {n: layout.pop(n) for n in dict.fromkeys([schema.observation, *pairs.values()])}
         data = {column: schema.blank(column, like, size) for column, like in layout.items()}
         alive, endings = np.zeros(size, bool), np.zeros(size, np.uint8)
         acts, is_row = np.zeros((2, grid.size * agents), bool)
@@ -96,13 +116,16 @@ class Team:
             runs.group.rows.take_into(step_rows, data)
             # Rows come after ends: an agent that is reborn at once acts on its new observation.
             found = [(runs.ends, ends), *found, (runs.group.rows, seen_rows)]
-        seen = {
-            schema.observation: map_leaves(lambda leaf: _blank_but_for(is_row, leaf), like_seen)
-        }
+        seen = map_leaves(lambda leaf: _blank_but_for(is_row, leaf), like_seen)
+        seen |= {name: schema.blank(name, like_seen[name], len(is_row)) for name in pairs.values()}
         for rows, blocks in found:
             rows.take_into(blocks, seen)
         data, alive, endings = shaped((data, alive, endings), count, width - 1, agents)
-        seen, acts = shaped((seen, acts), count, width, agents)
+        seen, acts, is_row = shaped((seen, acts, is_row), count, width, agents)
+        for after, name in pairs.items():
+            entries, steps, slots = lasts = (alive & ~is_row[:, 1:]).nonzero()
+            values = select(data.pop(after), lasts)
+            seen[name] = overlaid(seen[name], (entries, steps + 1, slots), values)
         return Part(
             seen | data, endings=endings, step_ids=step_ids, alive=alive, acts_next=acts[:, 1:]
         )

@@ -90,6 +90,15 @@ class Runs:
         """The slots of the runs that have the rows at `positions`."""
         return np.asarray(self.links[positions % self.group.rows.size, RUN])
 
+    def owned_by(
+        self, owners: Array | None, positions: Array, entries: Array
+    ) -> tuple[Array, Array]:
+        """The rows at `positions`, and their `entries`, of the agents that `Owners.marked` gave."""
+        if owners is None:
+            return positions, entries
+        wanted = owners[self.about[self.slots_at(positions), OWNER]]
+        return positions[wanted], entries[wanted]
+
     def env_steps_at(self, positions: Array) -> Array:
         """The ids of the env steps that have the rows at `positions`."""
         low_bits = self.links[positions % self.group.rows.size, ITEM]
@@ -237,6 +246,14 @@ class Owners:
                 self.agents[number], self.counts[number] = None, 0
                 bisect.insort(self._free, number)
         return departed
+
+    def marked(self, agents: Iterable[Hashable] | None) -> Array | None:
+        """For each number, whether it is that of one of `agents`. None stands for all."""
+        if agents is None:
+            return None
+        marks = np.zeros(len(self.agents), bool)
+        marks[[self.numbers[agent] for agent in agents if agent in self.numbers]] = True
+        return marks
 
     def count_sampled(self, numbers: Array, lengths: Array, are_sequences: bool) -> None:
         """Count windows by their agents' `numbers`. A transition is one step."""

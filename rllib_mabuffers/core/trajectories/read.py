@@ -75,7 +75,7 @@ class StackReader(Reader):
 def plain_transitions(
     runs: Runs, firsts: Array, query: Query, rng: np.random.Generator
 ) -> tuple[Data, Any, Array, Array, Array]:
-    """The direct path of `transitions`, for one horizon and all columns of rows without infos.
+    """The direct path of `transitions`, for one horizon and all columns except the infos.
 
     Returns the rows, next observations, terminated and truncated flags, and the steps summed.
     """
@@ -86,7 +86,10 @@ def plain_transitions(
     returns, flags, found, at_end = kernels.transitions(
         rows.array(LINKS), rows.array(reward), ends.array(ABOUT), firsts, horizons, gamma
     )
-    data = rows.take(found[1], [column for column in rows.columns if column not in (LINKS, reward)])
+    unread = LINKS, reward, rows.schema.infos
+    data = rows.take(found[1], [column for column in rows.columns if column not in unread])
+    if query.n_step[0] > 1:
+        data |= _after_last_steps(runs, data, firsts, found[0])
     data[reward], after = returns, rows.columns[name].take(found[2])
     if at_end:
         after = overlaid(after, found[3, :at_end], ends.columns[name].take(found[4, :at_end]))
@@ -112,6 +115,8 @@ def transitions(
     )
     data, earlier = reader.rows_at(firsts, _names(reader, query)), {}
     data[reward] = returns
+    if high > 1:
+        data |= _after_last_steps(runs, data, firsts, lengths)
     if query.lookback:
         earlier = _read_grid(reader, query, reader.history(firsts, query.lookback + 1)[:, :-1])
     part = _part(reader, firsts, after, query, data=data, earlier=earlier, lengths=lengths)
@@ -164,6 +169,14 @@ def _part(reader: Reader, firsts: Array, after: Array, query: Query, **fields: A
         following=reader.following(after, slots, query), endings=endings, episodes=episodes,
         agents=owners, runs=slots, env_steps=env_steps, t=t, **fields,
     )  # fmt: skip
+
+
+def _after_last_steps(runs: Runs, data: Data, firsts: Array, lengths: Array) -> Data:
+    """Those columns of `data` that have a value after the step, from each transition's last row."""
+    rows = runs.group.rows
+    if not (names := rows.schema.pairs(data)):
+        return {}
+    return rows.read(kernels.ahead(runs.links, firsts, lengths - 1), names)
 
 
 def _names(reader: Reader, query: Query) -> list[str]:

@@ -5,7 +5,7 @@ it is writing, and each env has a record of its episode. An env's last lane is t
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -25,9 +25,15 @@ _SLOT, _OWNER, _T, _LAST_ROW_STEP, _HAS_ENDED = range(5)
 """A lane's record: its run's slot and owner, the step that it makes next, the id of the env step of
 its newest row (-1 if it has none in this episode), and whether its agent has ended."""
 
-_EPISODE, _LAST_STEP, _PHASE = range(3)
-"""An env's record: its episode's number, the id of its newest env step, and its phase."""
+_EPISODE, _LAST_STEP, _PHASE, _BREAKS = range(4)
+"""An env's record: its episode's number, the id of its newest env step, its phase, and its breaks.
+
+A *break* is a step within an episode that does not start from the last observation. `_BREAKS`
+counts those since a step last did, and starts at 1. It is not saved.
+"""
 _IDLE, _RUNNING, _JUST_ENDED = range(3)
+_MOST_BREAKS = 10
+"""One break is a reset by hand. So many in a row show that observations change between steps."""
 
 _DROPPED, _ENDS, _CONTINUES, _OPENS, _JOINS = range(5)
 """A lane's fate in a step. From `_CONTINUES` on it gets a row. With `_ENDS` it gets none, but its
@@ -37,6 +43,14 @@ _NO_ROW, _SAME, _DIFFERENT = range(3)
 """Whether a lane was given a row, and how its observation compares with its run's last one."""
 
 _NO_RUNS = np.empty((0, 4), np.int64)
+
+_KEEPS_BREAKING = (
+    "obs or state{} keeps differing from the last new_obs or new_state, so steps cannot be told "
+    "from resets. If a running normaliser changes it, add the raw values and normalise the "
+    "samples, or normalise each observation once and pass that on as the next obs. If the env "
+    "reuses its arrays, copy obs before you step. If you have reset the env, or the steps are "
+    "unrelated, call mark_reset() first"
+)
 
 
 class LaneRows(NamedTuple):
@@ -59,13 +73,43 @@ class VectorStep(NamedTuple):
     """For each env, whether its episode is over."""
     priorities: Array | None = None
     """One for each env."""
+    joiners: Array | None = None
+    """By env and agent, whether the agent is to join in the next step, even if it has ended."""
+    restarts: Array | None = None
+    """The envs in which this is the first step of an episode, whatever came before."""
+
+    def spread(self, env_ids: Array, num_envs: int) -> "VectorStep":
+        """This step, whose envs are really those with `env_ids`, as one of all `num_envs`."""
+        width, by_group = self.endings.shape[1] + 1, {}
+        for group, (lanes, data, end) in self.by_group.items():
+            moved = env_ids[lanes // width] * width + lanes % width
+            by_group[group] = LaneRows(*select((moved, data, end), moved.argsort()))
+
+        def widened(by_env: Array | None) -> Any:
+            if by_env is None:
+                return None
+            values = np.zeros((num_envs, *by_env.shape[1:]), by_env.dtype)
+            values[env_ids] = by_env
+            return values
+
+        return VectorStep(by_group, *map(widened, self[1:]))
+
+
+class StepRules(NamedTuple):
+    """How the steps of an env follow each other."""
+
+    skips_resets: bool = False
+    """The step after an episode's end is a reset, and is dropped. It is kept if it ends something,
+    or if its observations show that the env was reset by hand."""
+    takes_turns: bool = False
+    """An agent's run goes on after the steps that it sits out."""
 
 
 class StepWriter:
     """Writes the steps of `num_envs` envs into the synchronized trajectories that `store` gives.
 
-    A run goes on while its agent acts in every step, from the observation that it last saw. An
-    agent whose end flag stays set gets no further rows in that episode.
+    A run goes on while its agent acts in every step or turn, from the observation that it last saw.
+    An agent whose end flag stays set gets no further rows in that episode.
 
     Args:
         agents: The agents that each env may have, or None for envs with a single one.
@@ -75,13 +119,17 @@ class StepWriter:
         self, store: Callable[[], "Trajectories"], num_envs: int, agents: Sequence[Hashable] | None
     ) -> None:
         self._store, self._agents, self._is_team = store, [*(agents or [None]), STATE], bool(agents)
-        self._envs = np.tile(np.array([-1, -1, _IDLE]), (num_envs, 1))
+        self._envs = np.tile(np.array([-1, -1, _IDLE, 1]), (num_envs, 1))
         self._lanes = np.tile(np.array([0, 0, 0, -1, 0]), (num_envs * len(self._agents), 1))
 
-    def lanes_of(self, agents: Sequence[int]) -> Array:
-        """The lanes of the agents with these indexes, env by env. Index -1 is the state's."""
-        lanes: Array = np.arange(len(self._lanes)).reshape(len(self._envs), -1)[:, agents].ravel()
-        return lanes
+    def lanes_of(self, agents: Sequence[int], envs: int) -> Array:
+        """The lanes of the agents with these indexes in the first `envs` envs, env by env."""
+        firsts = np.arange(0, envs * len(self._agents), len(self._agents))
+        return np.add.outer(firsts, np.asarray(agents, np.int64)).ravel()
+
+    @property
+    def has_written(self) -> bool:
+        return bool((self._envs[:, _LAST_STEP] >= 0).any())
 
     def have_ended(self) -> Array:
         """By env and agent, whether the agent has ended in an episode that goes on."""
@@ -91,26 +139,32 @@ class StepWriter:
     def open_episodes(self) -> Array:
         return np.asarray(self._envs[self._envs[:, _PHASE] == _RUNNING, _EPISODE])
 
-    def add(
-        self, step: VectorStep, skips_resets: bool, warn_of_cut_off: Callable[[], None]
-    ) -> None:
+    def mark_reset(self, env_ids: Array) -> None:
+        """Have the next step of these envs start an episode."""
+        self._envs[env_ids, _PHASE] = _IDLE
+
+    def add(self, step: VectorStep, rules: StepRules, on_break: Callable[[], None]) -> None:
         """Store all of `step`, or nothing.
 
-        Args:
-            skips_resets: Drop an env's first step after an episode's end, if it starts from that
-                episode's last observations and ends nothing.
-            warn_of_cut_off: Called if an unexpected observation starts a new episode.
+        `on_break` is called if an unexpected observation starts a new episode. It may refuse that.
         """
         store, owners, new = self._store(), NewOwners({}, {}), {}
         head, first = store.table.selector.head, store.table.selector.tail
         envs, lanes = self._envs.copy(), self._lanes.copy()
+        if step.restarts is not None:
+            envs[step.restarts, _PHASE] = _IDLE
         fates, stepped = np.zeros(len(lanes), np.int8), np.empty(len(envs), np.int64)
-        count, next_episode, unusual, cut_off = _plan(
+        count, next_episode, unusual, has_break, unclear = _plan(
             envs, lanes, self._compare(store, step, head), step.endings, step.done,
-            skips_resets, head, first, store.episodes.added, fates, stepped,
+            *rules, head, first, store.episodes.added, fates, stepped,
         )  # fmt: skip
-        if cut_off:
-            warn_of_cut_off()
+        if has_break:
+            on_break()
+        if unclear >= 0:
+            raise ValueError(_KEEPS_BREAKING.format(f" of env {unclear}" * (len(envs) > 1)))
+        if step.joiners is not None:
+            by_agent = lanes.reshape(len(envs), len(self._agents), -1)[:, :-1]
+            by_agent[step.joiners, _LAST_ROW_STEP], by_agent[step.joiners, _HAS_ENDED] = -1, 0
         for group, (chosen, data, end) in step.by_group.items():
             runs, opened, lengths = store.runs_of(group), 0, None
             if unusual:
@@ -149,7 +203,10 @@ class StepWriter:
         self._lanes[moved, _SLOT] = slots[self._lanes[moved, _SLOT]]
 
     def dump(self) -> Dump:
-        records = {"envs": Stream.of(self._envs), "lanes": Stream.of(self._lanes)}
+        records = {
+            "envs": Stream.of(self._envs[:, :_BREAKS].copy()),
+            "lanes": Stream.of(self._lanes),
+        }
         return {"vector": {"agents": self._agents, **records}} if len(self._envs) else {}
 
     def restore(self, dump: Dump) -> None:
@@ -157,10 +214,11 @@ class StepWriter:
         saved = dump["vector"] if len(self._envs) else None
         if not saved or saved["agents"] != self._agents or len(saved["envs"]) != len(self._envs):
             return
-        for name, records in (("envs", self._envs), ("lanes", self._lanes)):
+        for name, records in (("envs", self._envs[:, :_BREAKS]), ("lanes", self._lanes)):
             if (saved[name].dtype, saved[name].shape) != (records.dtype, records.shape):
                 raise ValueError("the running episodes are malformed")
-            saved[name].into(records)
+            records[:] = saved[name].read()
+        self._envs[:, _BREAKS] = self._envs[:, _LAST_STEP] < 0
         for lane in self._held_lanes():
             slot, owner, t, last_step, _ = self._lanes[lane].tolist()
             if owner != self._store().owners.numbers[self._agent_of(lane)]:
@@ -211,9 +269,9 @@ def _compare(lanes: Array, chosen: Array, head: int, ends: Array, obs: Array, gi
 
 @kernel
 def _plan(
-    envs: Array, lanes: Array, given: Array, endings: Array, done: Array,
-    skips_resets: bool, head: int, first: int, episode: int, fates: Array, stepped: Array,
-) -> tuple[int, int, int, int]:  # fmt: skip
+    envs: Array, lanes: Array, given: Array, endings: Array, done: Array, skips_resets: bool,
+    takes_turns: bool, head: int, first: int, episode: int, fates: Array, stepped: Array,
+) -> tuple[int, int, int, bool, int]:  # fmt: skip
     """Advance the records `envs` and `lanes` by one step, except for the slots of new runs.
 
     New env steps get ids from `first` on, and new episodes numbers from `episode` on. It fills
@@ -221,13 +279,15 @@ def _plan(
 
     Returns:
         How many envs made a step, the next episode's number, how many runs open or end without a
-        row, and how many episodes were cut off by an unexpected observation.
+        row, whether there is a break, and an env whose observations cannot be trusted, or -1.
     """
     width, agents = len(lanes) // len(envs), endings.shape[1]
-    steps = unusual = cut_off = 0
+    steps, unusual, broken, doubted, has_break, any_follows = 0, 0, -1, -1, False, False
     for env in range(len(envs)):
-        low, last, phase = env * width, envs[env, _LAST_STEP], envs[env, _PHASE]
-        acts = differs = flagged = returns = lives = False
+        low, phase = env * width, envs[env, _PHASE]
+        # A run goes on only if its newest row is in this env step or a later one.
+        recent = 0 if takes_turns else max(envs[env, _LAST_STEP], 0)
+        acts = compared = differs = flagged = returns = lives = False
         for agent in range(agents):
             lane, ending = low + agent, endings[env, agent]
             lives |= lanes[lane, _LAST_ROW_STEP] >= 0 and not lanes[lane, _HAS_ENDED]
@@ -241,27 +301,32 @@ def _plan(
                 if lanes[lane, _LAST_ROW_STEP] >= head:
                     fates[lane] = _ENDS
                     unusual += 1
-        if acts and given[low + agents] != _NO_ROW:
-            fates[low + agents] = _OPENS
-        for lane in range(low, low + width):
-            goes_on = lanes[lane, _LAST_ROW_STEP] == last and last >= head
-            if fates[lane] == _OPENS and goes_on and given[lane] == _DIFFERENT:
-                # After an episode's end, only the agents' observations tell of a reset by hand.
-                differs |= (
-                    lane < low + agents if phase == _JUST_ENDED else not lanes[lane, _HAS_ENDED]
-                )
         if not acts:
             envs[env, _PHASE] = _JUST_ENDED if phase == _RUNNING and done[env] else phase
             continue
-        if skips_resets and phase == _JUST_ENDED and not (differs or flagged):
-            fates[low : low + width], envs[env, _PHASE] = _DROPPED, _IDLE
-            continue
+        if given[low + agents] != _NO_ROW:
+            fates[low + agents] = _OPENS
+        for lane in range(low, low + width):
+            # After an episode's end, only the agents' observations tell of a reset by hand.
+            tells = lane < low + agents if phase == _JUST_ENDED else not lanes[lane, _HAS_ENDED]
+            if tells and fates[lane] == _OPENS and lanes[lane, _LAST_ROW_STEP] >= max(recent, head):
+                compared, differs = True, differs or given[lane] == _DIFFERENT
         # An episode stays open after its last agent ends if the env has announced a joiner. Should
         # an agent that had ended act instead, the env was reset, and this is a new episode.
         was_over = phase != _RUNNING or (returns and not lives)
+        may_be_reset = skips_resets and phase == _JUST_ENDED and not flagged
+        if compared and not differs and (may_be_reset or not was_over):
+            envs[env, _BREAKS], any_follows = 0, True
+        elif differs and not was_over:
+            envs[env, _BREAKS], has_break = envs[env, _BREAKS] + 1, True
+            broken = env if envs[env, _BREAKS] >= _MOST_BREAKS else broken
+        elif differs and may_be_reset and envs[env, _BREAKS]:
+            doubted = env
+        if may_be_reset and not differs:
+            fates[low : low + width], envs[env, _PHASE] = _DROPPED, _IDLE
+            continue
         starts = was_over or differs
         if starts:
-            cut_off += not was_over
             envs[env, _EPISODE], episode = episode, episode + 1
         for lane in range(low, low + width):
             if starts:
@@ -269,21 +334,20 @@ def _plan(
                 fates[lane] = _DROPPED if fates[lane] == _ENDS else fates[lane]
             if fates[lane] != _OPENS:
                 continue
-            if lanes[lane, _LAST_ROW_STEP] == last >= 0 and not lanes[lane, _HAS_ENDED]:
-                fates[lane] = _CONTINUES if last >= head else _JOINS
+            if lanes[lane, _LAST_ROW_STEP] >= recent and not lanes[lane, _HAS_ENDED]:
+                fates[lane] = _CONTINUES if lanes[lane, _LAST_ROW_STEP] >= head else _JOINS
             else:
                 fates[lane], lanes[lane, _T] = _OPENS if starts else _JOINS, 0
             unusual += fates[lane] != _CONTINUES
             lanes[lane, _T] += 1
             lanes[lane, _LAST_ROW_STEP] = first + steps
             lanes[lane, _HAS_ENDED] = lane < low + agents and endings[env, lane - low] > 0
-        envs[env, _LAST_STEP], envs[env, _PHASE] = (
-            first + steps,
-            _JUST_ENDED if done[env] else _RUNNING,
-        )
+        envs[env, _LAST_STEP] = first + steps
+        envs[env, _PHASE] = _JUST_ENDED if done[env] else _RUNNING
         stepped[steps] = env
         steps += 1
-    return steps, episode, unusual, cut_off
+    # A normaliser changes all envs' observations, so an env that follows on vouches for the rest.
+    return steps, episode, unusual, has_break, broken if any_follows else max(broken, doubted)
 
 
 @kernel

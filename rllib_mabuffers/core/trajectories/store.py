@@ -204,6 +204,8 @@ class Trajectories:
             selector = self.episodes.whole()
         elif query.layout == "rows" and (groups := self._groups(query)):
             selector = next(iter(groups.values())).group.selector
+        elif query.agents is not None and not self._groups(query):
+            return Mass()
         else:
             return self.table.mass(query)._replace(fresh=0)
         return Mass(len(selector), len(selector), 0, *selector.mass()) if len(selector) else Mass()
@@ -216,7 +218,9 @@ class Trajectories:
         if not groups:
             return Sample(NO_SLOTS, np.empty(0), {})
         is_dense = self.synchronized and len(groups) == len(self.runs) - (STATE in self.runs)
-        (ids, weights), found = draw_windows(table, groups, is_dense, rng, count, beta, query)
+        owners = self.owners.marked(query.agents)
+        draw, found = draw_windows(table, groups, is_dense, owners, rng, count, beta, query)
+        ids, weights = draw
         by_rows, selector = query.layout == "rows", table.selector
         if by_rows:
             (runs,) = groups.values()
@@ -269,8 +273,9 @@ class Trajectories:
                 t = self._team(agents, query).step_numbers(ids)
                 sample.parts[name] = sample.parts[name]._replace(t=t)
             return sample
-        for key in self.held_groups:
-            rows, entries = self.runs[key].group.rows_in(ids)
+        owners = self.owners.marked(query.agents)
+        for key, runs in self._groups(query).items():
+            rows, entries = runs.owned_by(owners, *runs.group.rows_in(ids))
             windows = Windows(entries, rows)
             parts[key] = self._read(self._reader(key), windows, ids, query, unused, False)
         return Sample(ids, np.ones(len(ids)), parts)
@@ -378,6 +383,8 @@ class Trajectories:
             (key,) = query.groups or ()
             return {key: self.runs[key]} if key in self.runs else {}
         wanted = self.runs if query.groups is None else query.groups
+        if query.agents is not None:
+            wanted = {key for a in query.agents for key in self.groups_of(a) if key in wanted}
         return {key: self.runs[key] for key in self.held_groups if key in wanted}
 
     def _reader(self, key: Hashable) -> read.Reader:
