@@ -1,6 +1,7 @@
 """What `StepReplay` and the episode buffers share: joint samples, data sets and demonstrations."""
 
 import contextlib
+import functools
 import itertools
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -381,8 +382,16 @@ class TrajectoryBuffer(Exporting[B]):
 
 
 def transition_query(n_step: Any, gamma: Any) -> Query:
+    is_usual = type(n_step) is int and type(gamma) is float
+    return (_remembered_query if is_usual else _checked_query)(n_step, gamma)
+
+
+def _checked_query(n_step: Any, gamma: Any) -> Query:
     n_step = options.integer("n_step", n_step, 1, options.MOST_HORIZON)
     return Query(n_step=(n_step, n_step), gamma=options.number("gamma", gamma))
+
+
+_remembered_query = functools.lru_cache(64)(_checked_query)
 
 
 def parse_agents(agents: Any) -> Agents:

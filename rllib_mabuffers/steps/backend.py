@@ -4,23 +4,17 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from ..core import (
     STATE,
     Array,
     ColumnFactory,
     Data,
     Dump,
-    LaneRows,
     Mixture,
     Query,
     Receipt,
-    StepRules,
     Trajectories,
-    VectorStep,
     nests,
-    options,
     prioritization,
 )
 from ..datasets.contents import ModuleRows
@@ -33,16 +27,13 @@ from ..trajectory_buffer import (
     others_than,
     parse_agents,
 )
-from . import values as checks
+from .adding import StepAdder
 from .importing import Translator
-from .infos import Infos
 from .resets import Resets
-from .teams import TeamStep
-from .turns import PRIORITY, Turns, merged
-from .values import GROUP, SCHEMA, ValueReader, check_name, check_state, endings, following
+from .turns import Turn, Turns, merged
+from .values import SCHEMA
 
 _ADDED = ("new_obs", "terminateds", "truncateds", "n_step", "weights", "batch_indexes")
-_TURNS = StepRules(takes_turns=True)
 
 
 @dataclass(frozen=True)
@@ -58,11 +49,10 @@ class StepBackend(TrajectoryBackend[StepSettings]):
     def __init__(self, kind: type, settings: StepSettings, seed: Any, hindsight: Any) -> None:
         self._agents = settings.agents
         super().__init__(kind, settings, seed, hindsight)
-        self.resets = Resets(settings.autoreset, settings.agents)
+        self.adder = StepAdder(
+            settings.num_envs, settings.agents, settings.autoreset, self.hindsight is not None
+        )
         self._turns: Turns | None = None
-        self._values = ValueReader(settings.num_envs)
-        self._rules = StepRules(skips_resets=settings.autoreset == "next_step")
-        self._lanes = self.trajectories.step_writer.lanes_of([0], settings.num_envs or 1)
 
     # Adding.
 
@@ -70,52 +60,13 @@ class StepBackend(TrajectoryBackend[StepSettings]):
         self, columns: Data, terminateds: Any, truncateds: Any,
         infos: Any, env_ids: Any, further: Data,
     ) -> None:  # fmt: skip
-        """`columns` has `obs`, `actions`, `rewards` and `new_obs`."""
         if self._turns is not None:
             raise ValueError("this buffer is for a turn-based env, so use add_turn and not add")
-        values, ids, notes = self._values, None, self.resets.notes
-        if env_ids is not None:
-            ids = checks.env_ids(env_ids, values.envs)
-            values = ValueReader(len(ids), "len(env_ids)")
-            if not len(ids):
-                return
-        step, ended = self._read(values, ids, columns, terminateds, truncateds, further)
-        is_overwritten = checks.is_overwritten(columns["obs"], columns["new_obs"])
-        if is_overwritten and values.envs and checks.differs_by_env(columns["obs"]):
-            _refuse_overwritten()  # A constant observation, such as a bandit's, may be reused.
-        if notes or np.count_nonzero(step.done):
-            step, notes = self.resets.review(
-                step, Infos(infos, values.envs, self._agents),
-                range(len(step.done)) if ids is None else ids.tolist(), ended,
-            )  # fmt: skip
-        if self.hindsight is not None and infos is not None:
-            self._add_infos(step, Infos(infos, values.envs, self._agents))
-        if ids is not None:
-            step = step.spread(ids, len(self._lanes))
-        on_break = _refuse_overwritten if is_overwritten else self._warn_of_break
-        self.trajectories.step_writer.add(step, self._rules, on_break)
-        self.resets.notes = notes
+        self.adder.add(self.trajectories, columns, terminateds, truncateds, infos, env_ids, further)
 
-    def add_turn(
-        self, agent: Hashable, reward: Any, terminated: Any, truncated: Any,
-        turn: Data, further: Data,
-    ) -> None:  # fmt: skip
-        """`turn` has `obs` and `actions`."""
+    def add_turn(self, agent: Hashable, turn: Turn) -> None:
         turns = self._turns or self._new_turns()
-        outcome = {"rewards": self._values.column("rewards", reward)}
-        infos, weight = further.pop("infos", None), further.pop("weight", None)
-        for name in further:
-            check_name(name, is_turn=True)
-        if self.hindsight is not None and infos is not None:
-            outcome["infos"] = nests.objects([Infos(infos, None, None).after_step(0, 0, False)])
-        if weight is not None and (priorities := self._priorities(weight, 1)) is not None:
-            further[PRIORITY] = priorities[0]
-        step, commit = turns.plan(
-            self.trajectories, agent, outcome, terminated, truncated, turn | further
-        )
-        if step is not None:
-            self.trajectories.step_writer.add(step, _TURNS, self._warn_of_break)
-        commit()
+        turns.add(self.trajectories, agent, turn, keeps_infos=self.hindsight is not None)
         self._turns = turns
 
     def take_turns(self) -> None:
@@ -123,11 +74,7 @@ class StepBackend(TrajectoryBackend[StepSettings]):
         self._turns = self._new_turns()
 
     def mark_reset(self, env_ids: Any) -> None:
-        ids = np.arange(len(self._lanes))
-        ids = ids if env_ids is None else checks.env_ids(env_ids, self._values.envs)
-        self.trajectories.step_writer.mark_reset(ids)
-        for env in ids.tolist():
-            self.resets.notes.pop(env, None)
+        self.adder.mark_reset(self.trajectories, env_ids)
         if self._turns is not None:
             self._turns = Turns(self._agents or ())
 
@@ -190,72 +137,6 @@ class StepBackend(TrajectoryBackend[StepSettings]):
             return columns
 
         return self.each_episode(read)
-
-    def _read(
-        self, values: ValueReader, ids: Array | None,
-        columns: Data, terminateds: Any, truncateds: Any, further: Data,
-    ) -> tuple[VectorStep, Array | None]:  # fmt: skip
-        """The step as it is given, and for a team, which agents had ended before it."""
-        weight = alive = state = new_state = ended = None
-        if further:
-            weight, alive, state = (further.pop(n, None) for n in ("weight", "alive", "state"))
-            spelling = "new_state" if "new_state" in further or state is None else "next_state"
-            new_state, columns = further.pop(spelling, None), columns | further
-            for name in further:
-                check_name(name)
-        if self._agents is not None:
-            ended = self.trajectories.step_writer.have_ended()[slice(None) if ids is None else ids]
-            step, idlers = TeamStep(values, self._agents, self.trajectories, ended).read(
-                columns, terminateds, truncateds, alive, self.settings.autoreset == "same_step"
-            )
-            if idlers:
-                problem = "got a reward but have no action, so it is not stored"
-                self.warn("idle", f"The agents {idlers} {problem}.")
-        elif alive is None:
-            ends = endings(
-                values.flags("terminateds", terminateds), values.flags("truncateds", truncateds)
-            )
-            data = {name: values.column(name, raw) for name, raw in columns.items()}
-            rows = checks.lane_rows(self._lanes if ids is None else self._lanes[: len(ids)], data)
-            step = VectorStep({GROUP: rows}, ends.reshape(-1, 1), ends)
-        else:
-            raise ValueError("alive is for a buffer with agents=[...]")
-        if (state is None) != (new_state is None):
-            raise ValueError("give both state and new_state, or neither")
-        check_state(self.trajectories, state is not None)
-        if state is not None:
-            lanes = self._lanes[: len(step.done)] + step.endings.shape[1]
-            before, after = values.column("state", state), values.column("new_state", new_state)
-            end = following("state", before, after, len(lanes))
-            step.by_group[STATE] = LaneRows(lanes, {"obs": before}, {"obs": end})
-        if weight is not None:
-            step = step._replace(priorities=self._priorities(weight, len(step.done)))
-        return step, ended
-
-    def _add_infos(self, step: VectorStep, infos: Infos) -> None:
-        """Give each row the infos after its step, for hindsight's functions."""
-        for rows in (rows for group, rows in step.by_group.items() if group != STATE):
-            lanes = (divmod(lane, step.endings.shape[1] + 1) for lane in rows.lanes.tolist())
-            rows.data["infos"] = nests.objects(
-                [infos.after_step(env, place, step.done[env]) for env, place in lanes]
-            )
-
-    def _priorities(self, weight: Any, envs: int) -> Array | None:
-        given = prioritization.check_priorities(weight, "weight")
-        if len(given) not in (1, envs):
-            raise ValueError(f"weight must be one number, or one for each env; got {len(given)}")
-        if not self.settings.alpha:
-            options.warn_once("step weight", "StepReplay ignores weight, since alpha is 0.")
-            return None
-        return np.broadcast_to(given, envs)
-
-    def _warn_of_break(self) -> None:
-        self.warn(
-            "break",
-            "An obs or state differs from the last new_obs or new_state, though no end flag was "
-            "set. A new episode starts there, which is right after a reset by hand; mark_reset() "
-            "tells the buffer so. If a normaliser has changed it, add the raw values.",
-        )
 
     def _new_turns(self) -> Turns:
         settings = self.settings
@@ -327,7 +208,7 @@ class StepBackend(TrajectoryBackend[StepSettings]):
         dump = super()._dump_contents() | {"sampled": self.trajectories.table.sampled_steps}
         if self._turns is not None:
             dump["turns"] = self._turns.dump()
-        return dump | ({"notes": self.resets.dump()} if self.resets.notes else {})
+        return dump | ({"notes": self.adder.resets.dump()} if self.adder.resets.notes else {})
 
     def _stage_contents(self, dump: Dump) -> Callable[[], None]:
         if dump["class"] != self.class_name:
@@ -348,16 +229,9 @@ class StepBackend(TrajectoryBackend[StepSettings]):
 
         def commit() -> None:
             commit_trajectories()
-            self._turns, self.resets.notes = turns, notes
+            self._turns, self.adder.resets.notes = turns, notes
 
         return commit
-
-
-def _refuse_overwritten() -> None:
-    raise ValueError(
-        "obs and new_obs are the same array, so the env has overwritten obs, as a vector env with "
-        "copy=False does. Copy obs before you step"
-    )
 
 
 def _label(group: Hashable) -> str:

@@ -12,6 +12,7 @@ from ..trajectory_buffer import DEMONSTRATION_SHARE, TrajectoryBuffer, agent_lis
 from . import envs
 from .backend import StepBackend, StepSettings
 from .prefetch import made_ahead
+from .turns import Turn
 
 _BETA, _EPS = 0.4, 1e-6
 _MOST_ENVS = 10**6
@@ -93,7 +94,7 @@ class StepReplay(TrajectoryBuffer[StepBackend]):
     def for_env(cls, env: Any, capacity: int | float | str, **options: Any) -> "StepReplay":
         """A buffer with the `num_envs`, `agents` and `autoreset` of `env`, unless `options` say."""
         replay = cls(capacity, **envs.settings_of(env, options))
-        replay._backend.resets.needs_infos = envs.may_go_on_after_endings(env)
+        replay._backend.adder.resets.needs_infos = envs.may_go_on_after_endings(env)
         if envs.is_turn_based(env):
             replay._backend.take_turns()
         return replay
@@ -156,8 +157,7 @@ class StepReplay(TrajectoryBuffer[StepBackend]):
                 the agent's next turn. `weight` and `infos` are as in `add`.
         """
         with self._backend.guard:
-            turn = {"obs": obs, "actions": action}
-            self._backend.add_turn(agent, reward, terminated, truncated, turn, columns)
+            self._backend.add_turn(agent, Turn(obs, reward, terminated, truncated, action, columns))
 
     def mark_reset(self, env_ids: Any = None) -> None:
         """Say that you have reset these envs, or all, yourself. Their next step starts an episode.

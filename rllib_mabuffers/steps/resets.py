@@ -44,6 +44,10 @@ class Resets:
         self.notes: Notes = {}
         self.needs_infos = False
 
+    def reads(self, infos: Any) -> bool:
+        """Whether a step with these infos needs a `review` if it ends an episode."""
+        return infos is not None or self.needs_infos or self._mode == "same_step"
+
     def review(
         self, step: VectorStep, infos: Infos, env_ids: Sequence[int], ended: Array | None
     ) -> tuple[VectorStep, Notes]:

@@ -53,8 +53,8 @@ class TeamStep:
 
     def read(
         self, columns: Data, terminateds: Any, truncateds: Any, alive: Any, resets_at_once: bool
-    ) -> tuple[VectorStep, list[Hashable]]:
-        """The step, and the agents that get a reward but no row. `columns` includes `new_obs`."""
+    ) -> VectorStep:
+        """`columns` includes `new_obs`."""
         acts = self._acting(columns["actions"], alive)
         ends, joiners = self._endings(terminateds, truncateds, acts), None
         done = ends.any(axis=1) & ~(acts & (ends == 0)).any(axis=1)
@@ -67,7 +67,10 @@ class TeamStep:
                 # The next episode may lack some agents, whose final observations take these places.
                 columns = columns | {"new_obs": {**obs, **new_obs}}
         step = VectorStep(self._rows(columns, acts), ends, done.view(np.uint8), None, joiners)
-        return step, self._rewarded_idlers(columns["rewards"], acts, ends)
+        if idlers := self._rewarded_idlers(columns["rewards"], acts, ends):
+            problem = "got a reward but have no action, so it is not stored"
+            self._trajectories.factory.warn("idle", f"The agents {idlers} {problem}.")
+        return step
 
     def _acting(self, actions: Any, alive: Any) -> Array:
         """By env and agent, whether the agent has an action."""

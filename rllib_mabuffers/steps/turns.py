@@ -1,18 +1,41 @@
 """Turns of a turn-based env. Each completes the step that its agent began in its last turn."""
 
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core import Array, Data, Dump, LaneRows, Sample, Trajectories, VectorStep, loose_rows, nests
+from ..core import (
+    Array,
+    Data,
+    Dump,
+    LaneRows,
+    Sample,
+    StepRules,
+    Trajectories,
+    VectorStep,
+    loose_rows,
+    nests,
+)
 from ..datasets.contents import end_flags
+from .adding import warn_of_break
+from .infos import Infos
 from .teams import Grouping
-from .values import SCHEMA, ValueReader, endings, following
+from .values import SCHEMA, ValueReader, check_name, checked_priorities, endings, following
 
-PRIORITY = nests.PRIVATE + "priority"
-_ONE_ENV = ValueReader(None)
-_ENTRY = nests.PRIVATE + "entry"
+_PRIORITY, _ENTRY = nests.PRIVATE + "priority", nests.PRIVATE + "entry"
+_ONE_ENV, _RULES = ValueReader(None), StepRules(takes_turns=True)
+
+
+class Turn(NamedTuple):
+    """The arguments of `add_turn`. A further column that is None counts as absent."""
+
+    obs: Any
+    reward: Any
+    terminated: Any
+    truncated: Any
+    action: Any
+    further: Data
 
 
 class Turns:
@@ -26,42 +49,45 @@ class Turns:
         """The agents that have ended in the episode under way."""
         self._checked_forms: dict[Hashable, Any] = {}
 
-    def plan(
-        self, trajectories: Trajectories, agent: Hashable,
-        outcome: Data, terminated: Any, truncated: Any, given: Data,
-    ) -> tuple[VectorStep | None, Callable[[], None]]:  # fmt: skip
-        """The step that a turn completes, if any, and what notes the turn once that is stored.
-
-        Args:
-            outcome: The columns that belong to the completed step, such as `rewards`.
-            given: The turn's `obs`, `actions` and further columns. Those that are None are absent.
-        """
+    def add(
+        self, trajectories: Trajectories, agent: Hashable, turn: Turn, keeps_infos: bool
+    ) -> None:
+        """Store the step that `turn` completes, if any, or refuse it and change nothing."""
         if not isinstance(agent, Hashable) or agent not in self._places:
             raise ValueError(
                 f"unknown agent {agent!r}; this buffer has agents={list(self._places)}"
             )
         ending = endings(
-            _ONE_ENV.flags("terminated", terminated), _ONE_ENV.flags("truncated", truncated)
+            _ONE_ENV.flags("terminated", turn.terminated),
+            _ONE_ENV.flags("truncated", turn.truncated),
         )
-        has_ended = bool(ending[0])
-        self._check_order(agent, has_ended, given["actions"] is not None)
-        turn = {
+        has_ended, further = bool(ending[0]), dict(turn.further)
+        self._check_order(agent, has_ended, turn.action is not None)
+        infos, weight = further.pop("infos", None), further.pop("weight", None)
+        for name in further:
+            check_name(name, is_turn=True)
+        columns = {
             name: _ONE_ENV.column(name, raw, None, f" of agent {agent!r}")
-            for name, raw in given.items()
+            for name, raw in {"obs": turn.obs, "actions": turn.action, **further}.items()
             if raw is not None or name == "obs"
         }
+        if (
+            weight is not None
+            and (given := checked_priorities(weight, 1, trajectories)) is not None
+        ):
+            columns[_PRIORITY] = given
+        outcome = {"rewards": _ONE_ENV.column("rewards", turn.reward)}
+        if keeps_infos and infos is not None:
+            outcome["infos"] = nests.objects([Infos(infos, None, None).after_step(0, 0, False)])
         waiting = {other: last for other, last in self._waiting.items() if other != agent}
         if not has_ended:
-            waiting[agent] = self._checked_copy(trajectories, agent, turn)
-        step = None
+            waiting[agent] = self._checked_copy(trajectories, agent, columns)
         if agent in self._waiting:
-            step = self._completed(trajectories, agent, outcome, turn, ending, not waiting)
-
-        def commit() -> None:
-            ended = [*self._ended, agent] if has_ended and agent not in self._ended else self._ended
-            self._waiting, self._ended = waiting, ended if waiting else []
-
-        return step, commit
+            step = self._completed(trajectories, agent, outcome, columns, ending, not waiting)
+            trajectories.step_writer.add(step, _RULES, warn_of_break)
+        if has_ended and agent not in self._ended:
+            self._ended.append(agent)
+        self._waiting, self._ended = waiting, self._ended if waiting else []
 
     def flat(self, sample: Sample, rng: np.random.Generator | None = None) -> Data:
         """The rows of all agents in a sample of env steps, in its order, with `agent` and `t`.
@@ -122,7 +148,7 @@ class Turns:
         outcome: Data, turn: Data, ending: Array, is_last: bool,
     ) -> VectorStep:  # fmt: skip
         row, place = dict(self._waiting[agent]), self._places[agent]
-        priority, end = row.pop(PRIORITY, None), following("obs", row["obs"], turn["obs"], 1)
+        priority, end = row.pop(_PRIORITY, None), following("obs", row["obs"], turn["obs"], 1)
         for name in [name for name in row if name not in ("obs", "actions")]:
             after = turn[name] if name in turn else SCHEMA.blank(name, row[name], 1)
             row[f"new_{name}"] = following(name, row[name], after, 1)

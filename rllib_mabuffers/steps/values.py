@@ -16,6 +16,8 @@ from ..core import (
     kernel,
     loose_rows,
     nests,
+    options,
+    prioritization,
 )
 from ..datasets.naming import RESERVED
 
@@ -42,6 +44,7 @@ class ValueReader:
     def __init__(self, envs: int | None, label: str = "num_envs") -> None:
         self.envs, self._label = envs, label
         self._envs = () if envs is None else (envs,)
+        self._usual_flags = _BOOL, (envs,), None
 
     def column(self, name: str, raw: Any, agents: int | None = None, where: str = "") -> Any:
         """An array, or a nest of them. Rewards are single numbers."""
@@ -68,6 +71,8 @@ class ValueReader:
 
     def flags(self, name: str, raw: Any, agents: int | None = None) -> Array:
         """Booleans, which may have been given as 0 and 1."""
+        if type(raw) is np.ndarray and (raw.dtype, raw.shape, agents) == self._usual_flags:
+            return raw
         values = self._scalars(name, raw, agents)
         if values.dtype == _BOOL:
             return values
@@ -103,11 +108,17 @@ class ValueReader:
         return ValueError(f"{name} has shape {found.shape}, expected {expected}{hint}")
 
 
-@kernel
 def endings(terminateds: Array, truncateds: Array) -> Array:
     """The ending bits, as uint8."""
-    bits: Array = (terminateds * chunks.TERMINATED + truncateds * chunks.TRUNCATED).astype(np.uint8)
+    bits = np.empty(terminateds.shape, np.uint8)
+    _fill_endings(terminateds, truncateds, bits)
     return bits
+
+
+@kernel
+def _fill_endings(terminateds: Array, truncateds: Array, bits: Array) -> None:
+    for place in np.ndindex(bits.shape):
+        bits[place] = terminateds[place] * chunks.TERMINATED + truncateds[place] * chunks.TRUNCATED
 
 
 def following(name: str, before: Any, after: Any, count: int) -> Any:
@@ -150,7 +161,7 @@ def check_state(trajectories: Trajectories, given: bool) -> None:
         )
 
 
-def env_ids(given: Any, num_envs: int | None) -> Array:
+def checked_env_ids(given: Any, num_envs: int | None) -> Array:
     """Distinct envs, from their indexes or from a mask."""
     if num_envs is None:
         raise ValueError("env_ids is for a buffer with num_envs")
@@ -167,20 +178,12 @@ def env_ids(given: Any, num_envs: int | None) -> Array:
     )
 
 
-def is_overwritten(obs: Any, new_obs: Any) -> bool:
-    """Whether `obs` and `new_obs` lie in the same memory, so that one has replaced the other."""
-    if type(obs) is type(new_obs) is np.ndarray:
-        return np.may_share_memory(obs, new_obs) and obs.ctypes.data == new_obs.ctypes.data
-    if isinstance(obs, Mapping) and isinstance(new_obs, Mapping):
-        members = (is_overwritten(obs[key], new_obs.get(key)) for key in obs)
-        return len(obs) > 0 and (obs is new_obs or all(members))
-    if type(obs) is type(new_obs) is tuple:
-        return len(obs) > 0 and all(map(is_overwritten, obs, new_obs))
-    if hasattr(obs, "data_ptr") and hasattr(new_obs, "data_ptr"):
-        return bool(obs.data_ptr() == new_obs.data_ptr())
-    return type(obs) is list and obs is new_obs
-
-
-def differs_by_env(obs: Any) -> bool:
-    leaves = nests.leaves(nests.as_values(obs))
-    return any(leaf.ndim and (leaf != leaf[:1]).any() for leaf in leaves)
+def checked_priorities(weight: Any, envs: int, trajectories: Trajectories) -> Array | None:
+    """One for each env, or None if `trajectories` have no priorities."""
+    given = prioritization.check_priorities(weight, "weight")
+    if len(given) not in (1, envs):
+        raise ValueError(f"weight must be one number, or one for each env; got {len(given)}")
+    if trajectories.table.rule is None:
+        options.warn_once("step weight", "StepReplay ignores weight, since alpha is 0.")
+        return None
+    return np.broadcast_to(given, envs)

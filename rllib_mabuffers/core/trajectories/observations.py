@@ -134,19 +134,18 @@ def _same_rows(held: Array, given: Array) -> Array:
 @kernel
 def equal_row(held: Array, slot: int, given: Array, row: int) -> bool:
     """Whether ``held[slot]`` is ``given[row]``, for two matrices of one of `KERNEL_TYPES`."""
-    differences = 0
-    for i in range(held.shape[1]):
-        a, b = held[slot, i], given[row, i]
-        differences += (a != b) & ((a == a) | (b == b))
-    return not differences
+    a, b, differs = held[slot], given[row], False
+    for i in range(len(a)):  # Without a thought for NaN, this is twice as fast.
+        differs |= a[i] != b[i]
+    for i in range(len(a) if differs else 0):
+        if a[i] != b[i] and (a[i] == a[i] or b[i] == b[i]):
+            return False
+    return True
 
 
 @kernel
 def _equal(held: Array, given: Array) -> Array:
     same = np.empty(len(held), np.bool_)
     for row in range(len(held)):
-        a, b, differs = held[row], given[row], False
-        for i in range(len(a)):  # Without a thought for NaN, this is twice as fast.
-            differs |= a[i] != b[i]
-        same[row] = not differs or equal_row(held, row, given, row)
+        same[row] = equal_row(held, row, given, row)
     return same

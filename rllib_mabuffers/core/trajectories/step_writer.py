@@ -143,7 +143,9 @@ class StepWriter:
         """Have the next step of these envs start an episode."""
         self._envs[env_ids, _PHASE] = _IDLE
 
-    def add(self, step: VectorStep, rules: StepRules, on_break: Callable[[], None]) -> None:
+    def add(
+        self, step: VectorStep, rules: StepRules, on_break: Callable[["Trajectories"], None]
+    ) -> None:
         """Store all of `step`, or nothing.
 
         `on_break` is called if an unexpected observation starts a new episode. It may refuse that.
@@ -159,7 +161,7 @@ class StepWriter:
             *rules, head, first, store.episodes.added, fates, stepped,
         )  # fmt: skip
         if has_break:
-            on_break()
+            on_break(store)
         if unclear >= 0:
             raise ValueError(_KEEPS_BREAKING.format(f" of env {unclear}" * (len(envs) > 1)))
         if step.joiners is not None:
