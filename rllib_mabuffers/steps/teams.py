@@ -74,7 +74,7 @@ class TeamStep:
 
     def _acting(self, actions: Any, alive: Any) -> Array:
         """By env and agent, whether the agent has an action."""
-        acts = np.ones_like(self._ended)
+        acts = np.ones(self._ended.shape, bool)
         if self._is_by_agent("actions", actions):
             acts[:, [agent not in actions for agent in self._agents]] = False
         return acts if alive is None else acts & self._flags("alive", alive, acts)[0]
@@ -133,7 +133,7 @@ class TeamStep:
 
     def _flags(self, name: str, raw: Any, acts: Array) -> tuple[Array, Array]:
         """The agents' own flags, and the team's."""
-        by_agent, team = np.zeros_like(acts), np.zeros(len(acts), bool)
+        by_agent, team = np.zeros(acts.shape, bool), np.zeros(len(acts), bool)
         if not isinstance(raw, Mapping):
             if name == "alive" or self._values.has_agent_axis(raw):
                 return self._values.flags(name, raw, len(self._agents)), team

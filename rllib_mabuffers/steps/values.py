@@ -48,10 +48,12 @@ class ValueReader:
 
     def column(self, name: str, raw: Any, agents: int | None = None, where: str = "") -> Any:
         """An array, or a nest of them. Rewards are single numbers."""
+        axes = self._envs if agents is None else (*self._envs, agents)
         if name == "rewards":
+            if type(raw) is np.ndarray and raw.shape == axes and raw.dtype in _FLOATS:
+                return raw if self._envs else raw[None]
             rewards = self._scalars(name + where, raw, agents)
             return rewards if rewards.dtype in _FLOATS else rewards.astype(np.float64)
-        axes = self._envs if agents is None else (*self._envs, agents)
         if type(raw) is np.ndarray and raw.shape[: len(axes)] == axes and not raw.dtype.hasobject:
             return raw if self._envs else raw[None]
 

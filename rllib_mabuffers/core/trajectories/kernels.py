@@ -50,28 +50,28 @@ def n_step_returns(
 
 @kernel
 def transitions(
-    links: Array, rewards: Array, about: Array, starts: Array, horizons: Array, gamma: float
-) -> tuple[Array, Array, Array, int]:
-    """All that a plain transition needs, in one call.
+    links: Array, rewards: Array, about: Array, starts: Array, horizons: Array, gamma: float,
+    returns: Array, flags: Array, found: Array,
+) -> int:  # fmt: skip
+    """Fill in all that plain transitions need. Returns how many reach their run's end.
 
-    Returns:
-        The returns. Two rows of flags, terminated and truncated. Five rows of integers: the steps
-        summed, the starts' slots, the next rows' slots, and then the indexes and runs of the
-        transitions that reach their run's end. And how many those are.
+    Args:
+        flags: Two rows of zeros, for terminated and truncated.
+        found: Five rows: the steps summed, the starts' slots, the next rows' slots, and then the
+            indexes and runs of the transitions that reach their run's end.
     """
-    returns, steps, after = n_step_returns(links, rewards, starts, horizons, gamma)
-    flags, found = np.zeros((2, len(starts)), np.bool_), np.empty((5, len(starts)), np.int64)
+    sums, steps, after = n_step_returns(links, rewards, starts, horizons, gamma)
     at_end = 0
     for i in range(len(starts)):
         slot = starts[i] % len(links)
-        found[0, i], found[1, i] = steps[i], slot
+        returns[i], found[0, i], found[1, i] = sums[i], steps[i], slot
         found[2, i] = after[i] % len(links) if after[i] >= 0 else slot
         if after[i] < 0:
             found[3, at_end], found[4, at_end] = i, links[slot, RUN]
             ending = about[links[slot, RUN], ENDING]
             flags[0, i], flags[1, i] = ending & TERMINATED, ending & TRUNCATED
             at_end += 1
-    return returns, flags, found, at_end
+    return at_end
 
 
 @kernel

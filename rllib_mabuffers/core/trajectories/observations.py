@@ -74,7 +74,7 @@ def in_common_form(columns: list[Any], space: Any) -> list[Any]:
 
 
 def member(space: Any, key: Any) -> Any:
-    """The space of a Dict's or Tuple's member, or None if that is not knmembers."""
+    """The space of a Dict's or Tuple's member, or None if that is not known."""
     try:
         return space[key] if _is_a(space, "Dict", "Tuple") else None
     except (LookupError, TypeError):
@@ -82,7 +82,7 @@ def member(space: Any, key: Any) -> Any:
 
 
 def varies(space: Any) -> bool:
-    """Whether `space` is knmembers, and its values are not arrays or nests of one fixed form."""
+    """Whether `space` is known, and its values are not arrays or nests of one fixed form."""
     return _is_a(space, "Sequence", "Graph", "OneOf") or hasattr(space, "max_len")
 
 

@@ -80,12 +80,15 @@ def plain_transitions(
     Returns the rows, next observations, terminated and truncated flags, and the steps summed.
     """
     rows, ends, gamma, hindsight = runs.group.rows, runs.ends, query.gamma, query.hindsight
-    name, reward, horizons = rows.schema.observation, rows.schema.reward, np.empty_like(firsts)
+    name, reward, count = rows.schema.observation, rows.schema.reward, len(firsts)
+    horizons, returns = np.empty(count, np.int64), np.empty(count)
+    flags, found = np.zeros((2, count), bool), np.empty((5, count), np.int64)
     horizons.fill(query.n_step[0])
     relabelled = hindsight and hindsight.relabel(runs, firsts, horizons, gamma, rng)
-    returns, flags, found, at_end = kernels.transitions(
-        rows.array(LINKS), rows.array(reward), ends.array(ABOUT), firsts, horizons, gamma
-    )
+    at_end = kernels.transitions(
+        rows.array(LINKS), rows.array(reward), ends.array(ABOUT), firsts, horizons, gamma,
+        returns, flags, found,
+    )  # fmt: skip
     unread = LINKS, reward, rows.schema.infos
     data = rows.take(found[1], [column for column in rows.columns if column not in unread])
     if query.n_step[0] > 1:

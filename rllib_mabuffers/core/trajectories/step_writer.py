@@ -124,8 +124,8 @@ class StepWriter:
 
     def lanes_of(self, agents: Sequence[int], envs: int) -> Array:
         """The lanes of the agents with these indexes in the first `envs` envs, env by env."""
-        firsts = np.arange(0, envs * len(self._agents), len(self._agents))
-        return np.add.outer(firsts, np.asarray(agents, np.int64)).ravel()
+        lanes: Array = np.arange(envs * len(self._agents)).reshape(envs, -1).take(agents, 1)
+        return lanes.ravel()
 
     @property
     def has_written(self) -> bool:
@@ -134,7 +134,7 @@ class StepWriter:
     def have_ended(self) -> Array:
         """By env and agent, whether the agent has ended in an episode that goes on."""
         ended = self._lanes[:, _HAS_ENDED].reshape(len(self._envs), -1)[:, :-1] > 0
-        return np.asarray(ended & (self._envs[:, [_PHASE]] == _RUNNING))
+        return np.asarray(ended & (self._envs[:, _PHASE, None] == _RUNNING))
 
     def open_episodes(self) -> Array:
         return np.asarray(self._envs[self._envs[:, _PHASE] == _RUNNING, _EPISODE])

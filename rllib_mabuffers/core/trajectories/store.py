@@ -355,7 +355,8 @@ class Trajectories:
             self.factory.abandon()
             raise
         runs.commit(new, ends)
-        self.known_groups[key] += new.opened
+        if new.opened:
+            self.known_groups[key] += new.opened
         is_any_gone = runs.relink(new.row_slots, left, self.owners.counts)
         commit()
         if is_any_gone:
