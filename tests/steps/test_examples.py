@@ -1,4 +1,4 @@
-from examples import central_critic, plain_dqn
+from examples import central_critic, plain_dqn, tic_tac_toe
 
 import math
 
@@ -7,6 +7,12 @@ def test_plain_dqn_soon_beats_random_play():
     *_, (_, learned) = plain_dqn.train(0, 12_000)
     *_, (_, control) = plain_dqn.train(0, 4000, learns=False)
     assert learned > 2 * control
+
+
+def test_tic_tac_toe_soon_loses_half_as_often_as_random_play():
+    *_, (_, q) = tic_tac_toe.train(0, games=800, every=800)
+    learned, control = (tic_tac_toe.against_random(q, 200, epsilon) for epsilon in (0, 1))
+    assert learned["loses"] < control["loses"] / 2
 
 
 def test_the_central_critic_trains(monkeypatch):
