@@ -1,11 +1,16 @@
 """Timing, memory and tables, as every benchmark takes and prints them."""
 
+import contextlib
+import importlib
 import multiprocessing
 import os
 import platform
 import statistics
+import subprocess
+import sys
+import tempfile
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -54,6 +59,17 @@ def in_two_processes(
     ) as pool:
         calls = {case: pool.submit(function, *case) for case in cases}
     return {case: call.result() for case, call in calls.items()}
+
+
+@contextlib.contextmanager
+def imported_commit(commit: str) -> Iterator[Any]:
+    """The package as of `commit`. Its imports are all relative, so it can be called `earlier`."""
+    archive = ["git", "archive", "--prefix=earlier/", f"{commit}:rllib_mabuffers"]
+    files = subprocess.check_output(archive, cwd=Path(__file__).parent.parent)
+    with tempfile.TemporaryDirectory() as directory:
+        subprocess.run(["tar", "-x", "-C", directory], input=files, check=True)
+        sys.path.append(directory)
+        yield importlib.import_module("earlier")
 
 
 class Ratio(float):

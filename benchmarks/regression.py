@@ -10,15 +10,10 @@ import contextlib
 import ctypes
 import functools
 import gc
-import importlib
 import itertools
 import statistics
-import subprocess
-import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,7 +21,7 @@ import numpy as np
 import rllib_mabuffers
 
 from . import episodes, frames, operations, peers, steps, team_sampling
-from .measure import Ratio, print_machine, print_table, resident
+from .measure import Ratio, imported_commit, print_machine, print_table, resident
 
 ROUNDS, TURN_SECONDS = 75, 0.008
 
@@ -181,15 +176,6 @@ def compared(label: str, before: float | None, now: float) -> list[object]:
     return [label, before, now, before and Ratio(now / before)]
 
 
-def import_commit(commit: str, directory: str) -> Any:
-    """The package as of `commit`. Its imports are all relative, so it works under another name."""
-    archive = ["git", "archive", "--prefix=earlier/", f"{commit}:rllib_mabuffers"]
-    files = subprocess.check_output(archive, cwd=Path(__file__).parent.parent)
-    subprocess.run(["tar", "-x", "-C", directory], input=files, check=True)
-    sys.path.append(directory)
-    return importlib.import_module("earlier")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("commit")
@@ -198,8 +184,7 @@ def main() -> None:
     print_machine()
     keep_freed_memory()
     times, memory = [], []
-    with tempfile.TemporaryDirectory() as directory:
-        earlier = import_commit(args.commit, directory)
+    with imported_commit(args.commit) as earlier:
         for name in args.cases:
             case = CASES[name]
             old, old_bytes = filled(case, earlier) if hasattr(earlier, case.needs) else ({}, None)

@@ -1,5 +1,7 @@
 """`StepReplay` beside cpprb and Tianshou: one step of all envs, sample 256 and update 256."""
 
+import argparse
+import importlib
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +10,15 @@ import numpy as np
 
 import rllib_mabuffers
 
-from .measure import Ratio, in_new_process, in_turn, print_machine, print_table, resident
+from .measure import (
+    Ratio,
+    imported_commit,
+    in_new_process,
+    in_turn,
+    print_machine,
+    print_table,
+    resident,
+)
 from .peers import ALPHA, BETA, Cpprb, Rows, Tianshou, make_rows
 
 EPISODE = 200
@@ -37,6 +47,7 @@ class Ours:
 
 PEERS: dict[str, Callable[[int, int], Any]] = {
     "ours": Ours,
+    "earlier": lambda capacity, envs: Ours(capacity, envs, importlib.import_module("earlier")),
     "cpprb": lambda capacity, _: Cpprb(capacity),
     "Tianshou": Tianshou,
 }
@@ -87,12 +98,11 @@ def bytes_per_step(name: str, envs: int) -> float:
     return (resident() - before) / CAPACITIES[envs]
 
 
-def main() -> None:
-    print_machine()
+def compare(names: list[str]) -> None:
     for envs, capacity in CAPACITIES.items():
-        memory = {name: in_new_process(bytes_per_step, name, envs) for name in PEERS}
-        calls = {name: filled(name, capacity, script(envs)) for name in PEERS}
-        times = {op: in_turn({name: calls[name][op] for name in PEERS}) for op in calls["ours"]}
+        memory = {name: in_new_process(bytes_per_step, name, envs) for name in names}
+        calls = {name: filled(name, capacity, script(envs)) for name in names}
+        times = {op: in_turn({name: calls[name][op] for name in names}) for op in calls["ours"]}
         rows = [
             [
                 name,
@@ -100,12 +110,24 @@ def main() -> None:
                 Ratio(times["cycle"][name] / times["cycle"]["ours"]),
                 memory[name],
             ]
-            for name in PEERS
+            for name in names
         ]
         print_table(
             [f"num_envs={envs}", *(f"{op}, µs" for op in times), "cycle / ours", "bytes a step"],
             rows,
         )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--earlier", metavar="COMMIT", help="also run ours as of this commit")
+    commit = parser.parse_args().earlier
+    print_machine()
+    if commit is None:
+        compare([name for name in PEERS if name != "earlier"])
+    else:
+        with imported_commit(commit):
+            compare(list(PEERS))
 
 
 if __name__ == "__main__":
