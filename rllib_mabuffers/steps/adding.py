@@ -76,12 +76,14 @@ class StepAdder:
             priorities = checked_priorities(weight, len(step.done), trajectories)
             step = step._replace(priorities=priorities)
         is_reused = _is_same_array(columns["obs"], columns["new_obs"])
-        if is_reused and values.envs and _differs_by_env(columns["obs"]):
-            _refuse_reused(trajectories)  # A constant observation, as a bandit's, may be reused.
-        notes = resets.notes
-        if notes or (resets.reads(infos) and np.count_nonzero(step.done)):
+        # A bandit may give one array as both, if it is constant or every step is an episode.
+        is_suspect = is_reused and values.envs and (self._autoreset or not step.done.all())
+        if is_suspect and _differs_by_env(columns["obs"]):
+            _refuse_reused(trajectories)
+        commit = None
+        if resets.reviews(step, infos):
             envs = range(len(step.done)) if ids is None else ids.tolist()
-            step, notes = resets.review(step, Infos(infos, values.envs, self._agents), envs, ended)
+            step, commit = resets.review(step, Infos(infos, values.envs, self._agents), envs, ended)
         if self._keeps_infos and infos is not None:
             self._add_infos(step, Infos(infos, values.envs, self._agents))
         if ids is not None:
@@ -89,7 +91,8 @@ class StepAdder:
         trajectories.step_writer.add(
             step, self._rules, _refuse_reused if is_reused else warn_of_break
         )
-        resets.notes = notes
+        if commit is not None:
+            commit()
 
     def mark_reset(self, trajectories: Trajectories, env_ids: Any) -> None:
         ids = np.arange(len(self._first_lanes))
@@ -124,7 +127,7 @@ def warn_of_break(trajectories: Trajectories) -> None:
 def _refuse_reused(_: Trajectories) -> NoReturn:
     raise ValueError(
         "obs and new_obs are the same array, so the env has overwritten obs, as a vector env with "
-        "copy=False does. Copy obs before you step"
+        "copy=False does. Copy obs before you step, also if they are meant to be equal"
     )
 
 

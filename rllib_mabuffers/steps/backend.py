@@ -34,6 +34,10 @@ from .turns import Turn, Turns, merged
 from .values import SCHEMA
 
 _ADDED = ("new_obs", "terminateds", "truncateds", "n_step", "weights", "batch_indexes")
+_STATE_OF_A_TEAM = (
+    "a data set's state was read as that of agents that move simultaneously. For turns, make the "
+    "buffer with for_env, which knows of them before it reads demonstrations or a data set"
+)
 
 
 @dataclass(frozen=True)
@@ -144,8 +148,10 @@ class StepBackend(TrajectoryBackend[StepSettings]):
             raise ValueError(
                 "a turn-based env needs a buffer with agents=[...], and no num_envs or autoreset"
             )
-        if self.trajectories.step_writer.has_written or any(STATE in s.runs for s in self.sources):
+        if self.trajectories.step_writer.has_written:
             raise ValueError("this buffer has steps of agents that move simultaneously, not turns")
+        if any(STATE in source.runs for source in self.sources):
+            raise ValueError(_STATE_OF_A_TEAM)
         return Turns(settings.agents)
 
     def _of_turns(self, query: Query, agents: Any) -> Query:
@@ -208,7 +214,8 @@ class StepBackend(TrajectoryBackend[StepSettings]):
         dump = super()._dump_contents() | {"sampled": self.trajectories.table.sampled_steps}
         if self._turns is not None:
             dump["turns"] = self._turns.dump()
-        return dump | ({"notes": self.adder.resets.dump()} if self.adder.resets.notes else {})
+        resets = {"notes": self.adder.resets.dump(), "needs_infos": self.adder.resets.needs_infos}
+        return dump | {name: value for name, value in resets.items() if value}
 
     def _stage_contents(self, dump: Dump) -> Callable[[], None]:
         if dump["class"] != self.class_name:
@@ -218,18 +225,24 @@ class StepBackend(TrajectoryBackend[StepSettings]):
             raise ValueError(f"it has agents={theirs}, but this buffer has agents={ours}")
         trajectories, commit_trajectories = self._stage_trajectories(dump)
         trajectories.table.sampled_steps, turns, notes = int(dump["sampled"]), None, {}
+        needs_infos = False
         if "turns" in dump:
             if self.settings.num_envs or self.settings.autoreset:
                 raise ValueError(
                     "it has the turns of one env, so num_envs and autoreset must be None"
                 )
+            shown = self.demonstrations
+            if shown is not None and STATE in shown.runs:
+                raise ValueError(_STATE_OF_A_TEAM)
             (turns := Turns(ours or ())).restore(dump["turns"])
         if all(dump["options"][n] == self.options[n] for n in ("num_envs", "agents", "autoreset")):
             notes = Resets.restored(dump.get("notes", []))
+            needs_infos = bool(dump.get("needs_infos"))
 
         def commit() -> None:
             commit_trajectories()
             self._turns, self.adder.resets.notes = turns, notes
+            self.adder.resets.needs_infos |= needs_infos
 
         return commit
 

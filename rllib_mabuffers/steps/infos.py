@@ -14,6 +14,12 @@ from ..core import nests
 FINAL_OBS = ("final_obs", "final_observation", "terminal_observation")
 """The keys of Gymnasium 1, ALE and Isaac Lab; of Gymnasium 0.29; and of Stable-Baselines3."""
 _FINAL_INFO = "final_info"
+_FRAMES = "frame_number", "episode_frame_number"
+
+
+def tells_of_games(infos: Any) -> bool:
+    """Whether these are the infos of ALE's vector env."""
+    return isinstance(infos, dict) and "env_id" in infos and all(key in infos for key in _FRAMES)
 
 
 class Infos:
@@ -63,12 +69,11 @@ class Infos:
             info = info.get(self._agents[place]) or {}
         return {key: _plain(info[key]) for key in info if key not in (*FINAL_OBS, _FINAL_INFO)}
 
-    def games(self) -> list[int] | None:
-        """From ALE's vector env, the frame at which each env's game began. Otherwise None."""
-        names = "frame_number", "episode_frame_number"
-        if self._is_list or any(name not in self._given for name in ("env_id", *names)):
-            return None
-        total, in_game = (np.ravel(self._given[name]) for name in names)
+    def games(self) -> list[int]:
+        """From ALE's vector env, the frame at which each env's game began. Otherwise nothing."""
+        if not tells_of_games(self._given):
+            return []
+        total, in_game = (np.ravel(self._given[name]) for name in _FRAMES)
         return list((total - in_game).tolist())
 
     def _is_by_agent(self, value: Any) -> bool:

@@ -93,10 +93,13 @@ class StepReplay(TrajectoryBuffer[StepBackend]):
     @classmethod
     def for_env(cls, env: Any, capacity: int | float | str, **options: Any) -> "StepReplay":
         """A buffer with the `num_envs`, `agents` and `autoreset` of `env`, unless `options` say."""
+        takes_turns = envs.is_turn_based(env)
+        shown = options.pop("demonstrations", None) if takes_turns else None
         replay = cls(capacity, **envs.settings_of(env, options))
         replay._backend.adder.resets.needs_infos = envs.may_go_on_after_endings(env)
-        if envs.is_turn_based(env):
-            replay._backend.take_turns()
+        if takes_turns:
+            replay._backend.take_turns()  # That decides how a data set's states are read.
+            replay._backend.demonstrate(shown)
         return replay
 
     def __len__(self) -> int:

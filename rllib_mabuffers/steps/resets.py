@@ -1,13 +1,13 @@
 """Makes the steps at an episode's end what the `autoreset` mode says they are, or refuses them."""
 
 import zlib
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..core import STATE, Array, Data, VectorStep, chunks, nests, observations
-from .infos import FINAL_OBS, Infos
+from .infos import FINAL_OBS, Infos, tells_of_games
 from .values import SCHEMA, following
 
 Notes = dict[int, dict[tuple[str, int], int]]
@@ -18,6 +18,9 @@ game ALE was playing.
 """
 _GAME = nests.PRIVATE + "game"
 _TIME_LIMIT = "TimeLimit.truncated"
+_MOST_REPEATS = 10
+"""A mask may be the same at one episode's end and the next one's start, but not so much more often
+than it differs."""
 
 
 class _Pair(NamedTuple):
@@ -43,15 +46,22 @@ class Resets:
         self._mode, self._agents = mode, agents
         self.notes: Notes = {}
         self.needs_infos = False
+        self._repeats: dict[str, int] = {}
+        """By column, how often an episode began with the last one's last value, less a multiple of
+        how often it did not. It is not saved."""
 
-    def reads(self, infos: Any) -> bool:
-        """Whether a step with these infos needs a `review` if it ends an episode."""
-        return infos is not None or self.needs_infos or self._mode == "same_step"
+    def reviews(self, step: VectorStep, infos: Any) -> bool:
+        """A quick test of whether `review` could refuse or change anything."""
+        is_same_step = self._mode == "same_step"
+        if self.notes or (is_same_step and tells_of_games(infos)):
+            return True
+        reads_endings = infos is not None or self.needs_infos or is_same_step
+        return reads_endings and bool(np.count_nonzero(step.done))
 
     def review(
         self, step: VectorStep, infos: Infos, env_ids: Sequence[int], ended: Array | None
-    ) -> tuple[VectorStep, Notes]:
-        """`step` with its episodes' last values, and the `notes` that hold once it is stored.
+    ) -> tuple[VectorStep, Callable[[], None]]:
+        """`step` with its episodes' last values, and what to call once it is stored.
 
         Args:
             env_ids: The id of each of the step's envs.
@@ -61,17 +71,26 @@ class Resets:
         due = {
             env: notes.pop(id_) for env, id_ in enumerate(env_ids if notes else ()) if id_ in notes
         }
-        done, new = step.done.nonzero()[0].tolist(), Notes()
+        done, new, repeats = step.done.nonzero()[0].tolist(), Notes(), self._repeats
         if self._agents is None and infos.may_have([_TIME_LIMIT]):
             _check_time_limits(step, infos, done)
+        games, plays_on = self._follow_games(infos, due, len(step.done))
         if self._mode == "same_step":
-            self._check_last_values(step, due)
-            new = self._take_final_values(step, infos, ended)
+            repeats = self._check_last_values(step, due)
+            # ALE leaves `final_obs` unfilled where it has not reset.
+            new = self._take_final_values(step._replace(done=step.done * ~plays_on), infos, ended)
         elif infos.may_have(FINAL_OBS):
             self._refuse_final_observations(step, infos, ended)
-        if self._mode == "next_step":
-            step, new = self._follow_games(step, infos, done, due)
-        return step, notes | {env_ids[env]: note for env, note in new.items()}
+        if games and self._mode == "next_step":
+            step, games = step._replace(restarts=plays_on), {env: games[env] for env in done}
+        for env, game in games.items():
+            new.setdefault(env, {})[_GAME, 0] = game
+
+        def commit() -> None:
+            self.notes = notes | {env_ids[env]: note for env, note in new.items()}
+            self._repeats = repeats
+
+        return step, commit
 
     def dump(self) -> list[list[Any]]:
         return [[env, *key, n] for env, note in self.notes.items() for key, n in note.items()]
@@ -96,24 +115,34 @@ class Resets:
                     raise ValueError(_NO_FINAL_OBS)
                 elif (endings == chunks.TRUNCATED).any():
                     checksum = _checksum(pair.holder[pair.key], row)
-                    notes.setdefault(env, {})[pair.name, place] = checksum
+                    if checksum != _checksum(pair.before, row):  # A constant value shows nothing.
+                        notes.setdefault(env, {})[pair.name, place] = checksum
             if finals:
                 after = _patched(pair.name, pair.holder[pair.key], finals)
                 pair.holder[pair.key] = following(pair.name, pair.before, after, len(pair.envs))
         return notes
 
-    def _check_last_values(self, step: VectorStep, due: Notes) -> None:
-        """Refuse an episode that starts from the very value with which the last was said to end."""
-        are_same: dict[tuple[int, str], bool] = {}
-        for pair in _pairs(step) if due else ():
-            for row in np.flatnonzero(np.isin(pair.envs, list(due))).tolist():
-                env, place = pair.envs.item(row), pair.places.item(row)
-                if (noted := due[env].get((pair.name, place))) is not None:
-                    is_same = noted == _checksum(pair.before, row)
-                    are_same[env, pair.name] = is_same and are_same.get((env, pair.name), True)
-        for (_, name), is_same in are_same.items():
-            if is_same:
+    def _check_last_values(self, step: VectorStep, due: Notes) -> dict[str, int]:
+        """Refuse episodes that start from the very values with which the last were said to end.
+
+        Returns the new `_repeats`.
+        """
+        repeats = dict(self._repeats)
+        for name in {name for note in due.values() for name, _ in note} - {_GAME}:
+            are_same: dict[int, bool] = {}
+            weight = _MOST_REPEATS
+            for pair in (pair for pair in _pairs(step) if pair.name == name):
+                weight = 1 if name != "state" and _is_discrete(pair.before) else weight
+                for row in np.flatnonzero(np.isin(pair.envs, list(due))).tolist():
+                    env, place = pair.envs.item(row), pair.places.item(row)
+                    if (noted := due[env].get((name, place))) is not None:
+                        is_same = noted == _checksum(pair.before, row)
+                        are_same[env] = is_same and are_same.get(env, True)
+            changes = (weight if is_same else -_MOST_REPEATS for is_same in are_same.values())
+            repeats[name] = repeats.get(name, 0) + sum(changes)
+            if repeats[name] >= _MOST_REPEATS:
                 raise ValueError(_NO_FINAL_VALUE.format(name))
+        return repeats
 
     def _refuse_final_observations(
         self, step: VectorStep, infos: Infos, ended: Array | None
@@ -129,7 +158,8 @@ class Resets:
                     raise ValueError(
                         "infos has an episode's final observation, so this env resets in the same "
                         f"step, but the buffer has autoreset={self._mode!r}. Give "
-                        "autoreset='same_step'"
+                        "autoreset='same_step'. Or, if you put the final observations into new_obs "
+                        "yourself, leave out infos"
                     )
 
     def _finals(
@@ -144,21 +174,19 @@ class Resets:
                 final = infos.find(keys, env, place if of_agents else None)
                 yield row, env, place, None if final is None else nests.as_values(final)
 
-    def _follow_games(
-        self, step: VectorStep, infos: Infos, done: list[int], due: Notes
-    ) -> tuple[VectorStep, Notes]:
-        """Keep the step after an ending if ALE is still playing the same game."""
-        if (games := infos.games()) is None:
-            if self.needs_infos or due:
-                raise ValueError(
-                    "ALE's vector env may go on without a reset after a lost life, which only its "
-                    "infos show. Pass add the infos that the env returned"
-                )
-            return step, {}
-        restarts = np.zeros(len(step.done), bool)
-        for env, note in due.items():
-            restarts[env] = note.get((_GAME, 0)) == games[env]
-        return step._replace(restarts=restarts), {env: {(_GAME, 0): games[env]} for env in done}
+    def _follow_games(self, infos: Infos, due: Notes, envs: int) -> tuple[dict[int, int], Array]:
+        """By env, the game that ALE is playing, and whether that is the one noted a step ago."""
+        games = dict(enumerate(infos.games())) if self._mode else {}
+        was_noted = any((_GAME, 0) in note for note in due.values())
+        if not games and (was_noted or (self.needs_infos and self._mode)):
+            raise ValueError(
+                "ALE's vector env may go on without a reset after a lost life, which only its "
+                "infos show. Pass add the infos that the env returned"
+            )
+        plays_on = np.zeros(envs, bool)
+        for env, note in due.items() if games else ():
+            plays_on[env] = note.get((_GAME, 0)) == games[env]
+        return games, plays_on
 
 
 _NO_FINAL_OBS = (
@@ -168,8 +196,8 @@ _NO_FINAL_OBS = (
 )
 _NO_FINAL_VALUE = (
     "this episode starts from the very {0} with which the last one reached its time limit, so that "
-    "new_{0} was taken after the reset. With autoreset='same_step', pass an episode's last {0} as "
-    "infos['final_{0}']"
+    "new_{0}, which is stored, seems to have been taken after the reset. With "
+    "autoreset='same_step', pass an episode's last {0} as infos['final_{0}']"
 )
 
 
@@ -198,9 +226,23 @@ def _patched(name: str, given: Any, finals: dict[int, Any]) -> Any:
     for row, final in finals.items():
         if (found := nests.map_leaves(lambda leaf: list(leaf.shape), final)) != expected:
             raise ValueError(f"infos['final_{name}'] has shape {found}, but new_{name} {expected}")
+        if any(map(_is_rescaled, nests.leaves(given), nests.leaves(final))):
+            raise ValueError(
+                f"infos['final_{name}'] has bytes, but new_{name} has fractions. Transform the "
+                "final values in the same way"
+            )
         patched = nests.map_leaves(_holding, patched, final)
         nests.assign(patched, row, final)
     return patched
+
+
+def _is_rescaled(given: Array, final: Array) -> bool:
+    return final.dtype == np.uint8 and given.dtype.kind == "f" and bool((given % 1 > 0).any())
+
+
+def _is_discrete(values: Any) -> bool:
+    leaves = nests.leaves(values)
+    return all(leaf.dtype.kind != "f" or np.isin(leaf, (0, 1)).all() for leaf in leaves)
 
 
 def _holding(values: Array, final: Array) -> Array:

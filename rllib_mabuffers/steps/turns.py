@@ -126,7 +126,8 @@ class Turns:
             raise ValueError(
                 f"agent {agent!r} has ended and now acts again, but the agents "
                 f"{list(self._waiting)} have not ended. Add every agent's last turn, as "
-                "env.agent_iter() gives them, or call mark_reset() if you reset the env sooner"
+                "env.agent_iter() gives them, or call mark_reset() when you reset the env sooner. "
+                "Turns since such a reset have been stored as a part of the old game"
             )
 
     def _checked_copy(self, trajectories: Trajectories, agent: Hashable, turn: Data) -> Data:

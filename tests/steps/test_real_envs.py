@@ -1,5 +1,6 @@
 """Real envs are played, and every transition is compared with a log of what the env did."""
 
+import pickle
 import subprocess
 import sys
 from collections import defaultdict
@@ -109,7 +110,9 @@ def test_ales_vector_env_with_lost_lives(mode, lives, tmp_path):
         replay.add(obs, actions, rewards, new_obs, terminateds, truncateds, infos)
         done, is_same_step = terminateds | truncateds, mode == AutoresetMode.SAME_STEP
         for env in np.flatnonzero(is_same_step | (infos["episode_frame_number"] > frames)):
-            last = (infos["final_obs"] if done[env] and is_same_step else new_obs)[env].copy()
+            was_reset = infos["episode_frame_number"][env] < frames[env]
+            last = (infos["final_obs"] if was_reset else new_obs)[env].copy()
+            assert (last[:-1] == obs[env, 1:]).all()
             flags = bool(terminateds[env]), bool(truncateds[env])
             goes_on += not current[env] and infos["lives"][env] < 5
             current[env].append((obs[env].copy(), actions[env], last, rewards[env], *flags))
@@ -129,6 +132,7 @@ def test_ales_vector_env_with_lost_lives(mode, lives, tmp_path):
 def test_ales_vector_env_needs_its_infos_at_an_ending():
     envs = breakout(max_num_frames_per_episode=90)
     replay, obs = started(envs)
+    replay = pickle.loads(pickle.dumps(replay))
     without_infos = SimpleNamespace(add=lambda *step: replay.add(*step[:-1]))
     with pytest.raises(ValueError, match=r"lost life.*Pass add the infos"):
         play(envs, without_infos, 30, obs)

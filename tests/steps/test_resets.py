@@ -173,6 +173,24 @@ def test_resets_by_hand_of_some_envs_at_any_time(mode, marks, recwarn):
     assert_holds(replay, logs_of(envs))
 
 
+@pytest.mark.parametrize("limits", [[1], [1, 1], [1, 14], [2, 14, 14]])
+def test_a_loop_may_reset_all_envs_whenever_one_ends(limits, recwarn):
+    envs = SyncVectorEnv(
+        [lambda n=n: Logged(gym.make("CartPole-v1", max_episode_steps=n)) for n in limits]
+    )
+    replay, obs = started(envs)
+    play(envs, replay, 8, obs, lambda obs, ended: envs.reset()[0] if ended.any() else obs)
+    assert sum("mark_reset" in str(caught.message) for caught in recwarn) == (14 in limits)
+    assert_holds(replay, logs_of(envs))
+
+
+def test_a_contextual_bandit_may_give_its_context_twice():
+    replay, contexts = StepReplay(9, num_envs=2, autoreset=None), np.arange(6.0).reshape(3, 2)
+    for context in contexts:
+        replay.add(context, [0, 1], [1, 0], context, ~NO, NO)
+    assert held(replay)["obs"].tolist() == contexts.ravel().tolist()
+
+
 def test_unrelated_steps_are_taken_after_mark_reset():
     replay = StepReplay(99)
     for t in range(30):
@@ -214,6 +232,41 @@ def test_the_last_state_or_mask_of_an_env_that_resets_at_once(name, how):
     replay.add(**second)
     last = -50 if how == "terminated" else -11
     assert held(replay, 5)[f"new_{name}"].tolist() == [-2, last, -2, -51]
+
+
+@pytest.mark.parametrize("reads", ["the last mask", "the next episode's", "a constant"])
+def test_a_mask_may_repeat_across_a_time_limit_by_chance_but_not_always(reads):
+    envs = SyncVectorEnv(
+        [lambda: Logged(gym.make("Taxi-v3", max_episode_steps=4))] * 3,
+        autoreset_mode=AutoresetMode.SAME_STEP,
+    )
+    replay, obs = started(envs)
+
+    def masks(states):
+        if reads == "a constant":
+            return np.ones((3, 6), np.float32)
+        return np.array([envs.envs[0].unwrapped.action_mask(state) for state in states])
+
+    def add(obs, actions, rewards, new_obs, terminateds, truncateds, infos):
+        last = new_obs
+        if reads == "the last mask" and "final_obs" in infos:
+            last = np.where(infos["_final_obs"], infos["final_obs"], new_obs)
+        step = obs, actions, rewards, new_obs, terminateds, truncateds, infos
+        replay.add(*step, mask=masks(obs), new_mask=masks(last))
+
+    if reads == "the next episode's":
+        with pytest.raises(ValueError, match="final_mask"):
+            play(envs, SimpleNamespace(add=add), 30, obs)
+    else:
+        play(envs, SimpleNamespace(add=add), 300, obs)
+        assert len(replay) == 900
+
+
+def test_a_final_image_that_was_not_scaled_as_the_others_is_refused():
+    pixels = np.uint8([[10, 20], [30, 40]])
+    step = {"obs": pixels / 255, "actions": [0, 0], "rewards": [0, 0], "new_obs": pixels / 255}
+    step |= {"terminateds": NO, "truncateds": ~NO, "infos": {"final_obs": pixels}}
+    assert_refused(StepReplay(9, num_envs=2, autoreset="same_step"), step, "Transform the final")
 
 
 FINAL = {"x": np.float32([11, 12])}

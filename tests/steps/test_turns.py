@@ -5,7 +5,7 @@ from collections import defaultdict
 
 import numpy as np
 import pytest
-from pettingzoo.classic import connect_four_v3
+from pettingzoo.classic import connect_four_v3, rps_v2
 from scipy import stats
 
 from rllib_mabuffers import StepReplay, load
@@ -175,6 +175,27 @@ def test_demonstrations_give_their_share_even_where_agents_share_an_env_step():
     batch = replay.sample(400)
     assert {len(values) for values in batch.values()} == {400}
     replay.update_priorities(batch["batch_indexes"], batch["obs"])
+
+
+def test_the_states_of_demonstrated_turns_are_kept_or_refused(tmp_path):
+    env, path = rps_v2.env(max_cycles=3), tmp_path / "turns.parquet"
+    replay = StepReplay.for_env(env, 9)
+    env.reset()
+    for k, agent in enumerate(env.agent_iter()):
+        obs, reward, terminated, truncated, _ = env.last()
+        action = None if truncated else 0
+        replay.add_turn(agent, obs, reward, terminated, truncated, action, state=[k])
+        env.step(action)
+    replay.export(path), replay.save(tmp_path / "turns.zip")
+    shown = StepReplay.for_env(env, 9, demonstrations=path, seed=0)
+    batch = pickle.loads(pickle.dumps(shown)).sample(99)
+    assert set(batch["state"].ravel()) == set(range(6))
+    assert (batch["new_state"] == batch["state"] + 2).all()
+    with pytest.raises(ValueError, match="make the buffer with for_env"):
+        load(tmp_path / "turns.zip", demonstrations=path)
+    untold = StepReplay(9, agents=env.possible_agents, demonstrations=path)
+    with pytest.raises(ValueError, match="make the buffer with for_env"):
+        untold.add_turn(agent, obs, 0, False, False, 0, state=[0])
 
 
 def test_unlike_agents_are_sampled_apart():

@@ -46,10 +46,10 @@ _NO_RUNS = np.empty((0, 4), np.int64)
 
 _KEEPS_BREAKING = (
     "obs or state{} keeps differing from the last new_obs or new_state, so steps cannot be told "
-    "from resets. If a running normaliser changes it, add the raw values and normalise the "
-    "samples, or normalise each observation once and pass that on as the next obs. If the env "
-    "reuses its arrays, copy obs before you step. If you have reset the env, or the steps are "
-    "unrelated, call mark_reset() first"
+    "from resets. If you have reset the env, or the steps are unrelated, call mark_reset() first. "
+    "If a running normaliser changes it, add the raw values and normalise the samples, or "
+    "normalise each observation once and pass that on as the next obs. If the env reuses its "
+    "arrays, copy obs before you step"
 )
 
 
@@ -156,14 +156,15 @@ class StepWriter:
         if step.restarts is not None:
             envs[step.restarts, _PHASE] = _IDLE
         fates, stepped = np.zeros(len(lanes), np.int8), np.empty(len(envs), np.int64)
-        count, next_episode, unusual, has_break, unclear = _plan(
+        count, next_episode, unusual, has_break, broken, doubted = _plan(
             envs, lanes, self._compare(store, step, head), step.endings, step.done,
             *rules, head, first, store.episodes.added, fates, stepped,
         )  # fmt: skip
         if has_break:
             on_break(store)
-        if unclear >= 0:
-            raise ValueError(_KEEPS_BREAKING.format(f" of env {unclear}" * (len(envs) > 1)))
+        if broken >= 0 or (doubted >= 0 and not self._has_reward(store, step, doubted)):
+            where = f" of env {broken if broken >= 0 else doubted}" * (len(envs) > 1)
+            raise ValueError(_KEEPS_BREAKING.format(where))
         if step.joiners is not None:
             by_agent = lanes.reshape(len(envs), len(self._agents), -1)[:, :-1]
             by_agent[step.joiners, _LAST_ROW_STEP], by_agent[step.joiners, _HAS_ENDED] = -1, 0
@@ -245,6 +246,12 @@ class StepWriter:
                 given[rows.lanes] = _DIFFERENT - same_rows(ends.take(slots, [name])[name], obs)
         return given
 
+    def _has_reward(self, store: "Trajectories", step: VectorStep, env: int) -> bool:
+        """A step that is spent on a reset has none."""
+        name, width = store.factory.schema.reward, len(self._agents)
+        groups = (rows for group, rows in step.by_group.items() if group != STATE)
+        return any(rows.data[name][rows.lanes // width == env].any() for rows in groups)
+
     def _held_lanes(self) -> list[int]:
         is_held = self._lanes[:, _LAST_ROW_STEP] >= self._store().table.ids.start
         return list(np.flatnonzero(is_held).tolist())
@@ -273,7 +280,7 @@ def _compare(lanes: Array, chosen: Array, head: int, ends: Array, obs: Array, gi
 def _plan(
     envs: Array, lanes: Array, given: Array, endings: Array, done: Array, skips_resets: bool,
     takes_turns: bool, head: int, first: int, episode: int, fates: Array, stepped: Array,
-) -> tuple[int, int, int, bool, int]:  # fmt: skip
+) -> tuple[int, int, int, bool, int, int]:  # fmt: skip
     """Advance the records `envs` and `lanes` by one step, except for the slots of new runs.
 
     New env steps get ids from `first` on, and new episodes numbers from `episode` on. It fills
@@ -281,10 +288,11 @@ def _plan(
 
     Returns:
         How many envs made a step, the next episode's number, how many runs open or end without a
-        row, whether there is a break, and an env whose observations cannot be trusted, or -1.
+        row, and whether there is a break. Then an env with too many breaks, and one whose step may
+        be a reset that a normaliser hides; each is -1 if there is none.
     """
     width, agents = len(lanes) // len(envs), endings.shape[1]
-    steps, unusual, broken, doubted, has_break, any_follows = 0, 0, -1, -1, False, False
+    steps, unusual, broken, doubted, doubts, has_break, any_follows = 0, 0, -1, -1, 0, False, False
     for env in range(len(envs)):
         low, phase = env * width, envs[env, _PHASE]
         # A run goes on only if its newest row is in this env step or a later one.
@@ -322,8 +330,8 @@ def _plan(
         elif differs and not was_over:
             envs[env, _BREAKS], has_break = envs[env, _BREAKS] + 1, True
             broken = env if envs[env, _BREAKS] >= _MOST_BREAKS else broken
-        elif differs and may_be_reset and envs[env, _BREAKS]:
-            doubted = env
+        elif differs and may_be_reset and envs[env, _BREAKS] > doubts:
+            doubted, doubts = env, envs[env, _BREAKS]
         if may_be_reset and not differs:
             fates[low : low + width], envs[env, _PHASE] = _DROPPED, _IDLE
             continue
@@ -349,7 +357,8 @@ def _plan(
         stepped[steps] = env
         steps += 1
     # A normaliser changes all envs' observations, so an env that follows on vouches for the rest.
-    return steps, episode, unusual, has_break, broken if any_follows else max(broken, doubted)
+    doubted = -1 if any_follows or doubts + has_break < 2 else doubted
+    return steps, episode, unusual, has_break, broken, doubted
 
 
 @kernel
