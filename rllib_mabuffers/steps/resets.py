@@ -222,17 +222,18 @@ def _check_time_limits(step: VectorStep, infos: Infos, done: list[int]) -> None:
 
 def _patched(name: str, given: Any, finals: dict[int, Any]) -> Any:
     """A copy of the rows `given`, with `finals` in place of some."""
-    patched, expected = nests.map_leaves(np.array, given), nests.row_shape(given)
-    for row, final in finals.items():
+    expected = nests.row_shape(given)
+    for final in finals.values():
         if (found := nests.map_leaves(lambda leaf: list(leaf.shape), final)) != expected:
             raise ValueError(f"infos['final_{name}'] has shape {found}, but new_{name} {expected}")
-        if any(map(_is_rescaled, nests.leaves(given), nests.leaves(final))):
-            raise ValueError(
-                f"infos['final_{name}'] has bytes, but new_{name} has fractions. Transform the "
-                "final values in the same way"
-            )
-        patched = nests.map_leaves(_holding, patched, final)
-        nests.assign(patched, row, final)
+    stacked = nests.map_leaves(lambda *rows: np.stack(rows), *finals.values())
+    if any(nests.leaves(nests.map_leaves(_is_rescaled, given, stacked))):
+        raise ValueError(
+            f"infos['final_{name}'] has bytes, but new_{name} has fractions. Transform the "
+            "final values in the same way"
+        )
+    patched = nests.map_leaves(_copy_holding, given, stacked)
+    nests.assign(patched, list(finals), stacked)
     return patched
 
 
@@ -245,10 +246,10 @@ def _is_discrete(values: Any) -> bool:
     return all(leaf.dtype.kind != "f" or np.isin(leaf, (0, 1)).all() for leaf in leaves)
 
 
-def _holding(values: Array, final: Array) -> Array:
-    """`values` in a dtype that also holds `final`, where a cast would not just round."""
+def _copy_holding(values: Array, final: Array) -> Array:
+    """A copy of `values` in a dtype that also holds `final`, where a cast would not just round."""
     if np.can_cast(final.dtype, values.dtype, "safe") or values.dtype.kind == "f":
-        return values
+        return values.copy()
     return values.astype(np.result_type(values, final))
 
 

@@ -269,6 +269,15 @@ def test_a_final_image_that_was_not_scaled_as_the_others_is_refused():
     assert_refused(StepReplay(9, num_envs=2, autoreset="same_step"), step, "Transform the final")
 
 
+def test_the_order_of_a_final_observations_keys_does_not_matter():
+    pixels, speeds = np.uint8([10, 20]), np.array([0.5, 1.5])
+    obs, final = {"pixels": pixels, "speed": speeds}, {"speed": speeds + 1, "pixels": pixels + 1}
+    replay = StepReplay(9, num_envs=2, autoreset="same_step")
+    new_obs = nests.map_leaves(np.copy, obs)
+    replay.add(obs, [0, 0], [0, 0], new_obs, NO, ~NO, {"final_obs": final})
+    np.testing.assert_equal(held(replay)["new_obs"], final)
+
+
 FINAL = {"x": np.float32([11, 12])}
 DENSE = {"x": torch.tensor([[0.0, 0], [11, 12]])}
 FORMS = {
