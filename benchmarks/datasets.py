@@ -115,10 +115,8 @@ def importing_images(directory: Path) -> None:
 
 def with_goals(envs: int, length: int, hindsight: Any) -> StepReplay:
     """A full buffer with the shapes of Gymnasium-Robotics' FetchPush."""
-    rng, replay = (
-        np.random.default_rng(0),
-        StepReplay(2**19, num_envs=envs, autoreset=None, hindsight=hindsight),
-    )
+    rng = np.random.default_rng(0)
+    replay = StepReplay(2**19, num_envs=envs, autoreset=None, hindsight=hindsight)
     sizes = {"observation": 25, "achieved_goal": 3, "desired_goal": 3}
     seen = [
         {n: rng.random((envs, size), np.float32) for n, size in sizes.items()}
@@ -148,10 +146,8 @@ def hindsight() -> None:
 def exporting(path: Path) -> list[float]:
     """The buffer's gigabytes, the seconds of its export, and the peak's excess in percent."""
     start, rng, envs = resident(), np.random.default_rng(0), 4096
-    replay, no = (
-        StepReplay(1600 * envs, num_envs=envs, autoreset=None, alpha=0.6),
-        np.zeros(envs, bool),
-    )
+    replay = StepReplay(1600 * envs, num_envs=envs, autoreset=None, alpha=0.6)
+    no = np.zeros(envs, bool)
     obs = rng.random((envs, 64), np.float32)
     for turn in range(1600):
         new_obs = rng.random((envs, 64), np.float32)

@@ -98,8 +98,7 @@ class StepAdder:
         ids = np.arange(len(self._first_lanes))
         ids = ids if env_ids is None else checked_env_ids(env_ids, self._values.envs)
         trajectories.step_writer.mark_reset(ids)
-        for env in ids.tolist():
-            self.resets.notes.pop(env, None)
+        self.resets.forget(ids)
 
     def _state_rows(self, values: ValueReader, state: Any, new_state: Any) -> LaneRows:
         lanes = self._first_lanes[: values.envs] + self._width - 1

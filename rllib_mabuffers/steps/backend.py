@@ -29,7 +29,6 @@ from ..trajectory_buffer import (
 )
 from .adding import StepAdder
 from .importing import Translator
-from .resets import Resets
 from .turns import Turn, Turns, merged
 from .values import SCHEMA
 
@@ -214,8 +213,7 @@ class StepBackend(TrajectoryBackend[StepSettings]):
         dump = super()._dump_contents() | {"sampled": self.trajectories.table.sampled_steps}
         if self._turns is not None:
             dump["turns"] = self._turns.dump()
-        resets = {"notes": self.adder.resets.dump(), "needs_infos": self.adder.resets.needs_infos}
-        return dump | {name: value for name, value in resets.items() if value}
+        return dump | self.adder.resets.dump()
 
     def _stage_contents(self, dump: Dump) -> Callable[[], None]:
         if dump["class"] != self.class_name:
@@ -224,8 +222,7 @@ class StepBackend(TrajectoryBackend[StepSettings]):
         if (theirs is None) != (ours is None) or set(theirs or ()) - set(ours or ()):
             raise ValueError(f"it has agents={theirs}, but this buffer has agents={ours}")
         trajectories, commit_trajectories = self._stage_trajectories(dump)
-        trajectories.table.sampled_steps, turns, notes = int(dump["sampled"]), None, {}
-        needs_infos = False
+        trajectories.table.sampled_steps, turns = int(dump["sampled"]), None
         if "turns" in dump:
             if self.settings.num_envs or self.settings.autoreset:
                 raise ValueError(
@@ -235,14 +232,14 @@ class StepBackend(TrajectoryBackend[StepSettings]):
             if shown is not None and STATE in shown.runs:
                 raise ValueError(_STATE_OF_A_TEAM)
             (turns := Turns(ours or ())).restore(dump["turns"])
-        if all(dump["options"][n] == self.options[n] for n in ("num_envs", "agents", "autoreset")):
-            notes = Resets.restored(dump.get("notes", []))
-            needs_infos = bool(dump.get("needs_infos"))
+        names = "num_envs", "agents", "autoreset"
+        has_same_envs = all(dump["options"][name] == self.options[name] for name in names)
+        commit_resets = self.adder.resets.stage_restore(dump if has_same_envs else {})
 
         def commit() -> None:
             commit_trajectories()
-            self._turns, self.adder.resets.notes = turns, notes
-            self.adder.resets.needs_infos |= needs_infos
+            commit_resets()
+            self._turns = turns
 
         return commit
 

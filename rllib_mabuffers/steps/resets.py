@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core import STATE, Array, Data, VectorStep, chunks, nests, observations
+from ..core import STATE, Array, Data, Dump, VectorStep, chunks, nests, observations
 from .infos import FINAL_OBS, Infos, tells_of_games
 from .values import SCHEMA, following
 
@@ -44,7 +44,7 @@ class Resets:
 
     def __init__(self, mode: str | None, agents: Sequence[Hashable] | None) -> None:
         self._mode, self._agents = mode, agents
-        self.notes: Notes = {}
+        self._notes: Notes = {}
         self.needs_infos = False
         self._repeats: dict[str, int] = {}
         """By column, how often an episode began with the last one's last value, less a multiple of
@@ -53,7 +53,7 @@ class Resets:
     def reviews(self, step: VectorStep, infos: Any) -> bool:
         """A quick test of whether `review` could refuse or change anything."""
         is_same_step = self._mode == "same_step"
-        if self.notes or (is_same_step and tells_of_games(infos)):
+        if self._notes or (is_same_step and tells_of_games(infos)):
             return True
         reads_endings = infos is not None or self.needs_infos or is_same_step
         return reads_endings and bool(np.count_nonzero(step.done))
@@ -67,7 +67,7 @@ class Resets:
             env_ids: The id of each of the step's envs.
             ended: For a team, by env and agent, whether the agent had ended before this step.
         """
-        notes = dict(self.notes)
+        notes = dict(self._notes)
         due = {
             env: notes.pop(id_) for env, id_ in enumerate(env_ids if notes else ()) if id_ in notes
         }
@@ -87,20 +87,31 @@ class Resets:
             new.setdefault(env, {})[_GAME, 0] = game
 
         def commit() -> None:
-            self.notes = notes | {env_ids[env]: note for env, note in new.items()}
+            self._notes = notes | {env_ids[env]: note for env, note in new.items()}
             self._repeats = repeats
 
         return step, commit
 
-    def dump(self) -> list[list[Any]]:
-        return [[env, *key, n] for env, note in self.notes.items() for key, n in note.items()]
+    def forget(self, env_ids: Array) -> None:
+        """These envs were reset by hand, so their next step has nothing to be checked against."""
+        for env in env_ids.tolist():
+            self._notes.pop(env, None)
 
-    @staticmethod
-    def restored(dump: list[list[Any]]) -> Notes:
+    def dump(self) -> Dump:
+        notes = [[env, *key, n] for env, note in self._notes.items() for key, n in note.items()]
+        entries = {"notes": notes, "needs_infos": self.needs_infos}
+        return {name: value for name, value in entries.items() if value}
+
+    def stage_restore(self, dump: Dump) -> Callable[[], None]:
         notes = Notes()
-        for env, name, place, number in dump:
+        for env, name, place, number in dump.get("notes", []):
             notes.setdefault(int(env), {})[str(name), int(place)] = int(number)
-        return notes
+        needs_infos = self.needs_infos or bool(dump.get("needs_infos"))
+
+        def commit() -> None:
+            self._notes, self.needs_infos = notes, needs_infos
+
+        return commit
 
     def _take_final_values(self, step: VectorStep, infos: Infos, ended: Array | None) -> Notes:
         """Put the values from `infos` into `step`. Returns notes on those that it lacks."""
@@ -206,9 +217,8 @@ def _pairs(step: VectorStep) -> Iterator[_Pair]:
     for group, (lanes, data, end) in step.by_group.items():
         envs, places = np.divmod(lanes, step.endings.shape[1] + 1)
         yield _Pair("state" if group == STATE else "obs", data["obs"], end, "obs", envs, places)
-        for after, name in SCHEMA.pairs(data).items():
-            if name not in ("actions", "rewards"):
-                yield _Pair(name, data[name], data, after, envs, places)
+        for after, name in SCHEMA.observed_pairs(data).items():
+            yield _Pair(name, data[name], data, after, envs, places)
 
 
 def _check_time_limits(step: VectorStep, infos: Infos, done: list[int]) -> None:

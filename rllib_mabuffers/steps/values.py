@@ -99,9 +99,8 @@ class ValueReader:
         return values if self._envs else values[None]
 
     def _shape_error(self, name: str, found: Array, agents: int | None, rest: str) -> ValueError:
-        axes = [f"{self._label}={n}" for n in self._envs] + [f"{agents} agents"] * (
-            agents is not None
-        )
+        axes = [f"{self._label}={n}" for n in self._envs]
+        axes += [f"{agents} agents"] * (agents is not None)
         expected = (
             f"({', '.join(axes)}{rest})" if axes else "one number; for a vector env give num_envs"
         )

@@ -48,6 +48,11 @@ class Schema:
         """Maps each column with a value after the step, such as `new_mask`, to that before it."""
         return _pairs(self.after_prefixes, tuple(names))
 
+    def observed_pairs(self, names: Iterable[str]) -> dict[str, str]:
+        """The `pairs` that have a value after an episode's last step, unlike action and reward."""
+        pairs = self.pairs(names).items()
+        return {after: name for after, name in pairs if name not in (self.action, self.reward)}
+
     @property
     def defaults(self) -> str:
         """Says what missing values read as, for a warning."""

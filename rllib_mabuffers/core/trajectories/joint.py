@@ -98,9 +98,8 @@ class Team:
         size, layout = count * (width - 1) * agents, dict(self._layout)
         pairs = {
             after: name
-            for after, name in schema.pairs(layout).items()
-            if name not in (schema.action, schema.reward)
-            and row_shape(layout[after]) == row_shape(layout[name])
+            for after, name in schema.observed_pairs(layout).items()
+            if row_shape(layout[after]) == row_shape(layout[name])
         }
         like_seen = {n: layout.pop(n) for n in dict.fromkeys([schema.observation, *pairs.values()])}
         data = {column: schema.blank(column, like, size) for column, like in layout.items()}
