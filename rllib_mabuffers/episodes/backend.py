@@ -33,7 +33,7 @@ from ..datasets import importing
 from ..datasets.contents import ModuleRows
 from ..datasets.cutting import FlatRuns
 from ..datasets.reader import Block
-from ..trajectory_buffer import Agents, TrajectoryBackend, others_than
+from ..trajectory_backend import Agents, TrajectoryBackend, others_than
 from . import data_columns
 from .metrics import Metrics
 from .request import EpisodeSettings, Request

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..compat.chunks import OUTPUT, STATE_OUT
 from ..core import Query, options
-from ..trajectory_buffer import TrajectorySettings
+from ..trajectory_backend import TrajectorySettings
 
 _MODES = ("independent", "synchronized", "lockstep")
 _NO_KEYWORDS = {"defaults", "unknown", "return"}

@@ -21,7 +21,8 @@ from ..compat.replay_options import (
     warn_of_unknown,
 )
 from ..core import STATE, Array, Trajectories, options, refusals, subclasses
-from ..trajectory_buffer import DEMONSTRATION_SHARE, TrajectoryBuffer
+from ..trajectory_backend import DEMONSTRATION_SHARE
+from ..trajectory_buffer import TrajectoryBuffer
 from .backend import EpisodeBackend
 from .batch_output import to_batch
 from .episode_output import to_episodes

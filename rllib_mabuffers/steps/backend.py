@@ -20,7 +20,7 @@ from ..core import (
 from ..datasets.contents import ModuleRows
 from ..datasets.cutting import DEFAULT_MODULE, FlatRuns
 from ..datasets.naming import FOLLOWS_RESET
-from ..trajectory_buffer import (
+from ..trajectory_backend import (
     Agents,
     TrajectoryBackend,
     TrajectorySettings,

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..core import Array, Trajectories, nests
 from ..datasets.cutting import FlatRuns
-from ..trajectory_buffer import others_than
+from ..trajectory_backend import others_than
 from .teams import Grouping
 from .values import GROUP, check_name, check_state
 

@@ -8,7 +8,8 @@ from typing import Any
 
 from ..core import STATE, Array, Data, options, refusals
 from ..tensors import checked_device, to_device
-from ..trajectory_buffer import DEMONSTRATION_SHARE, TrajectoryBuffer, agent_list, transition_query
+from ..trajectory_backend import DEMONSTRATION_SHARE, agent_list
+from ..trajectory_buffer import TrajectoryBuffer, transition_query
 from . import envs
 from .backend import StepBackend, StepSettings
 from .prefetch import made_ahead
