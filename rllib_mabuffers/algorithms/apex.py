@@ -33,7 +33,6 @@ _POLL_S = 0.02  # How long an idle driver waits for its runners at a time.
 _STEP_S = 1.0  # The longest that a training step waits for something to do.
 _PROBE_S = 2.0  # The time between checks for failed runners that have restarted.
 _STARVED_S = 30.0  # The time without any runner's report after which a warning is logged.
-_TRAINED = (keys.LEARNER_RESULTS, keys.ALL_MODULES, keys.NUM_ENV_STEPS_TRAINED_LIFETIME)
 
 
 class ApexDQNConfig(ApexSettings):
@@ -134,11 +133,14 @@ class ApexDQN(Run, DQN):
         return results
 
     def training_step(self) -> None:
+        self._run_rounds()
+
+    def _round(self) -> None:
         """Collect the runners' reports, request more samples, and train on at most one batch."""
         pace, deadline = self._pace, time.monotonic() + _STEP_S
         reports = self._feeders.collect(0.0)
         while True:
-            pace.count_sampled(sum(report.steps for report in reports))
+            self._count_sampled(sum(report.steps for report in reports))
             if pace.may_sample:
                 self._feeders.request()
             if reports or pace.may_train or time.monotonic() > deadline:
@@ -206,8 +208,7 @@ class ApexDQN(Run, DQN):
         return self._learner_weights() | {HORIZONS: horizons}
 
     def _timesteps(self) -> dict[str, Any]:
-        trained = int(self.metrics.peek(_TRAINED, default=0))
-        return super()._timesteps() | {keys.NUM_ENV_STEPS_TRAINED_LIFETIME: trained}
+        return super()._timesteps() | {keys.NUM_ENV_STEPS_TRAINED_LIFETIME: self._trained_steps}
 
     def _learn(self) -> None:
         with self._timed(keys.REPLAY_BUFFER_SAMPLE_TIMER):

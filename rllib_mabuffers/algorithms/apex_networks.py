@@ -30,19 +30,7 @@ class ApexLearner(UnrecordedCalls, DQNLearner):
 
 
 class ApexModule(DQNModule):
-    """The DQN module, with cheaper exploration.
-
-    RLlib switches every layer's mode twice a step, although a runner's module never trains.
-    """
-
-    def forward_exploration(self, batch: dict[str, Any], **kwargs: Any) -> dict[str, Any]:
-        if not self.inference_only or "state_in" in batch:
-            found: dict[str, Any] = super().forward_exploration(batch, **kwargs)
-            return found
-        if self.training:
-            self.eval()
-        with torch.inference_mode():
-            return self._forward_exploration(batch, kwargs.get("t", 0))
+    """Checkpoints of Ape-X name their modules by this class."""
 
 
 def td_errors(module: Any, rows: dict[str, Any], gamma: float, device: Any) -> Any:

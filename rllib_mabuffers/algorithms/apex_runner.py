@@ -1,37 +1,23 @@
 """Ape-X's env runners, which explore at their own rates and feed the shards themselves."""
 
-import contextlib
 from typing import Any, NamedTuple
 
-from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.core.rl_module.apis import QNetAPI
-from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
-from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from ray.rllib.policy.sample_batch import MultiAgentBatch
-from ray.rllib.utils import metrics as keys
-from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
 from ray.rllib.utils.schedules.scheduler import Scheduler
 
-from ..compat.metrics import successor
 from ..compat.modules import StoredModules
-from ..compat.runners import SelectivelyReporting, device_of, force_weights, sample_once
+from ..compat.runners import SelectivelyReporting, device_of, force_weights, modules_of
 from ..compat.sample_batches import make_batch
 from ..compat.task_events import UnrecordedCalls, unrecorded
 from ..shards.replay import ShardedReplay
 from .apex_networks import td_errors
 from .apex_transitions import ApexTransitions
+from .collect.runner import MultiAgentRunner, SingleAgentRunner, collect
 from .pace import steps_in
 
 HORIZONS = "horizons"
 """Beside the weights that `feed` gets: each module's `n_step` and `gamma`."""
-
-_TIMED_EACH_STEP = {
-    keys.ENV_STEP_TIMER,
-    keys.RLMODULE_INFERENCE_TIMER,
-    keys.ENV_TO_MODULE_CONNECTOR,
-    keys.MODULE_TO_ENV_CONNECTOR,
-}
-_UNTIMED = contextlib.nullcontext()
 
 
 def epsilon_of(index: int, count: int) -> float:
@@ -49,19 +35,8 @@ class Report(NamedTuple):
     """The error with which the replay refused the transitions, for the driver to raise."""
 
 
-class _RunnerMetrics(MetricsLogger):
-    """Leaves out RLlib's 15 timers within a step, which take longer than a small env does."""
-
-    def log_time(self, key: Any, **kwargs: Any) -> Any:
-        if (key if isinstance(key, str) else key[0]) in _TIMED_EACH_STEP:
-            return _UNTIMED
-        return super().log_time(key, **kwargs)
-
-
 class ApexRunner(UnrecordedCalls, SelectivelyReporting):
     """What Ape-X adds to either of RLlib's runners. Evaluation runners are left as they are."""
-
-    metrics: Any
 
     def __init__(self, *, config: Any, **kwargs: Any) -> None:
         count, index = config.num_env_runners, (kwargs.get("worker_index") or 0) - 1
@@ -75,8 +50,6 @@ class ApexRunner(UnrecordedCalls, SelectivelyReporting):
             # RLlib divides the smoothing window among all runners, but only some report returns.
             config.metrics_num_episodes_for_smoothing *= max(1, count) / reporters
         super().__init__(config=config, **kwargs)
-        if explores:
-            self.metrics = successor(self.metrics, _RunnerMetrics)
         self._replay: ShardedReplay | None = None
         stored = StoredModules.parse(config.replay_buffer_config)
         self._transitions = ApexTransitions(
@@ -94,15 +67,11 @@ class ApexRunner(UnrecordedCalls, SelectivelyReporting):
         if weights is not None:
             force_weights(self, weights)  # They may be those of a restored, older checkpoint.
             self._transitions.horizons = weights.get(HORIZONS, {})
-        modules = dict(
-            self.module.items()
-            if self.config.is_multi_agent
-            else [(DEFAULT_MODULE_ID, self.module)]
-        )
+        modules = modules_of(self)
         for module in modules.values():
             if hasattr(module, "epsilon_schedule"):  # A module added later has its own schedule.
                 module.epsilon_schedule = self._epsilon
-        chunks, batches = sample_once(self), {}
+        chunks, batches = collect(self), {}
         for module_id, rows in self._transitions.of(chunks).items():
             if isinstance(module := modules.get(module_id), QNetAPI):  # Not scripted, nor removed.
                 if self._prioritizes:
@@ -121,19 +90,9 @@ class ApexRunner(UnrecordedCalls, SelectivelyReporting):
         self._transitions.forget()
 
 
-class ApexSingleAgentRunner(ApexRunner, SingleAgentEnvRunner):
-    """The default runner for a gymnasium env."""
+class ApexSingleAgentRunner(ApexRunner, SingleAgentRunner):
+    """The default runner for a Gymnasium env."""
 
 
-class ApexMultiAgentRunner(ApexRunner, MultiAgentEnvRunner):
-    """The default runner for a `MultiAgentEnv`."""
-
-
-DEFAULT_RUNNERS = (ApexSingleAgentRunner, ApexMultiAgentRunner)
-
-
-def runner_class(given: Any, multi_agent: bool) -> Any:
-    """The class to use for a config's `env_runner_cls`."""
-    if given in (None, *DEFAULT_RUNNERS):
-        return ApexMultiAgentRunner if multi_agent else ApexSingleAgentRunner
-    return given if issubclass(given, ApexRunner) else type(given.__name__, (ApexRunner, given), {})
+class ApexMultiAgentRunner(ApexRunner, MultiAgentRunner):
+    """The default runner for an env with several agents."""

@@ -7,12 +7,12 @@ from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.utils.from_config import NotProvided
 
 from ..batches.prioritized import MultiAgentPrioritizedReplayBuffer
-from ..compat.algorithms import changes_learner_pipeline, is_frozen
+from ..compat.algorithms import changes_learner_pipeline
 from ..compat.modules import StoredModules
 from ..core import backend_of, options
 from ..shards.replay import batch_buffer_class
 from .apex_networks import ApexLearner, ApexModule
-from .apex_runner import DEFAULT_RUNNERS, runner_class
+from .apex_runner import ApexMultiAgentRunner, ApexSingleAgentRunner
 from .run_config import RunConfig
 
 NO_CONNECTORS = (
@@ -35,7 +35,7 @@ _REPLAY = {
 class ApexSettings(RunConfig, DQNConfig):
     """All of `ApexDQNConfig` but the algorithm that it builds."""
 
-    _learner = ApexLearner
+    _learner, _runners = ApexLearner, (ApexSingleAgentRunner, ApexMultiAgentRunner)
     _shared_settings = frozenset({"burn_in_len", "epsilon"})
 
     def __init__(self, algo_class: Any) -> None:
@@ -104,8 +104,6 @@ class ApexSettings(RunConfig, DQNConfig):
             super().validate()
         finally:
             self.replay_buffer_config["type"] = given
-        if not is_frozen(self):
-            self.env_runner_cls: Any = runner_class(self.env_runner_cls, self.is_multi_agent)
 
     def get_default_rl_module_spec(self) -> Any:
         super().get_default_rl_module_spec()  # Refuses other frameworks than torch.
@@ -128,7 +126,7 @@ class ApexSettings(RunConfig, DQNConfig):
             "burn_in_len": "Ape-X replays single transitions.",
             "sample_timeout_s": "Ape-X never waits for a runner's sample.",
         }
-        if self.env_runner_cls in (None, *DEFAULT_RUNNERS):
+        if vars(self)["env_runner_cls"] in (None, *self._runners):
             ignored["output"] = "Ape-X's runners do not record episodes."
         for name in ("adam_epsilon", "clip_rewards", "optimizer"):
             del ignored[name]

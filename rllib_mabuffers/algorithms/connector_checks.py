@@ -7,16 +7,8 @@ import gymnasium as gym
 from ray.rllib.connectors import env_to_module as rllib
 from ray.rllib.connectors.common.frame_stacking import FrameStacking
 
+from ..compat.runner_hooks import DEFAULT_PIECES
 from .observations import MASK, has_member
-
-_DEFAULT_PIECES = {
-    rllib.AddObservationsFromEpisodesToBatch,
-    rllib.AddStatesFromEpisodesToBatch,
-    rllib.AddTimeDimToBatchAndZeroPad,
-    rllib.AgentToModuleMapping,
-    rllib.BatchIndividualItems,
-    rllib.NumpyToTensor,
-}
 
 
 def spoiled_members(pieces: list[Any], names: tuple[str, ...]) -> Iterator[str]:
@@ -45,7 +37,7 @@ def spoiled_demonstrations(pieces: list[Any]) -> Iterator[str]:
 
 
 def _added(pieces: list[Any]) -> list[Any]:
-    return [piece for piece in pieces if type(piece) not in _DEFAULT_PIECES]
+    return [piece for piece in pieces if type(piece) not in DEFAULT_PIECES]
 
 
 def _count(space: Any, name: str) -> int:

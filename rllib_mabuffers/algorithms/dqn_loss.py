@@ -34,8 +34,11 @@ def dqn_loss(out: Batch, batch: Batch, config: Any) -> Loss:
         losses = TD_LOSSES[config.td_error_loss_fn](q, target, reduction="none")
         errors = (q - target).abs()
     loss = returns.counted(batch["weights"] * losses).mean()
-    figures = value_figures(returns.counted(q), returns.counted(errors))
-    return Loss({keys.QF_LOSS_KEY: loss}, errors.detach(), figures | _distribution_figures(out))
+
+    def figures() -> dict[str, Tensor]:
+        return value_figures(*map(returns.counted, (q, errors))) | _distribution_figures(out)
+
+    return Loss({keys.QF_LOSS_KEY: loss}, errors.detach(), figures)
 
 
 @torch.no_grad()

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import operator
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
@@ -11,16 +12,19 @@ import tree
 from ray.rllib.algorithms.dqn import dqn_learner as rllib
 from ray.rllib.core.columns import Columns
 from ray.rllib.core.learner.torch.torch_learner import TorchLearner
-from ray.rllib.core.learner.utils import update_target_network
 from ray.rllib.core.rl_module.apis import TargetNetworkAPI
+from ray.rllib.policy.sample_batch import SampleBatch
 from ray.rllib.utils.metrics import NUM_ENV_STEPS_SAMPLED_LIFETIME
 
 from ..compat.columns import BURN_IN, STARTS_EPISODE
 from ..compat.dqn_learner import LeanDQNLearner
-from ..compat.learners import log_target_update, log_td_errors
+from ..compat.learners import log_target_update, log_td_errors, take_td_errors
+from ..compat.tally import Tally
+from ..core import Array
 from .actions import first_action
 from .dqn_loss import dqn_loss
 from .returns import Batch, Loss
+from .weights import Follower
 
 
 class OffPolicyLearner(LeanDQNLearner):
@@ -28,6 +32,8 @@ class OffPolicyLearner(LeanDQNLearner):
 
     A subclass supplies the loss. One that adds state extends `get_run_state` and `set_run_state`.
     """
+
+    metrics: Any
 
     rllib_base: type = rllib.DQNLearner
     """A user's torch learner that extends this class of RLlib's is given our behaviour too."""
@@ -42,10 +48,33 @@ class OffPolicyLearner(LeanDQNLearner):
         if self.distributed:
             torch.distributed.broadcast(seed, 0)
         self.noise_seed = int(seed)
+        self._tally = Tally()
+        self._losses: dict[Hashable, Loss] = {}
+        """The latest of each module's lean updates, whose figures have not been reported."""
+        self._errors: dict[Hashable, Array] = {}
+        self._targets: dict[Hashable, list[Follower]] = {}
 
     def update(self, *args: Any, **kwargs: Any) -> Any:
         with self._own_noise():
             return super().update(*args, **kwargs)
+
+    def learn(self, batch: Any, timesteps: dict[str, Any]) -> dict[Hashable, Array]:
+        """The lean update: as `update`, but it returns the TD errors, and `figures` the rest."""
+        logger, self.metrics, self._errors = self.metrics, self._tally, {}
+        try:
+            with self._own_noise():
+                self._lean_update(batch, timesteps)
+        finally:
+            self.metrics = logger
+        return self._errors
+
+    def figures(self) -> dict[Any, Any]:
+        """The results of the lean updates since the last call, in the form of `update`'s."""
+        while self._losses:
+            _log_figures(self._tally, *self._losses.popitem())
+        self._tally.flush(self.metrics)
+        take_td_errors([results := self.metrics.reduce()])
+        return dict(results)
 
     def after_gradient_based_update(self, *, timesteps: dict[str, Any]) -> None:
         # RLlib's DQN learner would move the targets by a clock that no state holds.
@@ -57,13 +86,17 @@ class OffPolicyLearner(LeanDQNLearner):
             waited = now - self.last_update_ts_by_mid[module_id]
             is_due = not 0 <= waited < config.target_network_update_freq
             if is_due and isinstance(network, TargetNetworkAPI):
-                for online, target in network.get_target_network_pairs():
-                    update_target_network(main_net=online, target_net=target, tau=config.tau)
+                if module_id not in self._targets:
+                    pairs = network.get_target_network_pairs()
+                    self._targets[module_id] = [Follower(own, online) for online, own in pairs]
+                for target in self._targets[module_id]:
+                    target.follow(config.tau)
                 self.last_update_ts_by_mid[module_id] = now
                 log_target_update(self, module_id, now)
 
     def remove_module(self, module_id: Hashable, **kwargs: Any) -> Any:
         self.last_update_ts_by_mid.pop(module_id, None)
+        self._targets.pop(module_id, None)
         return super().remove_module(module_id, **kwargs)
 
     def get_run_state(self) -> dict[str, Any]:
@@ -95,10 +128,13 @@ class OffPolicyLearner(LeanDQNLearner):
         errors = loss.errors
         if self.config.get_config_for_module(key).torch_skip_nan_gradients:
             errors = errors.nan_to_num(0.0, 0.0)  # Replay would refuse them, and end the run.
-        log_td_errors(self, key, errors)
-        parts = {name: part.detach() for name, part in loss.parts.items()}
-        self.metrics.log_dict(parts | loss.figures, key=key, window=1)
-        return torch.stack(list(loss.parts.values())).sum()
+        if self.metrics is self._tally:
+            self._losses[key], self._errors[key] = loss, errors.numpy(force=True)
+        else:
+            log_td_errors(self, key, errors)
+            _log_figures(self.metrics, key, loss)
+        total: torch.Tensor = functools.reduce(operator.add, loss.parts.values())
+        return total.clone() if self.metrics is not self._tally else total  # A user may edit it.
 
     def _update(self, batch: dict[Hashable, Batch]) -> Any:
         return super()._update({key: self._for_module(key, rows) for key, rows in batch.items()})
@@ -117,7 +153,7 @@ class OffPolicyLearner(LeanDQNLearner):
             burn_in = changed[BURN_IN] = torch.zeros_like(rows[Columns.LOSS_MASK], dtype=torch.bool)
             burn_in[:, : self.config.get("burn_in_len", 0)] = True
         if changed:
-            rows = rows.copy(shallow=True)  # type: ignore[call-arg]
+            rows = rows.copy(shallow=True) if isinstance(rows, SampleBatch) else dict(rows)
             rows.update(changed)
         return rows
 
@@ -126,13 +162,19 @@ class OffPolicyLearner(LeanDQNLearner):
         """Within the block, torch's random numbers follow from the run state alone."""
         rank = torch.distributed.get_rank() if self.distributed else 0
         seed = hash((self.noise_seed, self.num_updates, rank)) % 2**63
-        gpus = [self.device] if self.device.type == "cuda" else []
-        with torch.random.fork_rng(gpus):
-            torch.default_generator.manual_seed(seed)
-            for gpu in gpus:
-                with torch.cuda.device(gpu):
-                    torch.cuda.manual_seed(seed)
+        generators = [torch.default_generator]
+        if self.device.type == "cuda":
+            index = self.device.index
+            index = torch.cuda.current_device() if index is None else index
+            generators.append(torch.cuda.default_generators[index])
+        states = [generator.get_state() for generator in generators]
+        for generator in generators:
+            generator.manual_seed(seed)
+        try:
             yield
+        finally:
+            for generator, state in zip(generators, states, strict=True):
+                generator.set_state(state)
 
 
 class DQNLearner(OffPolicyLearner):
@@ -152,7 +194,13 @@ def extended(given: type, ours: type[OffPolicyLearner]) -> type:
     is_kin = issubclass(given, ours.rllib_base) and issubclass(given, TorchLearner)
     if issubclass(given, ours) or not is_kin:
         return given
-    return type(given.__name__, (given, ours), {})
+    return type(given.__name__, (given, ours), {"__module__": given.__module__})
+
+
+@torch.no_grad()
+def _log_figures(logger: Any, key: Hashable, loss: Loss) -> None:
+    parts = {name: part.detach() for name, part in loss.parts.items()}
+    logger.log_dict(parts | loss.figures(), key=key, window=1)
 
 
 def _states(rows: Batch, initial_state: Any) -> Batch:

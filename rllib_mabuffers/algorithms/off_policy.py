@@ -24,10 +24,11 @@ from ..compat.learners import (
     trained_policies,
 )
 from ..compat.metrics import aggregate_runners, detached, keep_only
-from ..compat.runners import force_weights, sample_once
+from ..compat.runners import force_weights, modules_of, set_weights_number
 from ..core import Query, backend_of, options, subclasses
 from ..episodes.prioritized import MultiAgentPrioritizedEpisodeReplayBuffer
 from ..episodes.uniform import MultiAgentEpisodeReplayBuffer
+from .collect.runner import collect
 from .connector_checks import spoiled_demonstrations
 from .demonstrations import fitted
 from .draws import Draw
@@ -35,10 +36,12 @@ from .pace import steps_in
 from .reporting import report_replay
 from .run import Run
 from .settings import ReplayChanges
+from .weights import Follower, followers
 
 logger = logging.getLogger(__name__)
 
 _BETA = ("beta", "prioritized_replay_beta")
+_NO_SAMPLES = "No env runner has sampled. If they are slow, raise sample_timeout_s."
 
 
 class OffPolicy(Run):
@@ -138,33 +141,57 @@ class OffPolicy(Run):
             return super().training_step()
         if self._missing_demonstrations and backend_of(buffer).demonstrations is None:
             raise self._missing_demonstrations
+        for cache in ("_modules_to_train", "_followers"):  # A user may have changed anything.
+            self.__dict__.pop(cache, None)
+        self._run_rounds()
+        return None
+
+    def _round(self) -> None:
         self._collect()
         if self._pace.may_train:
             self._train()
-        return None
 
     def _collect(self) -> None:
-        """Add one round of all runners' episodes to replay."""
-        runners, sample = self.env_runner_group, functools.partial(_sample, steps=self._env_steps)
+        """Add one rollout fragment of every runner to replay."""
+        runners, buffer = self.env_runner_group, self.local_replay_buffer
+        obstacle = "the buffer's own add" if subclasses.overrides(type(buffer), "add") else None
         with self._timed(names.ENV_RUNNER_SAMPLING_TIMER):
-            answers = runners.foreach_env_runner(
-                sample,
-                local_env_runner=not runners.num_remote_env_runners(),
-                timeout_seconds=self.config.sample_timeout_s,
-            )
-        if not answers:
-            logger.warning("No env runner has sampled. If they are slow, raise sample_timeout_s.")
-        aggregate_runners(self.metrics, [results for _, results in answers])
-        episodes = [episode for own, _ in answers for episode in own]
+            if self._reports_at_the_end:
+                samples = collect(self.env_runner, self._env_steps, obstacle)
+                self._unreported.sampled += sum(each.env_steps() for each in samples)
+            else:
+                answers = runners.foreach_env_runner(
+                    functools.partial(_sample, steps=self._env_steps, obstacle=obstacle),
+                    local_env_runner=not runners.num_remote_env_runners(),
+                    timeout_seconds=self.config.sample_timeout_s,
+                )
+                if not answers:
+                    logger.warning(_NO_SAMPLES)
+                aggregate_runners(self.metrics, [results for _, results in answers])
+                samples = [each for own, _ in answers for each in own]
         with self._timed(names.REPLAY_BUFFER_ADD_DATA_TIMER):
-            self.local_replay_buffer.add(episodes)
-        self._pace.count_sampled(steps_in(episodes, self.config))
+            buffer.add(samples)
+        self._count_sampled(steps_in(samples, self.config))
+
+    @property
+    def _reports_at_the_end(self) -> bool:
+        """Whether the runner's metrics can wait. A remote one may die, and a learner read them."""
+        return self._lean_learner is not None and not self.env_runner_group.num_remote_env_runners()
+
+    def _report(self) -> None:
+        if self._reports_at_the_end:
+            aggregate_runners(self.metrics, [detached(self.env_runner.get_metrics())])
+        super()._report()
+
+    @functools.cached_property
+    def _modules_to_train(self) -> list[Hashable]:
+        return self._trained_modules()
 
     def _train(self) -> None:
         """Make the updates that are due. Without a `training_intensity`, that is one."""
         # Other modules' rows stay until they are evicted, but the learner has no use for them.
         held, pace = self.local_replay_buffer.get_module_ids(), self._pace
-        modules = [module for module in self._trained_modules() if module in held]
+        modules = [module for module in self._modules_to_train if module in held]
         while pace.may_train:
             pace.count_trained(self.config.total_train_batch_size)
             if modules:
@@ -191,8 +218,21 @@ class OffPolicy(Run):
             runners.sync_weights(
                 from_worker_or_learner_group=self.learner_group, inference_only=True
             )
-        else:  # RLlib would put the weights into Ray's object store, for nobody.
+        elif self._followers is None:  # RLlib would put them into Ray's object store, for nobody.
             force_weights(self.env_runner, self._learner_weights())
+        else:
+            for follower in self._followers:
+                follower.follow()
+            set_weights_number(self.env_runner, self._lean_learner.num_updates)
+
+    @functools.cached_property
+    def _followers(self) -> list[Follower] | None:
+        """What copies the learner's weights straight to the local runner, if that can be done."""
+        learner = self._lean_learner
+        is_ours = subclasses.is_own(type(self.env_runner))
+        return (
+            followers(modules_of(self.env_runner), learner.module) if learner and is_ours else None
+        )
 
     def _learn(self, modules: list[Hashable]) -> None:
         """One update of `modules` from replay."""
@@ -248,5 +288,5 @@ class OffPolicy(Run):
         }
 
 
-def _sample(runner: Any, steps: int) -> tuple[list[Any], dict[str, Any]]:
-    return sample_once(runner, steps), detached(runner.get_metrics())
+def _sample(runner: Any, steps: int, obstacle: str | None) -> tuple[list[Any], dict[str, Any]]:
+    return collect(runner, steps, obstacle), detached(runner.get_metrics())

@@ -40,7 +40,7 @@ class QMIXConfig(DQNConfig):
         'synchronized'
     """
 
-    _learner = QMIXLearner
+    _learner, trains_one_team = QMIXLearner, True
     _shared_settings = frozenset(
         {"burn_in_len", "double_q", "gamma", "n_step", "num_atoms", "td_error_loss_fn"}
     )
@@ -70,11 +70,8 @@ class QMIXConfig(DQNConfig):
         if not self.enable_env_runner_and_connector_v2:
             raise ValueError("QMIX runs only on RLlib's default API stack")
         super().validate()
-        if not self.is_multi_agent or MIXER in self.policies:
-            raise ValueError(
-                "QMIX needs multi_agent(policies=..., policy_mapping_fn=...), with no policy named "
-                f"{MIXER!r}"
-            )
+        if MIXER in self.policies:
+            raise ValueError(f"QMIX needs the name {MIXER!r} for itself, so no policy may have it")
         trained = self.policies_to_train
         if trained is not None and (callable(trained) or set(self.policies) - set(trained)):
             raise ValueError(f"{_ONE_TEAM}, so leave policies_to_train unset")
@@ -84,6 +81,14 @@ class QMIXConfig(DQNConfig):
             raise ValueError("QMIX runs no learner connector; use env_to_module_connector")
         self._validate_replay(self.replay_buffer_config)
         options.integer("mixing_embed_dim", self.mixing_embed_dim)
+
+    def for_its_env(self) -> Any:
+        if not (config := super().for_its_env()).is_multi_agent:
+            raise ValueError(
+                "QMIX needs an env with several agents, and for one from register_env also "
+                "multi_agent(policies=..., policy_mapping_fn=...)"
+            )
+        return config
 
     def get_default_rl_module_spec(self) -> Any:
         spec = super().get_default_rl_module_spec()

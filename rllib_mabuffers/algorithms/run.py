@@ -9,7 +9,7 @@ import copy
 import functools
 import json
 import warnings
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -17,24 +17,21 @@ from ray.rllib.core import COMPONENT_METRICS_LOGGER
 from ray.rllib.utils import metrics as names
 
 from ..compat.algorithms import (
-    AlgorithmHooks,
     connectors_of,
     env_to_module_pieces,
     rebuild,
     wants_component,
 )
-from ..compat.learners import ask_learner, take_td_errors, tell_learners
+from ..compat.learners import ask_learner, tell_learners
 from ..compat.metrics import last_results
 from ..compat.runners import start_afresh
-from ..core import Buffer, options
+from ..core import Buffer
 from .checkpoints import ReplayFile, locate
 from .connector_checks import spoiled_members
-from .draws import Draw, draws_of
-from .league import League
 from .learner import OffPolicyLearner
+from .loop import Loop
 from .model_versions import MODEL_VERSION, depends_on_version, versioned
 from .observations import MASK
-from .pace import Pace
 
 _RUN, _REPLAY = "run", "replay_buffer"
 
@@ -47,7 +44,7 @@ class _Restore:
     has_replay: bool = False
 
 
-class Run(League, AlgorithmHooks):
+class Run(Loop):
     """An algorithm that resumes as it stopped. It comes before RLlib's among the bases.
 
     Envs alone start afresh. On the old API stack, states and checkpoints are RLlib's.
@@ -63,7 +60,8 @@ class Run(League, AlgorithmHooks):
 
     def setup(self, config: Any) -> None:
         try:
-            super().setup(config)
+            self.config = self.config.for_its_env()
+            super().setup(self.config)
             self._prepare_once()
         except BaseException:
             self.cleanup()
@@ -93,51 +91,6 @@ class Run(League, AlgorithmHooks):
         if ask_learner(self.learner_group, _finds_masks):
             for problem in spoiled_members(env_to_module_pieces(self), self._needed_members):
                 self.config.refuse(problem)
-
-    # What a training step goes by.
-
-    @functools.cached_property
-    def _pace(self) -> Pace:
-        start = int(self.config.num_steps_sampled_before_learning_starts)
-        return Pace(start, float(self.config.training_intensity or 0))
-
-    @functools.cached_property
-    def _draws(self) -> dict[Hashable, Draw]:
-        return ask_learner(self.learner_group, draws_of)
-
-    def _modules_changed(self) -> None:
-        self.__dict__.pop("_draws", None)
-        super()._modules_changed()
-
-    @property
-    def _env_steps(self) -> int:
-        key = names.ENV_RUNNER_RESULTS, names.NUM_ENV_STEPS_SAMPLED_LIFETIME
-        return int(self.metrics.peek(key, default=0))
-
-    def _timesteps(self) -> dict[str, Any]:
-        """The clocks that the learners' updates are given."""
-        by_agent = names.NUM_AGENT_STEPS_SAMPLED_LIFETIME
-        return {
-            names.NUM_ENV_STEPS_SAMPLED_LIFETIME: self._env_steps,
-            by_agent: self.metrics.peek((names.ENV_RUNNER_RESULTS, by_agent), default={}),
-        }
-
-    def _beta_now(self, beta: Any) -> Any:
-        """A schedule follows the run's steps, since a buffer's own start again without its rows."""
-        if isinstance(beta, list | tuple):
-            return options.value_at(options.schedule("beta", beta), self._env_steps)
-        return beta
-
-    def _timed(self, timer: str) -> Any:
-        return self.metrics.log_time((names.TIMERS, timer))
-
-    def _update_learners(self, data: dict[str, Any], timesteps: dict[str, Any]) -> dict[Any, Any]:
-        """Train on `data`, the arguments of the learner group's `update`. Returns the TD errors."""
-        with self._timed(names.LEARNER_UPDATE_TIMER):
-            results = self.learner_group.update(timesteps=timesteps, **data)
-            errors = take_td_errors(results)
-            self.metrics.aggregate(results, key=names.LEARNER_RESULTS)
-        return errors
 
     # Saving.
 

@@ -5,14 +5,18 @@ import warnings
 from collections.abc import Hashable, Mapping
 from typing import Any, Self
 
+from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 
-from ..compat.algorithms import attribute_for
+from ..compat.algorithms import attribute_for, runner_for_output
 from ..core import options
 from .actions import shift_where_needed
+from .collect import runner, sharing
+from .collect.adapters import StatePlace
 from .learner import OffPolicyLearner, extended
 from .model_versions import MODEL_VERSION, NEWEST
+from .observations import STATE
 from .settings import CheckedConfig
 
 _BY_MODULE = frozenset({
@@ -30,6 +34,15 @@ class RunConfig(CheckedConfig):
     _learner: type[OffPolicyLearner]
     """The default learner class, whose behaviour a user's own is given too."""
 
+    _runners: tuple[type, type] = runner.SingleAgentRunner, runner.MultiAgentRunner
+    """The default runner classes, whose behaviour a user's own is given too."""
+
+    trains_one_team = False
+    """Whether all agents learn from the sum of their rewards."""
+
+    _has_agents = False
+    """Whether the env was found to have several agents, which may all use the default module."""
+
     _shared_settings: frozenset[str] = frozenset()
     """The settings that a module may override in our other algorithms, but not in this one."""
 
@@ -38,7 +51,7 @@ class RunConfig(CheckedConfig):
 
     def __init__(self, algo_class: type | None = None) -> None:
         super().__init__(algo_class=algo_class)
-        self._model_version = NEWEST
+        self._model_version, self._has_agents = NEWEST, False
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Any:
@@ -60,6 +73,56 @@ class RunConfig(CheckedConfig):
     def learner_class(self) -> Any:
         ours: type = self._learner
         return extended(super().learner_class, ours)
+
+    @property
+    def env_runner_cls(self) -> Any:
+        """The class that RLlib builds. The config's state has only the user's choice."""
+        given = vars(self)["env_runner_cls"]
+        if not self.enable_env_runner_and_connector_v2:
+            return given
+        if given is None and self.output and "output" not in self._ignored_settings():
+            given = runner_for_output(self)
+        if given is None or given in self._runners:
+            return self._runners[self.is_multi_agent]
+        return runner.extended(given, *self._runners)
+
+    @env_runner_cls.setter
+    def env_runner_cls(self, given: Any) -> None:
+        self.__dict__["env_runner_cls"] = given
+
+    @property
+    def is_multi_agent(self) -> bool:
+        return self._has_agents or bool(super().is_multi_agent)
+
+    @property
+    def place_of_state(self) -> StatePlace:
+        """Where the runners put an adapted env's `state()`. The networks would see observations."""
+        if self.trains_one_team:
+            return "observations"
+        return "infos" if self.replay_buffer_config.get("state_key") == STATE else None
+
+    def for_its_env(self) -> Any:
+        """This config, or a copy with modules for an env's agents if `multi_agent` gave none."""
+        mapping = self.policy_mapping_fn
+        is_derived = isinstance(mapping, sharing.BySpaces) and (
+            set(self.policies) == {DEFAULT_MODULE_ID, *mapping.modules.values()}
+        )
+        is_given = super().is_multi_agent and not is_derived
+        if is_given or not self.enable_env_runner_and_connector_v2:
+            return self
+        found = sharing.mapping_for(self)
+        if found is None and not self._has_agents:
+            return self
+        config = self.copy(copy_frozen=False)
+        vars(config)["_has_agents"] = found is not None
+        if is_derived or mapping is AlgorithmConfig.DEFAULT_AGENT_TO_MODULE_MAPPING_FN:
+            config.multi_agent(
+                policies={DEFAULT_MODULE_ID, *(found.modules.values() if found else ())},
+                policy_mapping_fn=found or AlgorithmConfig.DEFAULT_AGENT_TO_MODULE_MAPPING_FN,
+            )
+        config.validate()
+        config.freeze()
+        return config
 
     def build_module_to_env_connector(self, *args: Any, **kwargs: Any) -> Any:
         pipeline = super().build_module_to_env_connector(*args, **kwargs)

@@ -53,12 +53,16 @@ def sac_loss(
     parts["alpha_loss"] = alpha * (policy.entropy.detach() - target_entropy)
 
     errors = torch.stack([(q.detach() - target).abs() for q in critics.values()]).mean(0)
-    figures = value_figures(returns.counted(policy.q), returns.counted(errors)) | {
-        "alpha_value": alpha.detach(),
-        "log_alpha_value": log_alpha.detach()[0].clone(),
-        "target_entropy": target_entropy.float().mean(),
-        keys.LOGPS_KEY: -returns.counted(policy.entropy.detach()).mean(),
-    }
+    log_alpha = log_alpha.detach().clone()  # The optimizer is about to change it.
+
+    def figures() -> dict[str, Tensor]:
+        return value_figures(returns.counted(policy.q), returns.counted(errors)) | {
+            "alpha_value": alpha.detach(),
+            "log_alpha_value": log_alpha[0],
+            "target_entropy": target_entropy.float().mean(),
+            keys.LOGPS_KEY: -returns.counted(policy.entropy).mean(),
+        }
+
     return Loss({name: returns.counted(own).mean() for name, own in parts.items()}, errors, figures)
 
 

@@ -1,6 +1,7 @@
 """The private steps and attributes of RLlib's algorithms and configs that ours depend on."""
 
-from typing import Any
+import contextlib
+from typing import Any, cast
 
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.core import COMPONENT_ENV_TO_MODULE_CONNECTOR, COMPONENT_MODULE_TO_ENV_CONNECTOR
@@ -13,7 +14,7 @@ _OF_THE_TRIAL = (
 
 
 class AlgorithmHooks(Algorithm):
-    """Overrides two private methods of RLlib's `Algorithm`, to give subclasses stable hooks."""
+    """Overrides private methods of RLlib's `Algorithm`, to give subclasses stable hooks."""
 
     def _build_replay(self, config: Any) -> Any:
         """The algorithm's `local_replay_buffer`."""
@@ -21,6 +22,30 @@ class AlgorithmHooks(Algorithm):
 
     def _finish_iteration(self, results: dict[str, Any]) -> None:
         """Add to the `results` of an iteration's training steps, before they are compiled."""
+
+    def _evaluating(self) -> contextlib.AbstractContextManager[None]:
+        """Wraps RLlib's own sampling for an evaluation, which only counts the episodes' steps."""
+        raise NotImplementedError
+
+    def _evaluate_on_local_env_runner(self, *args: Any, **kwargs: Any) -> Any:
+        with self._evaluating():
+            return super()._evaluate_on_local_env_runner(*args, **kwargs)
+
+    def _evaluate_with_fixed_duration(self, *args: Any, **kwargs: Any) -> Any:
+        with self._evaluating():
+            return super()._evaluate_with_fixed_duration(*args, **kwargs)
+
+    def _evaluate_with_auto_duration(self, *args: Any, **kwargs: Any) -> Any:
+        with self._evaluating():
+            return super()._evaluate_with_auto_duration(*args, **kwargs)
+
+    @staticmethod
+    def _get_env_id_and_creator(env: Any, config: Any) -> Any:
+        """RLlib refuses a function. The default stack's runners never use the creator."""
+        is_function = callable(env) and not isinstance(env, type)
+        if is_function and config.enable_env_runner_and_connector_v2:
+            return getattr(env, "__name__", "env"), lambda env_config: env(**env_config)
+        return Algorithm._get_env_id_and_creator(env, config)
 
     def _create_local_replay_buffer_if_necessary(self, config: Any) -> Any:
         return self._build_replay(config)
@@ -63,6 +88,15 @@ def rebuild(algorithm: Any, config: Any) -> None:
     vars(algorithm).clear()
     algorithm.__init__(config=config, **arguments)
     vars(algorithm).update(kept)
+
+
+def runner_for_output(config: Any) -> type:
+    """The runner class that RLlib chooses for a config with an `output`."""
+    from ray.rllib.offline.offline_env_runner import OfflineSingleAgentEnvRunner  # It is slow.
+
+    if config.is_multi_agent:
+        raise ValueError("RLlib cannot record the episodes of several agents; leave output unset")
+    return cast(type, OfflineSingleAgentEnvRunner)
 
 
 def is_frozen(config: Any) -> bool:

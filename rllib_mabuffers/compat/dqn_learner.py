@@ -4,22 +4,49 @@ Checkpoints name the class by this module's path.
 """
 
 import copy
+import functools
 import logging
+import math
+import operator
 from collections.abc import Hashable, Mapping
 from typing import Any
 
 import torch
 from ray.rllib.algorithms.dqn.torch.dqn_torch_learner import DQNTorchLearner
 from ray.rllib.core import ALL_MODULES, COMPONENT_METRICS_LOGGER, COMPONENT_OPTIMIZER
+from ray.rllib.core.learner.torch.torch_learner import TorchLearner
 from ray.rllib.utils.metrics import WEIGHTS_SEQ_NO
-from ray.rllib.utils.torch_utils import convert_to_torch_tensor
+from ray.rllib.utils.torch_utils import clip_gradients, convert_to_torch_tensor
+
+from ..core import subclasses
+from .sample_batches import make_batch
+from .tensors import as_tensors
 
 logger = logging.getLogger(__name__)
 
 _RUN = "run"
 
 
-class LeanDQNLearner(DQNTorchLearner):
+class _QuickGradients(TorchLearner):
+    """It comes last among the bases, so that SAC's `compute_gradients` reaches it too."""
+
+    def compute_gradients(self, loss_per_module: Any, **kwargs: Any) -> Any:
+        """As RLlib's, without each optimizer's slow `zero_grad`."""
+        if self._grad_scalers is not None:
+            return super().compute_gradients(loss_per_module, **kwargs)
+        for weights in self._params.values():
+            weights.grad = None
+        if not (losses := [loss for loss in loss_per_module.values() if loss.requires_grad]):
+            return {}
+        functools.reduce(operator.add, losses).backward()
+        return {reference: weights.grad for reference, weights in self._params.items()}
+
+    @staticmethod
+    def _get_clip_function() -> Any:
+        return _clip
+
+
+class LeanDQNLearner(DQNTorchLearner, _QuickGradients):
     """A learner whose state, whenever it has the optimizers, also has `get_run_state()`.
 
     After a restore the optimizers go on with the saved moments but with the config's settings,
@@ -33,13 +60,44 @@ class LeanDQNLearner(DQNTorchLearner):
     def num_updates(self) -> int:
         return int(self._weights_seq_no)
 
+    def obstacle_to_lean_update(self) -> str | None:
+        """What needs RLlib's `update`, if anything."""
+        if self.config.torch_compile_learner:
+            return "torch_compile_learner"
+        return None if self._grad_scalers is None else "the gradient scaler"
+
+    def _lean_update(self, batch: Any, timesteps: dict[str, Any]) -> None:
+        """The steps of RLlib's `update` that matter for one whole batch in one process."""
+        by_module = batch.policy_batches
+        for module_id in list(by_module):
+            if not (len(by_module[module_id]) and self.should_module_be_updated(module_id, batch)):
+                del by_module[module_id]
+        if not by_module:
+            return
+        self._weights_seq_no += 1
+        self.before_gradient_based_update(timesteps=timesteps)
+        _, losses, _ = self._update({m: self._tensors(m, rows) for m, rows in by_module.items()})
+        if hasattr(self, "_log_metrics"):  # For Prometheus. Ray 2.49 lacks it.
+            self._log_metrics(batch=batch)
+        self._log_steps_trained_metrics(batch)
+        for module_id, loss in losses.items():
+            self.metrics.log_value((module_id, self.TOTAL_LOSS_KEY), loss.detach(), window=1)
+        self.after_gradient_based_update(timesteps=timesteps)
+
+    def _tensors(self, module_id: Hashable, rows: Any) -> Any:
+        """A `SampleBatch` is slow to read, so our own modules get a dict."""
+        tensors = as_tensors(dict(dict.items(rows)), self.device)
+        is_ours = subclasses.is_own(type(self.module[module_id]))
+        return tensors if is_ours else make_batch(tensors, len(rows))
+
     def register_optimizer(self, *, optimizer: Any, **kwargs: Any) -> None:
         super().register_optimizer(optimizer=optimizer, **kwargs)
         self._follow_schedule(optimizer)
         for group in optimizer.param_groups:
             is_plain = not (group.get("fused") or torch.is_tensor(group["lr"]))
-            if is_plain and group.get("foreach", False) is None:
-                group["foreach"] = True  # One call for all tensors. The weights are the same.
+            if is_plain and group.get("foreach", False) is None:  # One call for all tensors.
+                fuses = type(optimizer) is torch.optim.Adam and self._grad_scalers is None
+                group["fused" if fuses and not optimizer.state else "foreach"] = True
         # RLlib makes these in the first update, too late for a restore, and keeps one a module.
         if kinds := self._lr_scheduler_classes:
             module_id = kwargs.get("module_id", ALL_MODULES)
@@ -127,10 +185,8 @@ class LeanDQNLearner(DQNTorchLearner):
 
     def _made_finite(self, module_id: Hashable, gradients: list[torch.Tensor]) -> bool:
         """Whether to apply `gradients`. Unless the config says to skip them, NaN becomes 0."""
-        # The sum is the cheap test, but it may overflow.
-        if torch.stack([own.sum() for own in gradients]).sum().isfinite() or all(
-            own.isfinite().all() for own in gradients
-        ):
+        # The norm is the cheap test, but it may overflow.
+        if math.isfinite(_norm(gradients)) or all(own.isfinite().all() for own in gradients):
             return True
         skips = self.config.get_config_for_module(module_id).torch_skip_nan_gradients
         outcome = "The update is skipped" if skips else "NaN is taken for 0"
@@ -138,6 +194,18 @@ class LeanDQNLearner(DQNTorchLearner):
         for gradient in () if skips else gradients:
             gradient.nan_to_num_()
         return not skips
+
+
+def _norm(gradients: list[torch.Tensor]) -> float:
+    return math.hypot(*torch.stack(torch._foreach_norm(gradients)).tolist())
+
+
+def _clip(gradients: dict[Any, Any], *, grad_clip: float, grad_clip_by: str) -> Any:
+    """As RLlib's function, which is slow, and is not needed for a global norm within the limit."""
+    is_global = grad_clip_by == "global_norm" and gradients
+    if is_global and (norm := _norm(list(gradients.values()))) < grad_clip:
+        return norm
+    return clip_gradients(gradients, grad_clip=grad_clip, grad_clip_by=grad_clip_by)
 
 
 def _unshared(state: dict[str, Any], *names: str) -> dict[str, Any]:

@@ -115,6 +115,11 @@ def ask_learner(group: Any, question: Callable[[Any], T]) -> T:
     return cast(T, answer)
 
 
+def local_learner(group: Any) -> Any:
+    """The group's learner if that is in this process, or else None."""
+    return group._learner if group.is_local else None
+
+
 def tell_learners(group: Any, order: Callable[[Any], None]) -> None:
     """Call `order` on all learners. Unlike RLlib's `foreach_learner`, this raises their errors."""
     if group.is_local:

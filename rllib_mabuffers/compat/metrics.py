@@ -68,16 +68,6 @@ def detached(figures: Any) -> Any:
     return figures if RAY >= (2, 53) else copy.deepcopy(figures)
 
 
-def successor(logger: Any, kind: type) -> Any:
-    """A logger of the subclass `kind` that takes over the figures and settings of `logger`.
-
-    It is not constructed, because the constructor's arguments changed in Ray 2.53.
-    """
-    replacement: Any = object.__new__(kind)
-    vars(replacement).update(vars(logger))
-    return replacement
-
-
 def forget_module(stats: dict[str, Any], module_id: Any) -> None:
     """Drop a removed module's figures from an algorithm's `stats`."""
     runners = stats.get(keys.ENV_RUNNER_RESULTS, {})

@@ -1,12 +1,17 @@
 """What RLlib's env runners and their group offer only privately, or not in every release."""
 
+import contextlib
 import copy
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import numpy as np
+from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.env.env_runner import EnvRunner
+from ray.rllib.env.utils import _gym_env_creator
 from ray.rllib.utils.debug import update_global_seed_if_necessary
 from ray.rllib.utils.metrics import NUM_ENV_STEPS_SAMPLED_LIFETIME as _CLOCK
+from ray.tune.registry import ENV_CREATOR, _global_registry
 
 from .versions import RAY
 
@@ -66,6 +71,47 @@ def start_afresh(runner: Any, steps: int, connectors: dict[str, Any]) -> None:
 
 def device_of(runner: Any) -> Any:
     return runner._device
+
+
+def weights_number(runner: Any) -> int:
+    """How many updates the runner's weights have had."""
+    return int(runner._weights_seq_no)
+
+
+def set_weights_number(runner: Any, updates: int) -> None:
+    runner._weights_seq_no = updates
+
+
+def modules_of(runner: Any) -> dict[Hashable, Any]:
+    if runner.config.is_multi_agent:
+        return dict(runner.module.items())
+    return {DEFAULT_MODULE_ID: runner.module}
+
+
+def is_registered(env: Any) -> bool:
+    """Whether `env` is a name from `tune.register_env`."""
+    return isinstance(env, str) and bool(_global_registry.contains(ENV_CREATOR, env))
+
+
+def rllib_env(env: Any, env_config: Any) -> Any:
+    """An env as RLlib makes it, but without Gymnasium's checker, which is for one agent."""
+    if is_registered(env):
+        return _global_registry.get(ENV_CREATOR, env)(env_config)
+    if isinstance(env, str):
+        env_config = {"disable_env_checker": True, **env_config}
+    return _gym_env_creator(env_config, env)
+
+
+@contextlib.contextmanager
+def making_envs_by(config: Any, make: Callable[[Any], Any] | None) -> Iterator[None]:
+    """Within the block, a runner makes each env by calling `make` on the env's config."""
+    given = config.env
+    if make is not None:  # Ray 2.49 would call a class, but no function.
+        config.env = type("Env", (), {"__new__": lambda _, env_config: make(env_config)})
+    try:
+        yield
+    finally:
+        config.env = given
 
 
 class SelectivelyReporting(EnvRunner):

@@ -76,16 +76,16 @@ SLOW_APEX = pytest.param(apex, marks=pytest.mark.slow)
 
 @contextlib.contextmanager
 def recorded_updates(algo):
-    """The arguments of each update in the block."""
-    update, calls = algo.learner_group.update, []
+    """The arguments with which the learner group's `update` would make each update in the block."""
+    update, calls = algo._update_learners, []
 
-    def record(**arguments):
-        calls.append(copy.deepcopy(arguments))
-        return update(**arguments)
+    def record(data, timesteps):
+        calls.append(copy.deepcopy(data | {"timesteps": timesteps}))
+        return update(data, timesteps)
 
-    algo.learner_group.update = record
+    algo._update_learners = record
     yield calls
-    del algo.learner_group.update
+    del algo._update_learners
 
 
 def learners(algo):
@@ -146,7 +146,11 @@ NOT_RESTORED = {
     r"\b": "envs start afresh, on new seeds",
     r"\.epsilon_schedule\._curr_value": "each action sets it from the runner's clock",
     r"MeanStdFilter\._filters\.None\.buffer": "RLlib never reads it on the default stack",
-    r"\._(draws|takes_columns|stacked_frames|changes)\b": "caches of what the config gives",
+    r"\._(draws|takes_columns|stacked_frames|changes|modules_to_train)\b": "caches of the config",
+    r"\._(followers|targets)\b.*\._places\b": "the names of the weights to copy",
+    r"env_runner\.(_collector|_has_collected|rosters)\b": "the episodes under way",
+    r"env_runner\.(_logged_choice|_clock|chunk_request)$|\._quota$": "set within an iteration",
+    r"_learner\._errors\b": "what the last update returned",
     r"\.(target_entropy|_module_optimizers)\b": "filled on first use, from the config",
     r"\._writing_\w+$|\._opt_called$": "flags within a save or an update",
     r"\._is_stateful$|\._flat_weight|\.accessed_keys": "RLlib's and torch's caches",

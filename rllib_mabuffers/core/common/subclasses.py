@@ -7,7 +7,11 @@ _PACKAGE = __name__.partition(".")[0] + "."
 
 def own_class(kind: type) -> Any:
     """The class of this package that `kind` is, or the nearest one that it extends."""
-    return next(base for base in kind.__mro__ if base.__module__.startswith(_PACKAGE))
+    return next(base for base in kind.__mro__ if is_own(base))
+
+
+def is_own(kind: type) -> bool:
+    return kind.__module__.startswith(_PACKAGE)
 
 
 def overrides(kind: type, *methods: str) -> bool:

@@ -48,6 +48,12 @@ class EpisodeChunk(NamedTuple):
     is_late: bool = False
     """Whether the episode had steps before its first chunk, though no agent's count may show it."""
 
+    def env_steps(self) -> int:
+        return self.steps
+
+    def agent_steps(self) -> int:
+        return sum(own.rows for own in self.agents)
+
 
 class Transitions(NamedTuple):
     """Consecutive transitions of one agent."""

@@ -1,0 +1,85 @@
+"""Asks each module once for the actions of all its agents, as RLlib's default connectors do."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import gymnasium as gym
+import torch
+from ray.rllib.connectors.module_to_env import GetActions
+from ray.rllib.core.columns import Columns
+from ray.rllib.utils.metrics import WEIGHTS_SEQ_NO
+from ray.rllib.utils.numpy import convert_to_numpy
+from ray.rllib.utils.spaces import space_utils
+
+from ...compat.chunks import stacked
+from ...compat.runners import device_of, weights_number
+from ...compat.tensors import as_array, as_tensors, forward
+from ...core import nests
+from ..actions import first_action
+from .recording import Spaces, Trail
+
+_DRAW_ACTIONS = GetActions()
+
+
+class Actor:
+    """Acts for the agents of one runner."""
+
+    def __init__(self, runner: Any, spaces: Spaces) -> None:
+        self._runner, self._config, self._spaces = runner, runner.config, spaces
+        self._device = torch.device(device_of(runner))
+
+    def act(self, module: Any, trails: Sequence[Trail], explore: bool, t: int) -> list[Any]:
+        """Give each trail its action and the module's other outputs. Returns the env's actions.
+
+        `t` is the env steps of the run, by which exploration goes.
+        """
+        out = self._outputs(module, trails, explore, t)
+        actions, for_env = out.pop(Columns.ACTIONS), out.pop(Columns.ACTIONS_FOR_ENV, None)
+        if self._config.normalize_actions or self._config.clip_actions:
+            for_env = None
+        if (
+            out or trails[0].agent is None
+        ):  # With several agents, RLlib stores it only beside others.
+            out[WEIGHTS_SEQ_NO] = [weights_number(self._runner)] * len(trails)
+        sent = []
+        for row, trail in enumerate(trails):
+            action, space = actions[row], self._spaces(trail.agent)[1]
+            if isinstance(space, gym.spaces.Discrete):
+                action = own = action + first if (first := first_action(space)) else action
+            else:
+                own = self._scaled(action, space)
+            sent.append(own if for_env is None else for_env[row])
+            trail.action, trail.outputs = action, {name: rows[row] for name, rows in out.items()}
+        return sent
+
+    def _outputs(
+        self, module: Any, trails: Sequence[Trail], explore: bool, t: int
+    ) -> dict[str, list[Any]]:
+        """The module's outputs, with a row for each trail."""
+        seen = stacked([trail.observations[-1] for trail in trails], None)
+        batch, is_recurrent = {Columns.OBS: seen}, module.is_stateful()
+        if is_recurrent:
+            states = [trail.outputs.get(Columns.STATE_OUT) for trail in trails]
+            if any(state is None for state in states):
+                initial = convert_to_numpy(module.get_initial_state())
+                states = [initial if state is None else state for state in states]
+            seen = nests.map_leaves(lambda leaf: leaf[:, None], seen)
+            batch = {Columns.OBS: seen, Columns.STATE_IN: stacked(states, None)}
+        out = forward(module, as_tensors(batch, self._device), explore, t)
+        if Columns.ACTIONS not in out:
+            _DRAW_ACTIONS(rl_module=module, batch=out, episodes=[None], explore=explore)
+        rows = {}
+        for name, values in out.items():
+            values = nests.map_leaves(as_array, values)
+            if is_recurrent and name != Columns.STATE_OUT:
+                values = nests.map_leaves(lambda leaf: leaf.squeeze(1), values)
+            rows[name] = nests.unbatched(values)
+        return rows
+
+    def _scaled(self, action: Any, space: Any) -> Any:
+        members = space_utils.get_base_struct_from_space(space)
+        if self._config.normalize_actions:
+            return space_utils.unsquash_action(action, members)
+        # The env gets a copy, which it may change.
+        own = nests.map_leaves(lambda leaf: leaf.copy(), action)
+        return space_utils.clip_action(own, members) if self._config.clip_actions else own

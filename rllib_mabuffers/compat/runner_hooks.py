@@ -1,0 +1,134 @@
+"""The private steps of RLlib's two env runners, as stable hooks and calls."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from ray.rllib.callbacks.callbacks import RLlibCallback
+from ray.rllib.connectors import env_to_module, module_to_env
+from ray.rllib.env.env_runner import ENV_STEP_FAILURE, EnvRunner
+from ray.rllib.utils.metrics import NUM_ENV_STEPS_SAMPLED_LIFETIME as _CLOCK
+
+from .tally import Tally
+
+_EPISODE_EVENTS = (
+    "on_episode_created", "on_episode_start", "on_episode_step", "on_episode_end", "on_sample_end",
+)  # fmt: skip
+
+DEFAULT_PIECES = {
+    env_to_module.AddObservationsFromEpisodesToBatch,
+    env_to_module.AddStatesFromEpisodesToBatch,
+    env_to_module.AddTimeDimToBatchAndZeroPad,
+    env_to_module.AgentToModuleMapping,
+    env_to_module.BatchIndividualItems,
+    env_to_module.NumpyToTensor,
+    module_to_env.GetActions,
+    module_to_env.ListifyDataForVectorEnv,
+    module_to_env.ModuleToAgentUnmapping,
+    module_to_env.NormalizeAndClipActions,
+    module_to_env.RemoveSingleTsTimeRankFromBatch,
+    module_to_env.TensorToNumpy,
+    module_to_env.UnBatchToIndividualItems,
+}
+"""The connectors that RLlib gives a runner by itself."""
+
+
+class RunnerHooks(EnvRunner):
+    """It must come before `SingleAgentEnvRunner` or `MultiAgentEnvRunner` among the bases."""
+
+    metrics: Any
+    _needs_initial_reset: bool
+
+    def __init__(self, **kwargs: Any) -> None:
+        self._tally = Tally()
+        super().__init__(**kwargs)
+
+    def get_metrics(self) -> Any:
+        self._tally.flush(self.metrics)
+        return super().get_metrics()
+
+    @contextlib.contextmanager
+    def tallying(self) -> Iterator[None]:
+        """Within the block, figures are only summed. `get_metrics` reports them as usual."""
+        logger, self.metrics = self.metrics, self._tally
+        try:
+            yield
+        finally:
+            self.metrics = logger
+
+    @property
+    def steps_of_run(self) -> int:
+        """The env steps of all runners. Those of Ray 2.49 count their own, in their logger."""
+        if hasattr(self, _CLOCK):
+            return int(getattr(self, _CLOCK))
+        return int(self.metrics.peek(_CLOCK, default=0) * max(1, self.config.num_env_runners))
+
+    @property
+    def must_reset(self) -> bool:
+        """Whether RLlib wants new episodes, as for new envs or after a module's removal."""
+        return self._needs_initial_reset
+
+    @must_reset.setter
+    def must_reset(self, value: bool) -> None:
+        self._needs_initial_reset = value
+
+    def reset_envs(self) -> Any:
+        return self._try_env_reset(seed=self._seed if self.must_reset else None, options=None)
+
+    def step_envs(self, actions: Any) -> Any:
+        """What the vector env returns, or None if it has failed and been made anew."""
+        results = self._try_env_step(actions)
+        return None if results == ENV_STEP_FAILURE else results
+
+    def count_steps(self, *counts: Any) -> None:
+        """Takes (steps, episodes), or with several agents (1, observations, episode)."""
+        self._increase_sampled_metrics(*counts)
+
+    def count_for_prometheus(self, steps: int) -> None:
+        if steps and hasattr(self, "_metrics_num_env_steps_sampled"):  # Ray 2.49 has no counter.
+            self._metrics_num_env_steps_sampled.inc(value=steps)
+
+    def count_episode(self, *figures: Any) -> None:
+        """Takes the length, return and seconds. Then agents' and modules' returns, and steps."""
+        self._log_episode_metrics(*figures)
+
+    def connector_pieces(self) -> list[Any]:
+        return [*self._env_to_module.connectors, *self._module_to_env.connectors]
+
+    def episode_callbacks(self) -> Iterator[str]:
+        """The events with episodes for which the user has a callback."""
+        for event in _EPISODE_EVENTS:
+            methods = [getattr(getattr(own, event), "__func__", None) for own in self._callbacks]
+            is_overridden = any(own is not getattr(RLlibCallback, event) for own in methods)
+            if is_overridden or getattr(self.config, f"callbacks_{event}"):
+                yield event
+
+
+class MultiAgentHooks(RunnerHooks):
+    """Lets a subclass change what the envs return, and mend what RLlib's episodes make of it."""
+
+    def after_reset(self, observations: Any, infos: Any) -> Any:
+        raise NotImplementedError
+
+    def after_step(self, results: Any) -> Any:
+        raise NotImplementedError
+
+    def mend_episode(self, index: int, episode: Any) -> None:
+        """Called when env `index` has made a step, before callbacks and connectors see it."""
+        raise NotImplementedError
+
+    def end_episode(self, index: int) -> None:
+        """Have the vector env reset env `index` in its next step, whatever that has said."""
+        self.env.unwrapped._autoreset_envs[index] = True
+
+    def _try_env_reset(self, **kwargs: Any) -> Any:
+        return self.after_reset(*super()._try_env_reset(**kwargs))
+
+    def _try_env_step(self, actions: Any) -> Any:
+        results = super()._try_env_step(actions)
+        return results if results == ENV_STEP_FAILURE else self.after_step(results)
+
+    def _make_on_episode_callback(self, which: str, idx: int, episodes: Any) -> None:
+        if which == "on_episode_step":
+            self.mend_episode(idx, episodes[idx])
+        super()._make_on_episode_callback(which, idx, episodes)
