@@ -18,6 +18,8 @@ import stable_baselines3 as sb3
 import torch
 from ray import tune
 from ray.rllib.algorithms import dqn, sac
+from ray.rllib.algorithms.sac.sac_catalog import SACCatalog
+from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.env.wrappers.atari_wrappers import wrap_atari_for_new_api_stack
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
@@ -144,12 +146,29 @@ def cartpole(envs: int) -> Case:
     return Case(title, {"ours": ours, SB3: peer, "RLlib": theirs})
 
 
+class JoinedInput(torch.nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        first, second = torch.nn.Linear(width, LAYERS[0]), torch.nn.Linear(*LAYERS)
+        self.layers = torch.nn.Sequential(first, torch.nn.ReLU(), second, torch.nn.ReLU())
+
+    def forward(self, batch: dict[str, Any]) -> dict[str, Any]:
+        return {"encoder_out": self.layers(torch.cat([batch["obs"], batch["actions"]], -1))}
+
+
+class PlainCritics(SACCatalog):
+    """Two layers on the observation and action together. RLlib's critics have two for each."""
+
+    def build_qf_encoder(self, framework: str) -> torch.nn.Module:
+        return JoinedInput(self.observation_space.shape[0] + self.action_space.shape[0])
+
+
 def pendulum() -> Case:
     def under(kind: type, seed: int) -> RLlibTrainer:
         config = (
             kind()
             .environment("Pendulum-v1")
-            .rl_module(model_config=MLP | {"fusionnet_hiddens": []})
+            .rl_module(rl_module_spec=RLModuleSpec(catalog_class=PlainCritics), model_config=MLP)
             .training(
                 actor_lr=LR,
                 critic_lr=LR,

@@ -53,7 +53,7 @@ def value_figures(q: Tensor, errors: Tensor) -> dict[str, Tensor]:
 
 def _unmasked(q: Tensor) -> Tensor:
     """A masked action, as padding or a demonstration may have, counts as being worth 0."""
-    return q.where(~q.isneginf(), 0.0)
+    return q.masked_fill(q.isneginf(), 0.0)
 
 
 @torch.no_grad()

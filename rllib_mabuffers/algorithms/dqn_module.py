@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 import torch
 import tree
@@ -13,8 +14,10 @@ from ray.rllib.core.models.base import ENCODER_OUT
 from torch import Tensor
 
 from ..compat.columns import BURN_IN
+from ..compat.layers import StaysInTrainingMode, apply_head, encode
+from ..core import Array
 from .model_versions import is_first_version, versioned
-from .observations import MASK, STATE, OwnInput, has_goals, has_member
+from .observations import MASK, STATE, OwnInput, has_goals
 from .returns import Batch
 
 OBS, STATE_IN, STATE_OUT = Columns.OBS, Columns.STATE_IN, Columns.STATE_OUT
@@ -30,7 +33,7 @@ class MaskedCatalog(OwnInput, DQNCatalog):
         return (MASK, STATE) if hides_state and not has_goals(space) else (MASK,)
 
 
-class DQNModule(DefaultDQNTorchRLModule):
+class DQNModule(StaysInTrainingMode, DefaultDQNTorchRLModule):
     """RLlib's encoder and heads, with Q-values and outputs as the papers have them.
 
     A masked action has the value -inf, so that it is neither taken nor bootstrapped from. Where
@@ -39,14 +42,14 @@ class DQNModule(DefaultDQNTorchRLModule):
     """
 
     _takes_any_observation = False
-    """Use `MaskedCatalog` without a mask too, so that observations need no flattening connector."""
+    """Use `MaskedCatalog` for a Box too, so that one of any shape needs no flattening connector."""
 
     def __init__(self, *args: Any, catalog_class: Any = None, **kwargs: Any) -> None:
         self.finds_masks = catalog_class in (None, DQNCatalog, MaskedCatalog)
         if self.finds_masks:
             space = kwargs.get("observation_space")
-            masked = has_member(space, MASK) or has_goals(space)
-            catalog_class = MaskedCatalog if masked or self._takes_any_observation else DQNCatalog
+            is_for_rllib = isinstance(space, gym.spaces.Box) and not self._takes_any_observation
+            catalog_class = DQNCatalog if is_for_rllib or space is None else MaskedCatalog
         kwargs["model_config"] = versioned(kwargs.get("model_config"))
         super().__init__(*args, catalog_class=catalog_class, **kwargs)
 
@@ -56,19 +59,14 @@ class DQNModule(DefaultDQNTorchRLModule):
         super().setup()
 
     def _forward_exploration(self, batch: Batch, t: int = 0) -> Batch:
-        """Epsilon-greedy actions, among those whose value is not -inf."""
         epsilon = self.epsilon_schedule.update(t)
         with torch.no_grad():
             out = self.compute_q_values(batch)
-        values = out[keys.QF_PREDS].flatten(end_dim=-2)
-        actions = values.argmax(-1)
-        # The global generator is what RLlib seeds for each runner.
-        exploring = np.flatnonzero(np.random.random(len(values)) < epsilon)  # noqa: NPY002
-        if len(exploring):
-            allowed = (values[exploring] != -torch.inf).float()
-            actions[exploring] = torch.multinomial(allowed, 1)[:, 0]
+        values = out[keys.QF_PREDS]
+        actions = epsilon_greedy(values.flatten(end_dim=-2).float().numpy(force=True), epsilon)
         states = {name: out[name] for name in out.keys() & {STATE_OUT}}
-        return {Columns.ACTIONS: actions.reshape(out[keys.QF_PREDS].shape[:-1]), **states}
+        chosen = torch.as_tensor(actions, device=values.device).reshape(values.shape[:-1])
+        return {Columns.ACTIONS: chosen, **states}
 
     def _forward_train(self, batch: Batch) -> Batch:
         forward = self._over_sequences if STATE_IN in batch else self._over_transitions
@@ -120,16 +118,17 @@ class DQNModule(DefaultDQNTorchRLModule):
         if isinstance(self.catalog, OwnInput):
             allowed = self.catalog.allowed(batch[OBS])
             batch = {**batch, OBS: self.catalog.network_input(batch[OBS])}
-        encoded = encoder(batch)
-        out = {name: encoded[name] for name in encoded.keys() & {STATE_OUT}}
+        encoded = encode(encoder, batch)
+        out = {STATE_OUT: encoded[STATE_OUT]} if STATE_OUT in encoded else {}
 
         # For each action, its value or the logits of its atoms.
-        advantage_head = head["af"] if self.uses_dueling else head
-        scores = advantage_head(encoded[ENCODER_OUT]).unflatten(-1, (-1, self.num_atoms))
+        scores = apply_head(head["af"] if self.uses_dueling else head, encoded[ENCODER_OUT])
+        if self.uses_dueling or self.num_atoms > 1:
+            scores = torch.unflatten(scores, -1, (-1, self.num_atoms))
         if self.uses_dueling:
-            scores = _dueling(head["vf"](encoded[ENCODER_OUT]), scores, allowed)
+            scores = _dueling(apply_head(head["vf"], encoded[ENCODER_OUT]), scores, allowed)
         if self.num_atoms == 1:
-            out[keys.QF_PREDS] = scores[..., 0]
+            out[keys.QF_PREDS] = scores.squeeze(-1) if self.uses_dueling else scores
         else:
             atoms = torch.linspace(self.v_min, self.v_max, self.num_atoms, device=scores.device)
             probs = scores.softmax(-1)
@@ -151,6 +150,16 @@ class TeamMemberModule(DQNModule):
 
 
 _BY_STEP = {keys.QF_PREDS, keys.QF_LOGITS, keys.QF_PROBS}
+
+
+def epsilon_greedy(values: Array, epsilon: float) -> Array:
+    """An action for each row of `values`. One whose value is -inf is taken only if all are."""
+    # The global generator is what RLlib seeds for each runner.
+    actions, exploring = values.argmax(-1), np.random.random(len(values)) < epsilon  # noqa: NPY002
+    if exploring.any():
+        allowed = values[exploring] != -np.inf
+        actions[exploring] = (allowed + np.random.random(allowed.shape)).argmax(-1)  # noqa: NPY002
+    return np.asarray(actions)
 
 
 def _steps(out: Batch, steps: slice) -> Batch:

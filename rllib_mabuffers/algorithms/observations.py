@@ -81,8 +81,8 @@ class OwnInput(Catalog):
     def __init__(self, observation_space: Any, action_space: Any, model_config_dict: Any) -> None:
         config = model_config_dict
         config = config if isinstance(config, dict) else dataclasses.asdict(config)
-        self._has_mask = has_member(observation_space, MASK)
-        if self._has_mask:
+        self.has_mask = has_member(observation_space, MASK)
+        if self.has_mask:
             _check_mask(observation_space[MASK], action_space)
         unseen = self.unseen(observation_space, config)
         self.network_input = NetworkInput(observation_space, unseen, config.get("conv_filters"))
@@ -95,7 +95,7 @@ class OwnInput(Catalog):
 
     def allowed(self, observations: Any) -> torch.Tensor | None:
         """Which actions each observation allows, or None if there is no mask."""
-        return observations[MASK].bool() if self._has_mask else None
+        return observations[MASK].bool() if self.has_mask else None
 
 
 def _check_mask(mask: Any, actions: Any) -> None:

@@ -44,7 +44,7 @@ class Returns(NamedTuple):
 
     def targets(self, next_values: Tensor) -> Tensor:
         future = self.later(next_values).where(self.discounts > 0, 0.0)
-        return (self.rewards + self.discounts * future).detach()
+        return self.rewards.addcmul(self.discounts, future).detach()
 
     def counted(self, values: Tensor) -> Tensor:
         """The `values` of the steps that get a loss."""
@@ -74,4 +74,6 @@ def of_actions(values: Tensor, actions: Tensor) -> Tensor:
     """The entries of `values` for `actions`, whose axis follows those of the batch."""
     axis = actions.ndim
     index = actions.long().reshape(*actions.shape, *[1] * (values.ndim - axis))
-    return values.take_along_dim(index, axis).squeeze(axis)
+    if values.ndim > axis + 1:
+        index = index.expand(*actions.shape, 1, *values.shape[axis + 1 :])
+    return values.gather(axis, index).squeeze(axis)

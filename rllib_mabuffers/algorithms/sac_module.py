@@ -1,6 +1,7 @@
 """SAC's networks. Checkpoints name these classes by this module's path."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -13,8 +14,10 @@ from ray.rllib.algorithms.sac.torch.default_sac_torch_rl_module import DefaultSA
 from ray.rllib.core.columns import Columns
 from ray.rllib.core.distribution.torch import torch_distribution as rllib
 from ray.rllib.core.models.base import ENCODER_OUT
+from ray.rllib.utils.numpy import MAX_LOG_NN_OUTPUT, MIN_LOG_NN_OUTPUT
 from torch import Tensor, nn
 
+from ..compat.layers import StaysInTrainingMode, apply_head, encode
 from .model_versions import is_first_version, versioned
 from .observations import MASK, OwnInput, has_goals, has_member
 from .returns import Batch
@@ -51,19 +54,29 @@ class SquashedGaussian(rllib.TorchSquashedGaussian):
     def to_deterministic(self) -> Any:
         return rllib.TorchDeterministic(self._squash(self.loc))
 
-    def rsample_and_logp(self, *, sample_shape: Any = None) -> tuple[Tensor, Tensor]:
-        u = self._dist.rsample(sample_shape or ())
-        log_slope = 2 * (math.log(2) - u - nn.functional.softplus(-2 * u))  # ln(1 - tanh(u) ** 2)
-        return self._squash(u), (self._dist.log_prob(u) - log_slope).sum(-1)
+    @classmethod
+    def draw(cls, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """Actions that gradients flow through, and their log-densities."""
+        mean, log_std = logits.chunk(2, -1)
+        log_std = log_std.clamp(MIN_LOG_NN_OUTPUT, MAX_LOG_NN_OUTPUT)
+        noise = torch.randn_like(mean)
+        u = mean.addcmul(log_std.exp(), noise)
+        # ln N(u) - ln(1 - tanh(u) ** 2), of which the first term has no gradient.
+        constant = noise.square().mul_(-0.5).sub_(math.log(4 * math.sqrt(2 * math.pi)))
+        log_probs = (constant - log_std).add(u + nn.functional.softplus(-2 * u), alpha=2)
+        return cls._squash(u), log_probs.sum(-1)
 
-    def _squash(self, sample: Tensor) -> Tensor:
-        return sample.new_tensor(self.centre) + sample.new_tensor(self.radius) * sample.tanh()
+    @classmethod
+    def _squash(cls, sample: Tensor) -> Tensor:
+        if cls is SquashedGaussian:
+            return sample.tanh()
+        return sample.new_tensor(cls.centre) + sample.new_tensor(cls.radius) * sample.tanh()
 
     def _unsquash(self, sample: Tensor) -> Tensor:
         return self.to_unit(sample).clamp(-1 + 1e-6, 1 - 1e-6).atanh()
 
 
-class SACModule(DefaultSACTorchRLModule):
+class SACModule(StaysInTrainingMode, DefaultSACTorchRLModule):
     """RLlib's encoders and heads, with the outputs that `sac_loss` takes.
 
     It flattens observations with goals or masks itself, so that the buffer keeps their members
@@ -133,15 +146,15 @@ class SACModule(DefaultSACTorchRLModule):
 
     def _policy(self, batch: Batch) -> Tensor:
         """The inputs of the action distribution. Where no action is allowed, all are as likely."""
-        inputs: Tensor = self.pi(self.pi_encoder(self._flat(batch))[ENCODER_OUT])
+        inputs = apply_head(self.pi, encode(self.pi_encoder, self._flat(batch))[ENCODER_OUT])
         allowed = self._allowed(batch)
         return inputs if allowed is None else inputs.masked_fill(~allowed, _MASKED_LOGIT)
 
     def _draw(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         """Actions that gradients flow through, and their log-densities."""
-        distribution = self.get_train_action_dist_cls().from_logits(inputs)
-        if isinstance(distribution, SquashedGaussian):
-            return distribution.rsample_and_logp()
+        if issubclass(kind := self.get_train_action_dist_cls(), SquashedGaussian):
+            return kind.draw(inputs)  # type: ignore[no-any-return]
+        distribution = kind.from_logits(inputs)
         actions = distribution.rsample()
         return actions, distribution.logp(actions)
 
@@ -154,23 +167,33 @@ class SACModule(DefaultSACTorchRLModule):
             for name, own in networks.items()
         }
 
-    def _qf_forward_train_helper(self, batch: Batch, *args: Any, **kwargs: Any) -> Any:
+    def _qf_forward_train_helper(
+        self, batch: Batch, encoder: Any, head: Any, squeeze: bool = True
+    ) -> Any:
         batch = self._flat(batch)
         if self._bounded is not None:
             batch = {**batch, ACTIONS: self._bounded.to_unit(batch[ACTIONS])}
-        return super()._qf_forward_train_helper(batch, *args, **kwargs)
+        own_encoder, own_head = (
+            functools.partial(encode, encoder),
+            functools.partial(apply_head, head),
+        )
+        return super()._qf_forward_train_helper(batch, own_encoder, own_head, squeeze=squeeze)
 
     @contextlib.contextmanager
     def _fixed_critics(self) -> Iterator[None]:
         """Within the block, gradients pass through the critics without reaching their weights."""
-        critics = nn.ModuleList(online for online, _ in self.get_target_network_pairs())
-        trained = [weights for weights in critics.parameters() if weights.requires_grad]
-        critics.requires_grad_(False)
+        trained = [weights for weights in self._critics_weights if weights.requires_grad]
+        for weights in trained:
+            weights.requires_grad_(False)
         try:
             yield
         finally:
             for weights in trained:
                 weights.requires_grad_(True)
+
+    @functools.cached_property
+    def _critics_weights(self) -> list[Tensor]:
+        return [own for online, _ in self.get_target_network_pairs() for own in online.parameters()]
 
     def _flat(self, batch: Batch) -> Batch:
         if not (isinstance(self.catalog, OwnInput) and isinstance(batch[OBS], Mapping)):

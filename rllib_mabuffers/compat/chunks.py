@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Iterable, Mapping, Set
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
@@ -18,6 +19,8 @@ OUTPUT = "extra_model_outputs/"
 """Starts the name of the column that holds an extra model output."""
 
 STATE_OUT = OUTPUT + "state_out"
+
+_ARRAY_SPACES, _ARRAYS = (gym.spaces.Box, gym.spaces.Discrete), (np.ndarray, np.number)
 
 
 def label(module: Hashable) -> str:
@@ -157,6 +160,12 @@ def _newest(name: str, held: Any, count: int, space: Any = None) -> Any:
 
 def stacked(items: list[Any], space: Any) -> Any:
     """Values of `space`, which may be None, as one column."""
+    if type(space) in _ARRAY_SPACES and items and isinstance(items[0], _ARRAYS):
+        try:  # The usual case.
+            if (values := np.array(items)).dtype == items[0].dtype:
+                return values
+        except ValueError:
+            pass
     if space is not None and observations.varies(space):
         return nests.objects(items)
     if items and isinstance(first := items[0], dict | tuple):

@@ -25,6 +25,7 @@ from .tensors import as_tensors
 logger = logging.getLogger(__name__)
 
 _RUN = "run"
+_ADAM_STATE = ("exp_avg", "exp_avg_sq", "step")
 
 
 class _QuickGradients(TorchLearner):
@@ -124,7 +125,7 @@ class LeanDQNLearner(DQNTorchLearner, _QuickGradients):
             gradients = [own.grad for own in weights if own.grad is not None]
             if gradients and self._made_finite(module_id, gradients):
                 for optimizer in optimizers:
-                    optimizer.step()
+                    _step(optimizer)
 
     def get_state(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         state: dict[str, Any] = super().get_state(*args, **kwargs)
@@ -201,11 +202,36 @@ def _norm(gradients: list[torch.Tensor]) -> float:
 
 
 def _clip(gradients: dict[Any, Any], *, grad_clip: float, grad_clip_by: str) -> Any:
-    """As RLlib's function, which is slow, and is not needed for a global norm within the limit."""
-    is_global = grad_clip_by == "global_norm" and gradients
-    if is_global and (norm := _norm(list(gradients.values()))) < grad_clip:
-        return norm
-    return clip_gradients(gradients, grad_clip=grad_clip, grad_clip_by=grad_clip_by)
+    """As RLlib's function, which makes several calls for each tensor."""
+    tensors = list(gradients.values())
+    if grad_clip_by != "global_norm" or not tensors or not math.isfinite(norm := _norm(tensors)):
+        return clip_gradients(gradients, grad_clip=grad_clip, grad_clip_by=grad_clip_by)
+    if norm > grad_clip:
+        torch._foreach_mul_(tensors, grad_clip / (norm + 1e-6))
+    return norm
+
+
+def _step(optimizer: Any) -> None:
+    """As `optimizer.step`, which for a small network is mostly checks before Adam's one call."""
+    group, *others = optimizer.param_groups
+    weights = group["params"]
+    states, gradients = list(map(optimizer.state.get, weights)), [own.grad for own in weights]
+    is_plain = type(optimizer) is torch.optim.Adam and group["fused"] and not group["amsgrad"]
+    is_watched = "step" in vars(optimizer) or (  # Schedulers replace the method.
+        optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    )
+    is_complete = all(states) and not any(own is None for own in gradients)
+    if others or is_watched or group.get("weight_decay") or not (is_plain and is_complete):
+        optimizer.step()
+        return
+    means, squares, steps = ([own[name] for own in states] for name in _ADAM_STATE)
+    with torch.no_grad():
+        torch._foreach_add_(steps, 1)
+        torch._fused_adam_(
+            weights, gradients, means, squares, [], steps,
+            lr=group["lr"], beta1=group["betas"][0], beta2=group["betas"][1], eps=group["eps"],
+            weight_decay=0.0, amsgrad=False, maximize=group["maximize"],
+        )  # fmt: skip
 
 
 def _unshared(state: dict[str, Any], *names: str) -> dict[str, Any]:

@@ -1,7 +1,9 @@
 """The private steps of RLlib's two env runners, as stable hooks and calls."""
 
+import collections
 import contextlib
-from collections.abc import Iterator
+import types
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ray.rllib.callbacks.callbacks import RLlibCallback
@@ -36,15 +38,19 @@ DEFAULT_PIECES = {
 class RunnerHooks(EnvRunner):
     """It must come before `SingleAgentEnvRunner` or `MultiAgentEnvRunner` among the bases."""
 
+    env: Any
     metrics: Any
     _needs_initial_reset: bool
 
     def __init__(self, **kwargs: Any) -> None:
-        self._tally = Tally()
+        self._tally, self._counts = Tally(), collections.Counter[Any]()
         super().__init__(**kwargs)
 
     def get_metrics(self) -> Any:
         self._tally.flush(self.metrics)
+        for counter, steps in (+self._counts).items():
+            counter.inc(value=steps)
+        self._counts.clear()
         return super().get_metrics()
 
     @contextlib.contextmanager
@@ -75,9 +81,19 @@ class RunnerHooks(EnvRunner):
     def reset_envs(self) -> Any:
         return self._try_env_reset(seed=self._seed if self.must_reset else None, options=None)
 
-    def step_envs(self, actions: Any) -> Any:
-        """What the vector env returns, or None if it has failed and been made anew."""
-        results = self._try_env_step(actions)
+    def step_envs(self, actions: Any, step: Callable[[Any], Any] | None = None) -> Any:
+        """What the vector env returns, or None if it has failed and been made anew.
+
+        `step` is called in place of the env's own method, with the same handling of failures.
+        """
+        env = stand_in = self.env
+        if step is not None:
+            stand_in = self.env = types.SimpleNamespace(step=step, close=env.close)
+        try:
+            results = self._try_env_step(actions)
+        finally:
+            if self.env is stand_in:
+                self.env = env
         return None if results == ENV_STEP_FAILURE else results
 
     def count_steps(self, *counts: Any) -> None:
@@ -85,8 +101,12 @@ class RunnerHooks(EnvRunner):
         self._increase_sampled_metrics(*counts)
 
     def count_for_prometheus(self, steps: int) -> None:
-        if steps and hasattr(self, "_metrics_num_env_steps_sampled"):  # Ray 2.49 has no counter.
-            self._metrics_num_env_steps_sampled.inc(value=steps)
+        if hasattr(self, "_metrics_num_env_steps_sampled"):  # Ray 2.49 has no such counters.
+            self._counts[self._metrics_num_env_steps_sampled] += steps
+
+    def _log_env_steps(self, metric: Any, num_steps: int) -> None:
+        """A call to Prometheus takes longer than a small env's step."""
+        self._counts[metric] += num_steps
 
     def count_episode(self, *figures: Any) -> None:
         """Takes the length, return and seconds. Then agents' and modules' returns, and steps."""

@@ -40,3 +40,13 @@ def forward(module: Any, batch: dict[str, Any], explore: bool, t: int) -> dict[s
             module.eval()
     method = getattr(module, name)
     return dict(method(batch, t=t) if explore else method(batch))
+
+
+def scheduled(schedule: Any, t: int) -> float:
+    """As `schedule.update(t)`, which makes a new tensor for `get_current_value` every time."""
+    if not schedule.use_schedule:
+        return float(schedule.update(t))
+    value = float(schedule._schedule.value(t))
+    if abs(value - schedule._curr_value.item()) > 1e-7:
+        schedule._curr_value.data.fill_(value)
+    return value

@@ -1,9 +1,11 @@
 """Asks each module once for the actions of all its agents, as RLlib's default connectors do."""
 
-from collections.abc import Sequence
+import weakref
+from collections.abc import MutableMapping, Sequence
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 import torch
 from ray.rllib.connectors.module_to_env import GetActions
 from ray.rllib.core.columns import Columns
@@ -13,10 +15,11 @@ from ray.rllib.utils.spaces import space_utils
 
 from ...compat.chunks import stacked
 from ...compat.runners import device_of, weights_number
-from ...compat.tensors import as_array, as_tensors, forward
+from ...compat.tensors import as_array, as_tensors, forward, scheduled
 from ...core import nests
 from ..actions import first_action
 from .recording import Spaces, Trail
+from .small_dqn import SmallDQN
 
 _DRAW_ACTIONS = GetActions()
 
@@ -27,6 +30,7 @@ class Actor:
     def __init__(self, runner: Any, spaces: Spaces) -> None:
         self._runner, self._config, self._spaces = runner, runner.config, spaces
         self._device = torch.device(device_of(runner))
+        self._small: MutableMapping[Any, SmallDQN | None] = weakref.WeakKeyDictionary()
 
     def act(self, module: Any, trails: Sequence[Trail], explore: bool, t: int) -> list[Any]:
         """Give each trail its action and the module's other outputs. Returns the env's actions.
@@ -56,7 +60,14 @@ class Actor:
         self, module: Any, trails: Sequence[Trail], explore: bool, t: int
     ) -> dict[str, list[Any]]:
         """The module's outputs, with a row for each trail."""
-        seen = stacked([trail.observations[-1] for trail in trails], None)
+        seen = stacked(
+            [trail.observations[-1] for trail in trails], self._spaces(trails[0].agent)[0]
+        )
+        if module not in self._small:
+            self._small[module] = SmallDQN.of(module)
+        if (small := self._small[module]) and len(trails) <= small.most_rows:
+            epsilon = scheduled(module.epsilon_schedule, t) if explore else None
+            return {Columns.ACTIONS: list(small.actions(seen, epsilon).astype(np.int32))}
         batch, is_recurrent = {Columns.OBS: seen}, module.is_stateful()
         if is_recurrent:
             states = [trail.outputs.get(Columns.STATE_OUT) for trail in trails]
@@ -65,9 +76,10 @@ class Actor:
                 states = [initial if state is None else state for state in states]
             seen = nests.map_leaves(lambda leaf: leaf[:, None], seen)
             batch = {Columns.OBS: seen, Columns.STATE_IN: stacked(states, None)}
-        out = forward(module, as_tensors(batch, self._device), explore, t)
-        if Columns.ACTIONS not in out:
-            _DRAW_ACTIONS(rl_module=module, batch=out, episodes=[None], explore=explore)
+        with torch.no_grad():
+            out = forward(module, as_tensors(batch, self._device), explore, t)
+            if Columns.ACTIONS not in out:
+                _DRAW_ACTIONS(rl_module=module, batch=out, episodes=[None], explore=explore)
         rows = {}
         for name, values in out.items():
             values = nests.map_leaves(as_array, values)

@@ -2,8 +2,6 @@
 
 from collections.abc import Hashable
 
-import torch
-
 from ...core import chunks
 from .acting import Actor
 from .envs import Envs
@@ -74,10 +72,9 @@ class Collector:
         for recording, of_env in zip(self._recordings, actions, strict=True):
             for trail in recording.to_act if recording else ():
                 by_module.setdefault(trail.module, []).append((trail, of_env))
-        with torch.no_grad():
-            for module_id, agents in by_module.items():
-                module, trails = self._envs.module_named(module_id), [own for own, _ in agents]
-                chosen = self._actor.act(module, trails, explore, t)
-                for (trail, of_env), action in zip(agents, chosen, strict=True):
-                    of_env[trail.agent] = action
+        for module_id, agents in by_module.items():
+            module, trails = self._envs.module_named(module_id), [own for own, _ in agents]
+            chosen = self._actor.act(module, trails, explore, t)
+            for (trail, of_env), action in zip(agents, chosen, strict=True):
+                of_env[trail.agent] = action
         return actions

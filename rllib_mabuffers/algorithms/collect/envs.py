@@ -2,15 +2,22 @@
 
 import collections
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, cast
 
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector import SyncVectorEnv
+from gymnasium.wrappers.vector import DictInfoToList
 from ray.rllib.core import DEFAULT_MODULE_ID
 
 from ...compat.chunks import stacked
 from ...compat.episode_view import EpisodeView
 from ...core import nests
 from .recording import Recording
-from .roster import ALL, ByAgent, Step
+from .roster import ALL, ByAgent, Step, as_reward, copied
+
+_SET: ByAgent = {None: True, ALL: True}
+_UNSET: ByAgent = {None: False, ALL: False}
 
 
 class Envs:
@@ -46,26 +53,46 @@ class Envs:
 
 
 class SingleAgentEnvs(Envs):
-    """The one agent is called None."""
+    """The one agent is called None. Envs in this process are stepped one by one.
+
+    Gymnasium's vector env would join their results, which would only be taken apart again.
+    """
 
     def reset(self) -> list[Step]:
         observations, infos = self.runner.reset_envs()
         env = self.runner.env
         self._spaces = env.single_observation_space, env.single_action_space
+        is_box = isinstance(self._spaces[0], gym.spaces.Box)
+        is_plain = is_box and type(env) is DictInfoToList and type(env.env) is SyncVectorEnv
+        self._each = env.env.envs if is_plain else None
         self._actions: list[Any] = [None] * len(infos)
         rows = zip(nests.unbatched(observations), infos, strict=True)
         return [_step(observation, 0.0, False, False, info) for observation, info in rows]
 
     def step(self, actions: list[ByAgent]) -> list[Step] | None:
+        if self._each is not None:
+            return cast(list[Step] | None, self.runner.step_envs(actions, self._step_each))
         # An env that resets in this step ignores its action, which stays what it was.
-        self._actions = [
-            own.get(None, old) for own, old in zip(actions, self._actions, strict=True)
-        ]
+        pairs = zip(actions, self._actions, strict=True)
+        self._actions = [own.get(None, earlier) for own, earlier in pairs]
         if (results := self.runner.step_envs(stacked(self._actions, None))) is None:
             return None
         observations, rewards, terminateds, truncateds, infos = results
         scalars = rewards.tolist(), terminateds.tolist(), truncateds.tolist()
-        return list(map(_step, nests.unbatched(observations), *scalars, infos))
+        return list(map(_step, nests.unbatched(copied(observations)), *scalars, infos))
+
+    def _step_each(self, actions: list[ByAgent]) -> list[Step]:
+        steps, space = [], self._spaces[0]
+        for env, own in zip(self._each or (), actions, strict=True):
+            if own:
+                seen, reward, terminated, truncated, info = env.step(own[None])
+            else:
+                (seen, info), reward, terminated, truncated = env.reset(), 0.0, False, False
+            if (seen := np.array(seen, space.dtype)).shape != space.shape:
+                raise ValueError(f"an observation has the shape {seen.shape}, unlike {space}")
+            info = copied(info) if info else {}
+            steps.append(_step(seen, as_reward(reward), terminated, truncated, info))
+        return steps
 
     def spaces_of(self, agent: Hashable) -> tuple[Any, Any]:
         return self._spaces
@@ -129,8 +156,6 @@ class MultiAgentEnvs(Envs):
         self.runner.count_episode(*whole, agents, modules, steps)
 
 
-def _step(observation: Any, reward: float, terminated: bool, truncated: bool, info: Any) -> Step:
-    return Step(
-        {None: observation}, {None: reward},
-        {None: terminated, ALL: terminated}, {None: truncated, ALL: truncated}, {None: info},
-    )  # fmt: skip
+def _step(observation: Any, reward: float, terminated: Any, truncated: Any, info: Any) -> Step:
+    flags = _SET if terminated else _UNSET, _SET if truncated else _UNSET
+    return Step({None: observation}, {None: reward}, *flags, {None: info})

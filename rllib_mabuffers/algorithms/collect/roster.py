@@ -4,8 +4,7 @@ Envs say this in many ways, and RLlib's episodes lose some of them. So every ste
 plain form first, for the collector and for RLlib's runner alike.
 """
 
-import copy
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -87,12 +86,10 @@ class Roster:
         return self.latest
 
     def _observed(self, observations: ByAgent, infos: ByAgent | None) -> tuple[ByAgent, ByAgent]:
-        """Copies, since envs may reuse their arrays and dicts."""
         seen, kept, infos = {}, {}, infos or {}
         for agent, observation in observations.items():
             if observation is not None:
-                info = infos.get(agent) or {}
-                own = _copied(observation), dict(info) if isinstance(info, Mapping) else info
+                own = copied(observation), copied(infos.get(agent) or {})
                 seen[agent], kept[agent] = self._alive[agent] = own
         if _COMMON in infos:
             kept[_COMMON] = infos[_COMMON]
@@ -112,12 +109,12 @@ class Roster:
         credited = {agent: 0.0 for agent in observations if agent in alive}
         for agent, reward in rewards.items():
             if agent in alive:
-                credited[agent] = credited.get(agent, 0.0) + _number(agent, reward)
+                credited[agent] = credited.get(agent, 0.0) + as_reward(reward)
             elif agent == ALL or not reward:
                 continue
             elif self._is_team and alive:
                 heir = next(iter(alive))
-                credited[heir] = credited.get(heir, 0.0) + _number(agent, reward)
+                credited[heir] = credited.get(heir, 0.0) + as_reward(reward)
             elif agent in self._ended:
                 options.warn_once(
                     "late rewards",
@@ -128,18 +125,19 @@ class Roster:
         return credited
 
 
-def _number(agent: Hashable, reward: Any) -> float:
+def as_reward(reward: Any) -> float:
     if type(reward) is float:
         return reward
     try:
         return 0.0 if reward is None else float(nests.as_array(reward).item())
     except (TypeError, ValueError):
-        raise ValueError(f"the reward of {agent!r} must be one number, got {reward!r}") from None
+        raise ValueError(f"a reward must be one number, got {reward!r}") from None
 
 
-def _copied(observation: Any) -> Any:
-    if type(observation) is np.ndarray and observation.dtype != object:
-        return observation.copy()
-    if type(observation) is dict:
-        return {name: _copied(member) for name, member in observation.items()}
-    return copy.deepcopy(observation)
+def copied(value: Any) -> Any:
+    """An observation or info with its own arrays and containers, since envs may reuse theirs."""
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    if isinstance(value, dict):
+        return {name: copied(member) for name, member in value.items()}
+    return type(value)(map(copied, value)) if type(value) in (list, tuple) else value

@@ -1,5 +1,6 @@
 """What a front's columns mean. The core knows no column by name, except through a schema."""
 
+import contextlib
 import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -86,11 +87,17 @@ class Schema:
 
     def merge(self, batches: Sequence[tuple[Data, int]]) -> Data:
         """Join (rows, row count) pairs, with every column that any of them has."""
-        joined = {}
-        for name, like in {n: v for data, _ in reversed(batches) for n, v in data.items()}.items():
+        joined, likes = {}, Data()
+        for data, _ in reversed(batches):
+            likes.update(data)
+        for name, like in likes.items():
             columns = [
                 data[name] if name in data else self.blank(name, like, n) for data, n in batches
             ]
+            if type(like) is np.ndarray:
+                with contextlib.suppress(TypeError, ValueError):  # The rest says what differs.
+                    joined[name] = np.concatenate(columns, casting="no")
+                    continue
             shape = row_shape(like)
             for column in columns:
                 if row_shape(column) != shape:
