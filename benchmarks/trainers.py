@@ -30,7 +30,9 @@ import rllib_mabuffers
 from .setups import multi_agent_cartpole
 
 SB3 = "Stable-Baselines3"
-BATCH, LR, WARM_UP, EXPLORING, TARGET_PERIOD = 64, 1e-3, 1000, 10_000, 250
+BATCH, LR, WARM_UP, EXPLORING = 64, 1e-3, 1000, 10_000
+TARGET_PERIOD = 400
+"""In steps of each env, so every 100 updates."""
 LAYERS = [64, 64]
 MLP = {"fcnet_hiddens": LAYERS, "fcnet_activation": "relu", "head_fcnet_hiddens": []}
 CNN = {
@@ -109,7 +111,7 @@ def rllib_dqn(config: Any, env: Any, envs: int, model: dict[str, Any], capacity:
             train_batch_size_per_learner=BATCH,
             num_steps_sampled_before_learning_starts=WARM_UP,
             epsilon=[(0, 1.0), (EXPLORING, 0.05)],
-            target_network_update_freq=TARGET_PERIOD,
+            target_network_update_freq=TARGET_PERIOD * envs,
             replay_buffer_config={"capacity": capacity},
         )
     )
@@ -124,7 +126,7 @@ def sb3_dqn(env: Any, envs: int, seed: int, capacity: int, **policy: Any) -> Any
         learning_starts=WARM_UP,
         batch_size=BATCH,
         train_freq=4,
-        target_update_interval=TARGET_PERIOD,
+        target_update_interval=TARGET_PERIOD * envs,
         max_grad_norm=40,
         policy_kwargs=policy,
         seed=seed,

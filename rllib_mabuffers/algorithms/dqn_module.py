@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..compat.columns import BURN_IN
 from ..compat.layers import StaysInTrainingMode, apply_head, encode
-from ..core import Array
+from ..core import Array, kernel
 from .model_versions import is_first_version, versioned
 from .observations import MASK, STATE, OwnInput, has_goals
 from .returns import Batch
@@ -63,9 +63,11 @@ class DQNModule(StaysInTrainingMode, DefaultDQNTorchRLModule):
         with torch.no_grad():
             out = self.compute_q_values(batch)
         values = out[keys.QF_PREDS]
-        actions = epsilon_greedy(values.flatten(end_dim=-2).float().numpy(force=True), epsilon)
+        actions = epsilon_greedy(
+            values.flatten(end_dim=-2).float().numpy(force=True), float(epsilon)
+        )
         states = {name: out[name] for name in out.keys() & {STATE_OUT}}
-        chosen = torch.as_tensor(actions, device=values.device).reshape(values.shape[:-1])
+        chosen = torch.as_tensor(actions).to(values.device, torch.int64).reshape(values.shape[:-1])
         return {Columns.ACTIONS: chosen, **states}
 
     def _forward_train(self, batch: Batch) -> Batch:
@@ -155,11 +157,22 @@ _BY_STEP = {keys.QF_PREDS, keys.QF_LOGITS, keys.QF_PROBS}
 def epsilon_greedy(values: Array, epsilon: float) -> Array:
     """An action for each row of `values`. One whose value is -inf is taken only if all are."""
     # The global generator is what RLlib seeds for each runner.
-    actions, exploring = values.argmax(-1), np.random.random(len(values)) < epsilon  # noqa: NPY002
-    if exploring.any():
-        allowed = values[exploring] != -np.inf
-        actions[exploring] = (allowed + np.random.random(allowed.shape)).argmax(-1)  # noqa: NPY002
-    return np.asarray(actions)
+    draws = np.random.random(len(values)) if epsilon else np.ones(len(values))  # noqa: NPY002
+    return _choose(values, draws, epsilon)
+
+
+@kernel
+def _choose(values: Array, draws: Array, epsilon: float) -> Array:
+    """A draw below `epsilon` is uniform there, so it also picks the random action."""
+    actions = np.empty(len(values), np.int32)
+    for row in range(len(values)):
+        actions[row] = values[row].argmax()
+        if draws[row] < epsilon:
+            allowed = np.flatnonzero(values[row] != -np.inf)
+            place = int(draws[row] / min(epsilon, 1.0) * len(allowed))
+            if place < len(allowed):
+                actions[row] = allowed[place]
+    return actions
 
 
 def _steps(out: Batch, steps: slice) -> Batch:

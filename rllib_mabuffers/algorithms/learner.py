@@ -73,6 +73,7 @@ class OffPolicyLearner(LeanDQNLearner):
         while self._losses:
             _log_figures(self._tally, *self._losses.popitem())
         self._tally.flush(self.metrics)
+        self._count_for_prometheus()
         take_td_errors([results := self.metrics.reduce()])
         return dict(results)
 

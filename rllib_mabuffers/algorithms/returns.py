@@ -55,7 +55,7 @@ def n_step_returns(batch: Batch, gamma: float, n_step: int | tuple[int, int]) ->
     """A return stops at its sequence's end. A range of `n_step` gives each sequence its own n."""
     rewards, continues = batch[Columns.REWARDS], ~batch[Columns.TERMINATEDS].bool()
     if Columns.LOSS_MASK not in batch:
-        return Returns(rewards, gamma ** batch["n_step"] * continues)
+        return Returns(rewards, torch.pow(gamma, batch["n_step"]) * continues)
     real = batch[Columns.LOSS_MASK].bool()
     (count, width), device = real.shape, real.device
     low, high = n_step if isinstance(n_step, tuple) else (n_step, n_step)

@@ -1,6 +1,7 @@
 """Reads RLlib's episode chunks as arrays, agent by agent."""
 
-from collections.abc import Hashable, Iterable, Mapping, Set
+import contextlib
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
 import gymnasium as gym
@@ -85,40 +86,30 @@ def _module_of(episode: MultiAgentEpisode, agent: Hashable) -> Hashable:
 
 
 def _agent_steps(own: SingleAgentEpisode, agent: Any, module: Any, whole: Any) -> chunks.AgentSteps:
-    rows, data, end, spaces = len(own), Data(), Data(), (own.observation_space, own.action_space)
+    rows, data, end = len(own), Data(), Data()
     if rows:
-        held = (each.data for each in (own.observations, own.infos, own.actions, own.rewards))
-        outputs = {name: values.data for name, values in own.extra_model_outputs.items()}
-        data, end = agent_columns(module, rows, *held, outputs, spaces)  # type: ignore[call-arg]
+        try:
+            data, end = _columns(own, rows)
+        except ValueError as error:
+            raise refusals.located(label(module), error) from None
     ending = bool(own.is_terminated), bool(own.is_truncated)
     regular = whole is None or rows in (0, len(whole))
     steps = np.arange(rows) if regular else env_steps(whole, agent, rows)
+    spaces = own.observation_space, own.action_space
     return chunks.AgentSteps(module, agent, own.t_started, rows, data, end, *ending, steps, spaces)
 
 
-def agent_columns(
-    module: Hashable, rows: int, observations: Any, infos: list[Any],
-    actions: Any, rewards: Any, outputs: Mapping[str, Any], spaces: tuple[Any, Any],
-) -> tuple[Data, Data]:  # fmt: skip
-    """The `data` and `end` of an agent's last `rows` steps, from lists or arrays that end there."""
-    try:
-        obs = _newest("obs", observations, rows + 1, spaces[0])
-        objects = nests.objects(infos[-rows - 1 :])
-        data = {
-            "obs": nests.select(obs, slice(-1)),
-            "actions": _newest("actions", actions, rows, spaces[1]),
-            "rewards": _rewards(rewards, rows),
-            "infos": objects[:-1],
-        }
-        for name, values in outputs.items():
-            data[OUTPUT + name] = _newest(name, values, rows)
-        _drop_sampled_columns(data)
-    except ValueError as error:
-        raise refusals.located(label(module), error) from None
-    return data, {"obs": nests.select(obs, slice(-1, None)), "infos": objects[-1:]}
-
-
-def _drop_sampled_columns(data: Data) -> None:
+def _columns(own: SingleAgentEpisode, rows: int) -> tuple[Data, Data]:
+    obs = _newest("obs", own.observations, rows + 1, own.observation_space)
+    infos = nests.objects(own.infos.data[-rows - 1 :])
+    data = {
+        "obs": nests.select(obs, slice(-1)),
+        "actions": _newest("actions", own.actions, rows, own.action_space),
+        "rewards": _rewards(own.rewards, rows),
+        "infos": infos[:-1],
+    }
+    for name, values in own.extra_model_outputs.items():
+        data[OUTPUT + name] = _newest(name, values, rows)
     if OUTPUT + "n_step" in data:  # A sample's weights are importance weights, not priorities.
         data.pop(OUTPUT + "weights", None)
         if np.any(data.pop(OUTPUT + "n_step") != 1):
@@ -126,10 +117,11 @@ def _drop_sampled_columns(data: Data) -> None:
                 "column 'n_step' shows returns over several steps, which cannot be stored as "
                 "single steps; sample with n_step=1 to copy a buffer"
             )
+    return data, {"obs": nests.select(obs, slice(-1, None)), "infos": infos[-1:]}
 
 
-def _rewards(held: Any, rows: int) -> Array:
-    rewards = _newest("rewards", held, rows)
+def _rewards(buffer: Any, rows: int) -> Array:
+    rewards = _newest("rewards", buffer, rows)
     if type(rewards) is np.ndarray and rewards.dtype == object:  # Some may be arrays of one.
         rewards = np.concatenate([nests.as_array(reward).ravel() for reward in rewards])
     if type(rewards) is not np.ndarray or rewards.size != rows or rewards.dtype.kind not in "biuf":
@@ -137,35 +129,50 @@ def _rewards(held: Any, rows: int) -> Array:
     return rewards.astype(np.float64, copy=False).ravel()
 
 
-def _newest(name: str, held: Any, count: int, space: Any = None) -> Any:
-    """The last `count` values of a list, or of arrays."""
+def _newest(name: str, buffer: Any, count: int, space: Any = None) -> Any:
+    """The last `count` values of a lookback buffer, whether it holds a list or arrays."""
+    held = buffer.data
     if type(held) is np.ndarray and len(held) >= count:
         return held[-count:]
-    try:
-        if isinstance(held, list):
-            values = stacked(held[-count:], space)
-        else:
+    if isinstance(held, list):
+        values = column(name, held[-count:], space)
+    else:
+        with _naming(name):
             values = nests.select(nests.as_values(held), slice(-count, None))
-    except (LookupError, TypeError):
-        raise ValueError(f"column {name!r} changes its structure within an episode") from None
-    except RecursionError:
-        raise ValueError(f"column {name!r} is nested too deep") from None
-    except ValueError as error:
-        raise ValueError(f"column {name!r} {error}") from None
     for leaf in nests.leaves(values):
         if len(leaf) != count:
             raise ValueError(f"column {name!r} has {len(leaf)} values, expected {count}")
     return values
 
 
-def stacked(items: list[Any], space: Any) -> Any:
-    """Values of `space`, which may be None, as one column."""
-    if type(space) in _ARRAY_SPACES and items and isinstance(items[0], _ARRAYS):
-        try:  # The usual case.
+def column(name: str, items: Sequence[Any], space: Any = None) -> Any:
+    """Values of `space`, if that is known, as the column `name`."""
+    if type(space) in _ARRAY_SPACES and items and isinstance(items[0], _ARRAYS):  # It is usual.
+        try:
             if (values := np.array(items)).dtype == items[0].dtype:
                 return values
         except ValueError:
             pass
+    try:
+        return _stacked(list(items), space)
+    except Exception:
+        with _naming(name):
+            raise
+
+
+@contextlib.contextmanager
+def _naming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (LookupError, TypeError):
+        raise ValueError(f"column {name!r} changes its structure within an episode") from None
+    except RecursionError:
+        raise ValueError(f"column {name!r} is nested too deep") from None
+    except ValueError as error:
+        raise ValueError(f"column {name!r} {error}") from None
+
+
+def _stacked(items: list[Any], space: Any) -> Any:
     if space is not None and observations.varies(space):
         return nests.objects(items)
     if items and isinstance(first := items[0], dict | tuple):
@@ -176,12 +183,12 @@ def stacked(items: list[Any], space: Any) -> Any:
                 raise LookupError
         if isinstance(first, dict):
             return {
-                k: stacked([item[k] for item in items], observations.member(space, k))
+                k: _stacked([item[k] for item in items], observations.member(space, k))
                 for k in first
             }
         members = enumerate(zip(*items, strict=True))
         return tuple(
-            stacked(list(own), observations.member(space, place)) for place, own in members
+            _stacked(list(own), observations.member(space, place)) for place, own in members
         )
     values = nests.as_values(items)
     if space is not None and values.dtype == object and getattr(space, "shape", None):

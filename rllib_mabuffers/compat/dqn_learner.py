@@ -11,6 +11,7 @@ import operator
 from collections.abc import Hashable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from ray.rllib.algorithms.dqn.torch.dqn_torch_learner import DQNTorchLearner
 from ray.rllib.core import ALL_MODULES, COMPONENT_METRICS_LOGGER, COMPONENT_OPTIMIZER
@@ -19,7 +20,7 @@ from ray.rllib.utils.metrics import WEIGHTS_SEQ_NO
 from ray.rllib.utils.torch_utils import clip_gradients, convert_to_torch_tensor
 
 from ..core import subclasses
-from .sample_batches import make_batch
+from .sample_batches import make_batch, make_multi_agent
 from .tensors import as_tensors
 
 logger = logging.getLogger(__name__)
@@ -57,6 +58,10 @@ class LeanDQNLearner(DQNTorchLearner, _QuickGradients):
     steps_sampled = 0
     """The clock of the learning rates' schedules."""
 
+    def build(self) -> None:
+        super().build()
+        self._uncounted = np.zeros(2, np.int64)
+
     @property
     def num_updates(self) -> int:
         return int(self._weights_seq_no)
@@ -78,12 +83,20 @@ class LeanDQNLearner(DQNTorchLearner, _QuickGradients):
         self._weights_seq_no += 1
         self.before_gradient_based_update(timesteps=timesteps)
         _, losses, _ = self._update({m: self._tensors(m, rows) for m, rows in by_module.items()})
-        if hasattr(self, "_log_metrics"):  # For Prometheus. Ray 2.49 lacks it.
-            self._log_metrics(batch=batch)
+        self._uncounted += batch.env_steps(), batch.agent_steps()
         self._log_steps_trained_metrics(batch)
         for module_id, loss in losses.items():
             self.metrics.log_value((module_id, self.TOTAL_LOSS_KEY), loss.detach(), window=1)
         self.after_gradient_based_update(timesteps=timesteps)
+
+    def _count_for_prometheus(self) -> None:
+        """Pass on the steps of the lean updates since the last call. Ray 2.49 has no counters."""
+        if self._uncounted.all() and hasattr(self, "_log_metrics"):
+            env_steps, rows = self._uncounted.tolist()
+            self._log_metrics(
+                batch=make_multi_agent({ALL_MODULES: make_batch({}, rows)}, env_steps)
+            )
+        self._uncounted[:] = 0
 
     def _tensors(self, module_id: Hashable, rows: Any) -> Any:
         """A `SampleBatch` is slow to read, so our own modules get a dict."""

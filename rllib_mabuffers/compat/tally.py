@@ -1,10 +1,14 @@
 """Stands in for RLlib's metrics logger, whose calls would take a fifth of a small training step."""
 
 import collections
+import statistics
 import time
 from collections.abc import Hashable, Mapping
 from typing import Any, Self
 
+from .versions import RAY
+
+_REDUCTIONS: dict[str, Any] = {"mean": statistics.fmean, "min": min, "max": max}
 _SUMS = ("sum", "lifetime_sum")
 
 
@@ -27,6 +31,8 @@ class _Figure:
     def summary(self) -> list[Any]:
         """The few values that leave a logger with the figure that all of them would have."""
         if self._latest is not None:
+            if len(self._latest) > 1 and RAY >= (2, 53):  # Earlier windows outlast an iteration.
+                return [_REDUCTIONS[self.options.get("reduce") or "mean"](self._latest)]
             return list(self._latest)
         if not self._count:
             return []

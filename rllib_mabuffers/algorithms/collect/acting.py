@@ -5,7 +5,6 @@ from collections.abc import MutableMapping, Sequence
 from typing import Any
 
 import gymnasium as gym
-import numpy as np
 import torch
 from ray.rllib.connectors.module_to_env import GetActions
 from ray.rllib.core.columns import Columns
@@ -13,12 +12,12 @@ from ray.rllib.utils.metrics import WEIGHTS_SEQ_NO
 from ray.rllib.utils.numpy import convert_to_numpy
 from ray.rllib.utils.spaces import space_utils
 
-from ...compat.chunks import stacked
+from ...compat.chunks import column
 from ...compat.runners import device_of, weights_number
 from ...compat.tensors import as_array, as_tensors, forward, scheduled
 from ...core import nests
 from ..actions import first_action
-from .recording import Spaces, Trail
+from .recording import Trail
 from .small_dqn import SmallDQN
 
 _DRAW_ACTIONS = GetActions()
@@ -27,47 +26,47 @@ _DRAW_ACTIONS = GetActions()
 class Actor:
     """Acts for the agents of one runner."""
 
-    def __init__(self, runner: Any, spaces: Spaces) -> None:
-        self._runner, self._config, self._spaces = runner, runner.config, spaces
+    def __init__(self, runner: Any) -> None:
+        self._runner, self._config = runner, runner.config
         self._device = torch.device(device_of(runner))
         self._small: MutableMapping[Any, SmallDQN | None] = weakref.WeakKeyDictionary()
 
-    def act(self, module: Any, trails: Sequence[Trail], explore: bool, t: int) -> list[Any]:
-        """Give each trail its action and the module's other outputs. Returns the env's actions.
+    def act(self, module: Any, trails: Sequence[Trail], explore: bool, t: int) -> None:
+        """Give each of a module's trails its action, and the module's other outputs.
 
         `t` is the env steps of the run, by which exploration goes.
         """
-        out = self._outputs(module, trails, explore, t)
-        actions, for_env = out.pop(Columns.ACTIONS), out.pop(Columns.ACTIONS_FOR_ENV, None)
-        if self._config.normalize_actions or self._config.clip_actions:
-            for_env = None
-        if (
-            out or trails[0].agent is None
-        ):  # With several agents, RLlib stores it only beside others.
-            out[WEIGHTS_SEQ_NO] = [weights_number(self._runner)] * len(trails)
-        sent = []
-        for row, trail in enumerate(trails):
-            action, space = actions[row], self._spaces(trail.agent)[1]
-            if isinstance(space, gym.spaces.Discrete):
-                action = own = action + first if (first := first_action(space)) else action
-            else:
-                own = self._scaled(action, space)
-            sent.append(own if for_env is None else for_env[row])
-            trail.action, trail.outputs = action, {name: rows[row] for name, rows in out.items()}
-        return sent
-
-    def _outputs(
-        self, module: Any, trails: Sequence[Trail], explore: bool, t: int
-    ) -> dict[str, list[Any]]:
-        """The module's outputs, with a row for each trail."""
-        seen = stacked(
-            [trail.observations[-1] for trail in trails], self._spaces(trails[0].agent)[0]
-        )
+        observation_space, action_space = trails[0].spaces
+        seen = column("obs", [trail.observations[-1] for trail in trails], observation_space)
         if module not in self._small:
             self._small[module] = SmallDQN.of(module)
         if (small := self._small[module]) and len(trails) <= small.most_rows:
-            epsilon = scheduled(module.epsilon_schedule, t) if explore else None
-            return {Columns.ACTIONS: list(small.actions(seen, epsilon).astype(np.int32))}
+            epsilon = scheduled(module.epsilon_schedule, t) if explore else 0.0
+            out = {Columns.ACTIONS: list(small.actions(seen, epsilon))}
+        else:
+            out = self._outputs(module, seen, trails, explore, t)
+        actions, for_env = out.pop(Columns.ACTIONS), out.pop(Columns.ACTIONS_FOR_ENV, None)
+        if not isinstance(action_space, gym.spaces.Discrete):
+            scaled = list(map(self._scaled, actions, trails))
+        elif action_space.start:
+            scaled = actions = [action + first_action(action_space) for action in actions]
+        else:
+            scaled = actions
+        if for_env is None or self._config.normalize_actions or self._config.clip_actions:
+            for_env = scaled
+        # With several agents, RLlib stores the weights' number only beside other outputs.
+        is_numbered = out or trails[0].agent is None
+        common = {WEIGHTS_SEQ_NO: weights_number(self._runner)} if is_numbered else {}
+        for row, trail in enumerate(trails):
+            trail.action, trail.action_for_env = actions[row], for_env[row]
+            trail.outputs = (
+                {name: own[row] for name, own in out.items()} | common if out else common
+            )
+
+    def _outputs(
+        self, module: Any, seen: Any, trails: Sequence[Trail], explore: bool, t: int
+    ) -> dict[str, list[Any]]:
+        """The module's outputs, with a row for each trail."""
         batch, is_recurrent = {Columns.OBS: seen}, module.is_stateful()
         if is_recurrent:
             states = [trail.outputs.get(Columns.STATE_OUT) for trail in trails]
@@ -75,7 +74,7 @@ class Actor:
                 initial = convert_to_numpy(module.get_initial_state())
                 states = [initial if state is None else state for state in states]
             seen = nests.map_leaves(lambda leaf: leaf[:, None], seen)
-            batch = {Columns.OBS: seen, Columns.STATE_IN: stacked(states, None)}
+            batch = {Columns.OBS: seen, Columns.STATE_IN: column(Columns.STATE_IN, states)}
         with torch.no_grad():
             out = forward(module, as_tensors(batch, self._device), explore, t)
             if Columns.ACTIONS not in out:
@@ -88,8 +87,8 @@ class Actor:
             rows[name] = nests.unbatched(values)
         return rows
 
-    def _scaled(self, action: Any, space: Any) -> Any:
-        members = space_utils.get_base_struct_from_space(space)
+    def _scaled(self, action: Any, trail: Trail) -> Any:
+        members = space_utils.get_base_struct_from_space(trail.spaces[1])
         if self._config.normalize_actions:
             return space_utils.unsquash_action(action, members)
         # The env gets a copy, which it may change.

@@ -1,11 +1,12 @@
 """The loop that steps a runner's envs without episode objects, for all algorithms."""
 
+import collections
 from collections.abc import Hashable
 
 from ...core import chunks
 from .acting import Actor
 from .envs import Envs
-from .recording import Recording, Trail
+from .recording import Recording, Trail, cut
 from .roster import ByAgent, Step
 
 
@@ -17,7 +18,7 @@ class Collector:
 
     def __init__(self, envs: Envs) -> None:
         self._envs, self._runner = envs, envs.runner
-        self._actor = Actor(envs.runner, envs.spaces_of)
+        self._actor = Actor(envs.runner)
         self._recordings: list[Recording | None] = []
         """Each env's episode, or None if that has ended."""
         self._reset()
@@ -31,11 +32,11 @@ class Collector:
         """
         envs, config = self._envs, self._runner.config
         by_agent, runners = config.count_steps_by == "agent_steps", config.num_env_runners or 1
-        done: list[chunks.EpisodeChunk] = []
+        done: list[Recording] = []
         env_steps = counted = ended = 0
         while counted < steps if steps is not None else ended < (episodes or 0):
             if (results := envs.step(self._act(explore, t + env_steps * runners))) is None:
-                done += [] if steps is None else self._cut()  # Failed envs' steps are kept.
+                done += [] if steps is None else self._ongoing()  # Failed envs' steps are kept.
                 self._reset()
                 continue
             for index, step in enumerate(results):
@@ -50,10 +51,10 @@ class Collector:
                     self._recordings[index] = None
                     if ended != episodes:
                         ended += 1
-                        done += recording.cut()
+                        done.append(recording)
                         envs.count_episode(recording)
         envs.count_sample(env_steps, ended)
-        return done if steps is None else done + self._cut()
+        return cut(done if steps is None else done + self._ongoing())
 
     def _reset(self) -> None:
         self._recordings = list(map(self._begin, self._envs.reset()))
@@ -62,19 +63,16 @@ class Collector:
     def _begin(self, first: Step) -> Recording:
         return Recording(first, self._envs.spaces_of, self._envs.view_of)
 
-    def _cut(self) -> list[chunks.EpisodeChunk]:
-        return [chunk for recording in self._recordings if recording for chunk in recording.cut()]
+    def _ongoing(self) -> list[Recording]:
+        return list(filter(None, self._recordings))
 
     def _act(self, explore: bool, t: int) -> list[ByAgent]:
         """Each env's actions."""
-        actions: list[ByAgent] = [{} for _ in self._recordings]
-        by_module: dict[Hashable, list[tuple[Trail, ByAgent]]] = {}
-        for recording, of_env in zip(self._recordings, actions, strict=True):
-            for trail in recording.to_act if recording else ():
-                by_module.setdefault(trail.module, []).append((trail, of_env))
-        for module_id, agents in by_module.items():
-            module, trails = self._envs.module_named(module_id), [own for own, _ in agents]
-            chosen = self._actor.act(module, trails, explore, t)
-            for (trail, of_env), action in zip(agents, chosen, strict=True):
-                of_env[trail.agent] = action
-        return actions
+        by_module: dict[Hashable, list[Trail]] = collections.defaultdict(list)
+        by_env = [recording.to_act if recording else () for recording in self._recordings]
+        for trails in by_env:
+            for trail in trails:
+                by_module[trail.module].append(trail)
+        for module_id, trails in by_module.items():
+            self._actor.act(self._envs.module_named(module_id), trails, explore, t)
+        return [{trail.agent: trail.action_for_env for trail in trails} for trails in by_env]

@@ -10,7 +10,7 @@ from gymnasium.vector import SyncVectorEnv
 from gymnasium.wrappers.vector import DictInfoToList
 from ray.rllib.core import DEFAULT_MODULE_ID
 
-from ...compat.chunks import stacked
+from ...compat.chunks import column
 from ...compat.episode_view import EpisodeView
 from ...core import nests
 from .recording import Recording
@@ -75,7 +75,7 @@ class SingleAgentEnvs(Envs):
         # An env that resets in this step ignores its action, which stays what it was.
         pairs = zip(actions, self._actions, strict=True)
         self._actions = [own.get(None, earlier) for own, earlier in pairs]
-        if (results := self.runner.step_envs(stacked(self._actions, None))) is None:
+        if (results := self.runner.step_envs(column("actions", self._actions))) is None:
             return None
         observations, rewards, terminateds, truncateds, infos = results
         scalars = rewards.tolist(), terminateds.tolist(), truncateds.tolist()
@@ -151,7 +151,7 @@ class MultiAgentEnvs(Envs):
         for trail in recording.trails:
             agents[str(trail.agent)] += trail.episode_return
             modules[trail.module] += trail.episode_return
-            steps[str(trail.agent)] += trail.t
+            steps[str(trail.agent)] += trail.t + len(trail.steps)
         whole = recording.length, sum(agents.values()), recording.duration
         self.runner.count_episode(*whole, agents, modules, steps)
 

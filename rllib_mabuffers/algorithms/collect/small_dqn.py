@@ -43,8 +43,7 @@ class SmallDQN:
         is_on_cpu = all(own.device.type == "cpu" for own in module.parameters())
         return cls(module, encoder + head) if is_known and is_on_cpu else None
 
-    def actions(self, observations: Any, epsilon: float | None) -> Array:
-        """Without an `epsilon`, the greedy ones."""
+    def actions(self, observations: Any, epsilon: float) -> Array:
         catalog = self._catalog
         values = observations if catalog is None else catalog.network_input(observations).numpy()
         values = values.astype(np.float32, copy=False)
@@ -52,7 +51,7 @@ class SmallDQN:
             values = step(values)
         if catalog is not None and catalog.has_mask:
             values = np.where(observations[MASK], values, -np.inf)
-        return values.argmax(-1) if epsilon is None else epsilon_greedy(values, epsilon)
+        return epsilon_greedy(values, epsilon)
 
 
 def _affine(layer: Any) -> Callable[[Array], Array]:

@@ -30,7 +30,6 @@ from .links import (
     NewRows,
     Runs,
     unlinked,
-    whole_id,
 )  # fmt: skip
 from .observations import continues, in_common_form
 
@@ -193,31 +192,32 @@ class _Plan:
 
     def add(self, chunk: EpisodeChunk) -> None:
         episode = self.episodes.get(chunk.episode, self._open.get(chunk.episode))
-        env_steps, count = [steps.env_steps for steps in chunk.agents], chunk.steps
-        if self._store.synchronized and all(steps.rows != count for steps in chunk.agents):
+        agents, count = chunk.agents, chunk.steps
+        if self._store.synchronized and all(steps.rows != count for steps in agents):
             # An env step that completes no row gets no id, since it could never be updated.
-            used = np.unique(np.concatenate([NO_SLOTS, *env_steps]))
-            env_steps, count = [used.searchsorted(each) for each in env_steps], len(used)
+            used = np.unique(np.concatenate([NO_SLOTS, *(steps.env_steps for steps in agents)]))
+            agents = [own._replace(env_steps=used.searchsorted(own.env_steps)) for own in agents]
+            count = len(used)
         if episode is None:
             if not count:
                 return
-            episode = _OpenEpisode(self.next_episode, -1, {})
+            number, is_late, runs = self.next_episode, chunk.is_late, {}
             self.next_episode += 1
-        episode = _OpenEpisode(episode.number, episode.last_step, dict(episode.runs))
-        for steps, offsets in zip(chunk.agents, env_steps, strict=True):
-            self._add_steps(episode, steps, offsets, chunk.is_late or episode.last_step >= 0)
+        else:
+            number, runs = episode.number, dict(episode.runs)
+            is_late = chunk.is_late or episode.last_step >= 0
+        episode = _OpenEpisode(number, self.next_step + count - 1, runs)
+        for steps in agents:
+            self._add_steps(episode, steps, is_late)
         self.next_step += count
         self.episodes.pop(chunk.episode, None)
-        going_on = _OpenEpisode(episode.number, self.next_step - 1, episode.runs)
-        self.episodes[chunk.episode] = None if chunk.done else going_on
+        self.episodes[chunk.episode] = None if chunk.done else episode
         if chunk.done:
-            self.finished.append(self.next_step - 1)
-            self.unended += episode.runs
+            self.finished.append(episode.last_step)
+            self.unended += runs
 
-    def _add_steps(
-        self, episode: _OpenEpisode, steps: AgentSteps, offsets: Array, is_late: bool
-    ) -> None:
-        """Plan one agent's steps, which lie at these `offsets` among the chunk's env steps."""
+    def _add_steps(self, episode: _OpenEpisode, steps: AgentSteps, is_late: bool) -> None:
+        """`is_late` says that the episode has steps before this chunk."""
         store, ending, runs = self._store, steps.ending, episode.runs
         run = runs.pop(steps.agent, None) if ending else runs.get(steps.agent)
         if run and (run.last_step < self._head or run.group != steps.group):
@@ -232,11 +232,11 @@ class _Plan:
             rows = self.rows[steps.group] = _PendingRows(store.runs_of(steps.group))
         slot = run.slot if run and rows.continues(run, steps) else None
         about = store.owners.number(steps.agent, steps.group, self.owners), episode.number
-        env_steps = offsets + self.next_step
-        slot = rows.append(steps, slot, env_steps, about, is_late or bool(offsets.item(0)))
+        slot = rows.append(steps, slot, self.next_step, about, is_late)
         if not ending:
-            t = steps.t_started + steps.rows
-            runs[steps.agent] = _OpenRun(steps.group, slot, t, env_steps.item(-1))
+            runs[steps.agent] = _OpenRun(
+                steps.group, slot, steps.t_started + steps.rows, rows.last_step
+            )
 
 
 class _PendingRows:
@@ -245,53 +245,69 @@ class _PendingRows:
     def __init__(self, runs: Runs) -> None:
         self.spaces: tuple[Any, Any] = (None, None)
         self._runs, self._schema = runs, runs.ends.schema
+        self.last_step = -1
+        """The id of the env step of the latest row."""
         self._rows: list[tuple[Data, int]] = []
+        self._pieces: list[tuple[int, int, int, bool]] = []
+        self._env_steps: list[Array] = []
+        self._firsts: list[int] = []
+        """For each piece, the id from which its `_env_steps` count."""
         self._ends: dict[int, Data] = {}
-        self._opened, self._last_step, self._in_order = 0, -1, True
+        self._about: dict[int, tuple[int, int, int, int]] = {}
+        self._opened, self._in_order = 0, True
 
     def continues(self, run: _OpenRun, steps: AgentSteps) -> bool:
-        name = self._schema.observation
+        name, skipped = self._schema.observation, steps.t_started - run.t
+        if steps.is_unbroken:
+            return not skipped
         end = self._ends.get(run.slot) or self._runs.ends.read(np.array([run.slot]), [name])
-        return continues(steps.t_started - run.t, end[name], steps.data[name], steps.spaces[0])
+        return continues(skipped, end[name], steps.data[name], steps.spaces[0])
 
     def append(
-        self, steps: AgentSteps, slot: int | None, env_steps: Array,
-        about: tuple[int, int], is_late: bool,
-    ) -> int:  # fmt: skip
+        self, steps: AgentSteps, slot: int | None, first: int, about: tuple[int, int], is_late: bool
+    ) -> int:
         """Add `steps` to the run in `slot`, or to a new run. Returns the run's slot.
 
-        `about` is the run's (owner, episode). `is_late` says that the episode has earlier steps.
+        `first` is the id of the chunk's first env step, and `about` the run's (owner, episode).
         """
-        joins = is_late and slot is None
+        offset = steps.env_steps.item(0)
+        joins = slot is None and (is_late or offset > 0)
         if slot is None:
             slot, last = self._runs.vacant(self._opened), -1
             self._opened += 1
-        elif slot in self._ends:
-            last = self._ends[slot][ABOUT].item(0, LAST)
+        elif slot in self._about:
+            last = self._about[slot][LAST]
         else:
             last = self._runs.about.item(slot, LAST)
-        links = unlinked(slot, int(steps.t_started), env_steps, joins)
-        self._rows.append((steps.data | {LINKS: links}, steps.rows))
-        self._ends[slot] = steps.end | {ABOUT: np.array([[last, *about, steps.ending]])}
-        self._in_order &= env_steps.item(0) >= self._last_step
-        self._last_step, self.spaces = env_steps.item(-1), steps.spaces
+        self._rows.append((dict(steps.data), steps.rows))
+        self._pieces.append((slot, steps.t_started, steps.rows, joins))
+        self._env_steps.append(steps.env_steps)
+        self._firsts.append(first)
+        self._ends[slot], self._about[slot] = dict(steps.end), (last, *about, steps.ending)
+        self._in_order &= first + offset >= self.last_step
+        self.last_step, self.spaces = first + steps.env_steps.item(-1), steps.spaces
         return slot
 
     def joined(self, group: Hashable, first: int, count: int, priorities: RowPriorities) -> NewRows:
         """The collected rows, sorted into the `count` env steps whose ids start at `first`."""
         self._agree_on_observations()
         schema, ends = self._schema, [(end, 1) for end in self._ends.values()]
-        data = self._rows[0][0] if len(self._rows) == 1 else schema.concatenate(self._rows)
+        pieces = np.array(self._pieces, np.int64)
+        if len(pieces) == 1:
+            data, items = self._rows[0][0], self._env_steps[0] + self._firsts[0]
+        else:
+            data = schema.concatenate(self._rows)
+            items = np.concatenate(self._env_steps) + np.repeat(self._firsts, pieces[:, 2])
+        data[LINKS] = unlinked(pieces, items)
         if not self._in_order:
-            data = select(data, whole_id(data[LINKS][:, ITEM], first).argsort(kind="stable"))
-        links, lengths = data[LINKS], None
-        if not len(links) == count == 1:
-            lengths = np.bincount(whole_id(links[:, ITEM], first) - first, minlength=count)
-        rows = GroupRows(data, len(links), lengths)
+            data = select(data, items.argsort(kind="stable"))
+        lengths = None if len(items) == count == 1 else np.bincount(items - first, minlength=count)
+        rows = GroupRows(data, len(items), lengths)
         if group != STATE and (given := priorities(group, rows)) is not None:
             rows = rows._replace(priorities=given)
         end = ends[0][0] if len(ends) == 1 else schema.concatenate(ends)
-        row_slots, end_slots = links[:, RUN].astype(np.int64), np.array(list(self._ends))
+        end[ABOUT] = np.array(list(self._about.values()), np.int64)
+        row_slots, end_slots = data[LINKS][:, RUN].astype(np.int64), np.array(list(self._ends))
         return NewRows(self._runs, rows, row_slots, end, end_slots, self._opened)
 
     def _agree_on_observations(self) -> None:
@@ -301,10 +317,12 @@ class _PendingRows:
         """
         name = self._schema.observation
         holders, stored = [data for data, _ in self._rows], self._runs.ends.columns.get(name)
-        if stored is not None and len(holders) == 1:
-            given = holders[0][name]
-            if type(given) is np.ndarray and (given.dtype, given.shape[1:]) == stored.usual:
-                return
+        if stored is not None and all(
+            type(given := data[name]) is np.ndarray
+            and (given.dtype, given.shape[1:]) == stored.usual
+            for data in holders
+        ):
+            return
         holders += self._ends.values()
         columns = [data[name] for data in holders] + ([stored.take(NO_SLOTS)] if stored else [])
         for data, column in zip(holders, in_common_form(columns, self.spaces[0]), strict=False):

@@ -31,6 +31,8 @@ class AgentSteps(NamedTuple):
     """For each row, the chunk's env step in which it was completed."""
     spaces: tuple[Any, Any]
     """The observation and action space, each None if it is unknown."""
+    is_unbroken: bool = False
+    """Whether the steps are known to go on from the observation on which the agent's last ended."""
 
     @property
     def ending(self) -> int:

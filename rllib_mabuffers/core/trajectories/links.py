@@ -292,13 +292,18 @@ class NewOwners(NamedTuple):
 
 
 @kernel
-def unlinked(slot: int, t: int, items: Array, joined: bool) -> Array:
-    """The `LINKS` column for a run's next rows, from step `t` on, in the env steps `items`."""
-    links = np.zeros((len(items), 5), np.int32)
-    for i in range(len(items)):
-        links[i, RUN], links[i, STEP], links[i, ITEM] = slot, min(t + i, MOST), items[i]
-    if joined:
-        links[0, PREVIOUS] = JOINED
+def unlinked(pieces: Array, items: Array) -> Array:
+    """The `LINKS` column for new rows in the env steps `items`.
+
+    Each of `pieces` is (run slot, first step, rows, whether the run joins its episode late).
+    """
+    links, row = np.zeros((len(items), 5), np.int32), 0
+    for piece in range(len(pieces)):
+        slot, t, rows, joins = pieces[piece]
+        links[row, PREVIOUS] = JOINED if joins else 0
+        for step in range(t, t + rows):
+            links[row, RUN], links[row, STEP], links[row, ITEM] = slot, min(step, MOST), items[row]
+            row += 1
     return links
 
 
