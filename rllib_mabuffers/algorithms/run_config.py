@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Hashable, Mapping
 from typing import Any, Self
 
-from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 
@@ -103,7 +102,7 @@ class RunConfig(CheckedConfig):
 
     def for_its_env(self) -> Any:
         """This config, or a copy with modules for an env's agents if `multi_agent` gave none."""
-        mapping = self.policy_mapping_fn
+        mapping, default = self.policy_mapping_fn, self._defaults().policy_mapping_fn
         is_derived = isinstance(mapping, sharing.BySpaces) and (
             set(self.policies) == {DEFAULT_MODULE_ID, *mapping.modules.values()}
         )
@@ -115,10 +114,10 @@ class RunConfig(CheckedConfig):
             return self
         config = self.copy(copy_frozen=False)
         vars(config)["_has_agents"] = found is not None
-        if is_derived or mapping is AlgorithmConfig.DEFAULT_AGENT_TO_MODULE_MAPPING_FN:
+        if is_derived or mapping is default:
             config.multi_agent(
                 policies={DEFAULT_MODULE_ID, *(found.modules.values() if found else ())},
-                policy_mapping_fn=found or AlgorithmConfig.DEFAULT_AGENT_TO_MODULE_MAPPING_FN,
+                policy_mapping_fn=found or default,
             )
         config.validate()
         config.freeze()

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from ..compat.layers import StaysInTrainingMode, apply_head, encode
 from .model_versions import is_first_version, versioned
-from .observations import MASK, OwnInput, has_goals, has_member
+from .observations import OwnInput
 from .returns import Batch
 from .sac_loss import ALLOWED, NEXT_ALLOWED
 
@@ -90,7 +90,7 @@ class SACModule(StaysInTrainingMode, DefaultSACTorchRLModule):
         is_ours = catalog_class in (None, SACCatalog, GoalCatalog)
         self.finds_masks = is_ours and isinstance(kwargs.get("action_space"), gym.spaces.Discrete)
         space = kwargs.get("observation_space")
-        if is_ours and (has_goals(space) or has_member(space, MASK)):
+        if is_ours and isinstance(space, gym.spaces.Dict):
             catalog_class = GoalCatalog
         kwargs["model_config"] = versioned(kwargs.get("model_config"))
         super().__init__(*args, catalog_class=catalog_class, **kwargs)

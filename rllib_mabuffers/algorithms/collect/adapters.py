@@ -29,7 +29,9 @@ def made(env: Any, env_config: Mapping[str, Any]) -> Any:
         inspect.signature(env).bind(**env_config)
     except TypeError as error:
         raise ValueError(f"the env's function gets env_config as keywords, but {error}") from None
-    return env(**env_config)
+    if not hasattr(instance := env(**env_config), "step"):
+        raise ValueError(f"the env's function gave {instance!r}, which is no env")
+    return instance
 
 
 def adapted(env: Any, place_of_state: StatePlace) -> MultiAgentEnv | None:

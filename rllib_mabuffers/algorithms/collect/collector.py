@@ -3,6 +3,8 @@
 import collections
 from collections.abc import Hashable
 
+from ray.rllib.utils.metrics import RLMODULE_INFERENCE_TIMER
+
 from ...core import chunks
 from .acting import Actor
 from .envs import Envs
@@ -73,6 +75,7 @@ class Collector:
         for trails in by_env:
             for trail in trails:
                 by_module[trail.module].append(trail)
-        for module_id, trails in by_module.items():
-            self._actor.act(self._envs.module_named(module_id), trails, explore, t)
+        with self._runner.metrics.log_time(RLMODULE_INFERENCE_TIMER):
+            for module_id, trails in by_module.items():
+                self._actor.act(self._envs.module_named(module_id), trails, explore, t)
         return [{trail.agent: trail.action_for_env for trail in trails} for trails in by_env]

@@ -4,15 +4,20 @@ Envs say this in many ways, and RLlib's episodes lose some of them. So every ste
 plain form first, for the collector and for RLlib's runner alike.
 """
 
+import warnings
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...core import nests, options
+from ...core import nests
 
 ALL = "__all__"
 _COMMON = "__common__"
+_LATE_REWARD = (
+    "The env has rewarded an agent after its end. Such a reward belongs to none of its steps, so "
+    "only QMIX, which trains on the team's reward, learns from it."
+)
 
 ByAgent = dict[Hashable, Any]
 
@@ -116,12 +121,7 @@ class Roster:
                 heir = next(iter(alive))
                 credited[heir] = credited.get(heir, 0.0) + as_reward(reward)
             elif agent in self._ended:
-                options.warn_once(
-                    "late rewards",
-                    f"The env has rewarded the agent {agent!r} after its end. Such a reward "
-                    "belongs to none of its steps, so only QMIX, which trains on the team's "
-                    "reward, learns from it.",
-                )
+                warnings.warn(_LATE_REWARD, stacklevel=1)  # From one place, so it is shown once.
         return credited
 
 
