@@ -8,8 +8,6 @@ import time
 import numpy as np
 from matplotlib.figure import Figure
 from mpe2 import simple_spread_v4
-from ray import tune
-from ray.rllib.env.wrappers.pettingzoo_env import ParallelPettingZooEnv
 
 from rllib_mabuffers import DQNConfig, QMIXConfig
 
@@ -38,14 +36,9 @@ def run(method: str, seed: int) -> tuple[list[float], float]:
         return random_play(seed), time.monotonic() - start
     local_ray.start()
     if method == "independent DQN":
-        tune.register_env(
-            "spread", lambda _: ParallelPettingZooEnv(simple_spread_v4.parallel_env())
-        )
-        config = DQNConfig().environment("spread").training(dueling=False, td_error_loss_fn="mse")
+        config = DQNConfig().training(dueling=False, td_error_loss_fn="mse")
     else:
-        config = (
-            QMIXConfig().environment(qmix_spread.SpreadWithState).training(mixer=method.lower())
-        )
+        config = QMIXConfig().training(mixer=method.lower())
     algo = qmix_spread.with_settings(config, seed).build_algo()
     curve = [algo.train()["env_runners"]["episode_return_mean"] for _ in range(ITERATIONS)]
     algo.stop()

@@ -6,7 +6,6 @@ defaults of prioritized replay and double Q-learning, which Stable-Baselines3 do
 
 from examples import local_ray  # noqa: F401
 
-import copy
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -134,18 +133,26 @@ def sb3_dqn(env: Any, envs: int, seed: int, capacity: int, **policy: Any) -> Any
     )
 
 
-def cartpole(envs: int) -> Case:
-    steps = 1024 if envs > 1 else 1000
+def cartpole(envs: int, package: Any = rllib_mabuffers, *, is_plain: bool = False) -> Case:
+    """With `is_plain`, all run Stable-Baselines3's algorithm, and report every 250 updates."""
+    steps = 1000 * envs if is_plain else 1000 + -1000 % (4 * envs)
 
     def under(kind: type, seed: int) -> RLlibTrainer:
-        return RLlibTrainer(rllib_dqn(kind(), "CartPole-v1", envs, MLP, 50_000), seed, steps)
+        config = rllib_dqn(kind(), "CartPole-v1", envs, MLP, 50_000)
+        if is_plain:
+            uniform = {"type": "EpisodeReplayBuffer", "capacity": 50_000}
+            config.replay_buffer_config = {}
+            config.training(double_q=False, replay_buffer_config=uniform)
+        return RLlibTrainer(config, seed, steps)
 
     def peer(seed: int) -> SB3Trainer:
         return SB3Trainer(sb3_dqn("CartPole-v1", envs, seed, 50_000, net_arch=LAYERS), steps)
 
-    ours, theirs = (functools.partial(under, k) for k in (rllib_mabuffers.DQNConfig, dqn.DQNConfig))
     title = f"DQN on CartPole, {envs} env{'s' * (envs > 1)}"
-    return Case(title, {"ours": ours, SB3: peer, "RLlib": theirs})
+    trainers = {"ours": functools.partial(under, package.DQNConfig), SB3: peer}
+    if is_plain:
+        return Case(f"{title}, plain", trainers)
+    return Case(title, trainers | {"RLlib": functools.partial(under, dqn.DQNConfig)})
 
 
 class JoinedInput(torch.nn.Module):
@@ -165,7 +172,7 @@ class PlainCritics(SACCatalog):
         return JoinedInput(self.observation_space.shape[0] + self.action_space.shape[0])
 
 
-def pendulum() -> Case:
+def pendulum(package: Any = rllib_mabuffers) -> Case:
     def under(kind: type, seed: int) -> RLlibTrainer:
         config = (
             kind()
@@ -196,7 +203,7 @@ def pendulum() -> Case:
         )
         return SB3Trainer(model, 200)
 
-    ours, theirs = (functools.partial(under, k) for k in (rllib_mabuffers.SACConfig, sac.SACConfig))
+    ours, theirs = (functools.partial(under, k) for k in (package.SACConfig, sac.SACConfig))
     return Case("SAC on Pendulum", {"ours": ours, SB3: peer, "RLlib": theirs})
 
 
@@ -223,7 +230,7 @@ def pong() -> Case:
         def __init__(self, space: gym.Space) -> None:
             module = config_of(dqn.DQNConfig).get_rl_module_spec(env=stacked_pong()).build()
             super().__init__(space, module.catalog.latent_dims[0])
-            self.encoder = copy.deepcopy(module.encoder)
+            self.encoder = module.encoder
 
         def forward(self, observations: torch.Tensor) -> torch.Tensor:
             return self.encoder({"obs": observations})["encoder_out"]
@@ -242,6 +249,7 @@ def pong() -> Case:
 CASES = {
     "cartpole": cartpole(1),
     "cartpole16": cartpole(16),
+    "cartpole16plain": cartpole(16, is_plain=True),
     "pendulum": pendulum(),
     "policies": three_policies(),
     "pong": pong(),

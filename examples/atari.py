@@ -9,7 +9,6 @@ import argparse
 
 import ale_py
 import gymnasium as gym
-from ray import tune
 from ray.rllib.connectors.env_to_module.frame_stacking import FrameStackingEnvToModule
 from ray.rllib.connectors.learner.frame_stacking import FrameStackingLearner
 from ray.rllib.env.wrappers.atari_wrappers import wrap_atari_for_new_api_stack
@@ -17,10 +16,10 @@ from ray.rllib.env.wrappers.atari_wrappers import wrap_atari_for_new_api_stack
 from rllib_mabuffers import DQNConfig
 
 
-def make_env(config: dict[str, str]) -> gym.Env:
+def make_env(game: str) -> gym.Env:
     """Grey float32 frames of 64x64x1, and rewards of -1, 0 or 1."""
     gym.register_envs(ale_py)
-    env = wrap_atari_for_new_api_stack(gym.make(f"ALE/{config['game']}-v5", frameskip=1))
+    env = wrap_atari_for_new_api_stack(gym.make(f"ALE/{game}-v5", frameskip=1))
     return gym.wrappers.ClipReward(env, -1, 1)
 
 
@@ -33,7 +32,6 @@ def main() -> None:
     args = parser.parse_args()
 
     local_ray.start()
-    tune.register_env("atari", make_env)
     network = {
         "conv_filters": [[32, 8, 4], [64, 4, 2], [64, 3, 2]],
         "head_fcnet_hiddens": [512],
@@ -41,7 +39,7 @@ def main() -> None:
     }
     algo = (
         DQNConfig()
-        .environment("atari", env_config={"game": args.game})
+        .environment(make_env, env_config={"game": args.game})
         .env_runners(
             env_to_module_connector=lambda *_: FrameStackingEnvToModule(num_frames=4),
             rollout_fragment_length=4,

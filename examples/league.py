@@ -16,10 +16,8 @@ with contextlib.suppress(ModuleNotFoundError):  # A copy of this file runs witho
 import numpy as np
 import torch
 from pettingzoo.classic import tictactoe_v3
-from ray import tune
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
-from ray.rllib.env.wrappers.pettingzoo_env import PettingZooEnv
 
 from rllib_mabuffers import DQNConfig
 
@@ -38,7 +36,7 @@ def seat(agent, episode, *, opponents, **_):
 def new_algorithm(seed):
     return (
         DQNConfig()
-        .environment("tictactoe")
+        .environment(tictactoe_v3.env)
         .multi_agent(
             policies={"main"},
             policies_to_train=["main"],
@@ -101,7 +99,6 @@ def against_random(move, games, seed=0):
 
 def train(directory, iterations, seed=0):
     """Train until there have been `iterations` in all, and yield (algorithm, result) after each."""
-    tune.register_env("tictactoe", lambda _: PettingZooEnv(tictactoe_v3.env()))
     directory = directory.expanduser().resolve()
     saved = sorted(directory.glob("iteration_*"))
     algo = Algorithm.from_checkpoint(str(saved[-1])) if saved else new_algorithm(seed)

@@ -5,9 +5,7 @@ from examples import local_ray
 import argparse
 
 from mpe2 import simple_spread_v4
-from ray import tune
 from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
-from ray.rllib.env.wrappers.pettingzoo_env import ParallelPettingZooEnv
 
 from rllib_mabuffers import DQNConfig
 
@@ -18,11 +16,9 @@ def main() -> None:
     iterations = parser.parse_args().iterations
 
     local_ray.start()
-    tune.register_env("spread", lambda _: ParallelPettingZooEnv(simple_spread_v4.parallel_env()))
     algo = (
         DQNConfig()
-        .environment("spread")
-        .multi_agent(policies={"shared"}, policy_mapping_fn=lambda *_, **__: "shared")
+        .environment(simple_spread_v4.parallel_env)
         .env_runners(rollout_fragment_length=5)
         .rl_module(model_config=DefaultModelConfig(fcnet_hiddens=[64, 64], fcnet_activation="relu"))
         .debugging(seed=0)

@@ -28,26 +28,24 @@ def dqn_loss(out: Batch, batch: Batch, config: Any) -> Loss:
         # With double Q-learning, RLlib's module gives the next observations' logits too.
         log_probs = of_actions(out[keys.QF_LOGITS][: len(q)], actions).log_softmax(-1)
         losses = -(target * log_probs).sum(-1)
-        errors = (losses + target.xlogy(target).sum(-1)).clamp(min=0)  # The KL divergence.
+        errors = (losses.detach() + target.xlogy(target).sum(-1)).clamp(min=0)  # The KL divergence.
     else:
         target = returns.targets(_unmasked(of_actions(out[keys.QF_TARGET_NEXT_PREDS], best)))
         losses = TD_LOSSES[config.td_error_loss_fn](q, target, reduction="none")
-        errors = (q - target).abs()
+        errors = (q.detach() - target).abs()
     loss = returns.counted(batch["weights"] * losses).mean()
-
-    def figures() -> dict[str, Tensor]:
-        return value_figures(*map(returns.counted, (q, errors))) | _distribution_figures(out)
-
-    return Loss({keys.QF_LOSS_KEY: loss}, errors.detach(), figures)
+    figures = value_figures(returns.counted(q), returns.counted(errors))
+    return Loss({keys.QF_LOSS_KEY: loss}, errors, figures | _distribution_figures(out))
 
 
-@torch.no_grad()
-def value_figures(q: Tensor, errors: Tensor) -> dict[str, Tensor]:
+def value_figures(q: Tensor, errors: Tensor) -> dict[str, float]:
+    """They are worked out in plain numbers, which for a small batch is quicker."""
+    values, sizes = q.tolist(), errors.tolist()
     return {
-        keys.QF_MEAN_KEY: q.mean(),
-        keys.QF_MAX_KEY: q.max(),
-        keys.QF_MIN_KEY: q.min(),
-        keys.TD_ERROR_MEAN_KEY: errors.mean(),
+        keys.QF_MEAN_KEY: sum(values) / len(values),
+        keys.QF_MAX_KEY: max(values),
+        keys.QF_MIN_KEY: min(values),
+        keys.TD_ERROR_MEAN_KEY: sum(sizes) / len(sizes),
     }
 
 
@@ -67,17 +65,17 @@ def _projected(returns: Returns, next_probs: Tensor, out: Batch) -> Tensor:
     return target
 
 
-@torch.no_grad()
-def _distribution_figures(out: Batch) -> dict[str, Tensor]:
+def _distribution_figures(out: Batch) -> dict[str, float]:
     """How the actions' mean distributions differ, under the names and signs of RLlib's results."""
     if keys.ATOMS not in out or out[keys.QF_PROBS].shape[-2] < 2:
         return {}
-    atoms, probs = out[keys.ATOMS], out[keys.QF_PROBS].flatten(end_dim=-3).mean(0)
+    atoms, probs = out[keys.ATOMS], out[keys.QF_PROBS].detach().flatten(end_dim=-3).mean(0)
     gaps = probs.diff(dim=0)
-    return {
+    figures = {
         keys.ATOMS: atoms.mean(),
         "expectations_abs_diff": (gaps @ atoms).mean().abs(),
         "dist_total_variation_dist": gaps.abs().sum() / 2,
         "dist_max_abs_distance": gaps.abs().max(),
         "action_dist_mean_entropy": probs.xlogy(probs).sum(-1).mean(),
     }
+    return {name: value.item() for name, value in figures.items()}

@@ -49,14 +49,16 @@ class OffPolicyLearner(LeanDQNLearner):
             torch.distributed.broadcast(seed, 0)
         self.noise_seed = int(seed)
         self._tally = Tally()
-        self._losses: dict[Hashable, Loss] = {}
-        """The latest of each module's lean updates, whose figures have not been reported."""
         self._errors: dict[Hashable, Array] = {}
         self._targets: dict[Hashable, list[Follower]] = {}
+        """They are kept only within a training step, after which a user may replace layers."""
 
     def update(self, *args: Any, **kwargs: Any) -> Any:
-        with self._own_noise():
-            return super().update(*args, **kwargs)
+        try:
+            with self._own_noise():
+                return super().update(*args, **kwargs)
+        finally:
+            self._targets.clear()
 
     def learn(self, batch: Any, timesteps: dict[str, Any]) -> dict[Hashable, Array]:
         """The lean update: as `update`, but it returns the TD errors, and `figures` the rest."""
@@ -70,10 +72,9 @@ class OffPolicyLearner(LeanDQNLearner):
 
     def figures(self) -> dict[Any, Any]:
         """The results of the lean updates since the last call, in the form of `update`'s."""
-        while self._losses:
-            _log_figures(self._tally, *self._losses.popitem())
         self._tally.flush(self.metrics)
         self._count_for_prometheus()
+        self._targets.clear()
         take_td_errors([results := self.metrics.reduce()])
         return dict(results)
 
@@ -97,7 +98,6 @@ class OffPolicyLearner(LeanDQNLearner):
 
     def remove_module(self, module_id: Hashable, **kwargs: Any) -> Any:
         self.last_update_ts_by_mid.pop(module_id, None)
-        self._targets.pop(module_id, None)
         return super().remove_module(module_id, **kwargs)
 
     def get_run_state(self) -> dict[str, Any]:
@@ -130,10 +130,11 @@ class OffPolicyLearner(LeanDQNLearner):
         if self.config.get_config_for_module(key).torch_skip_nan_gradients:
             errors = errors.nan_to_num(0.0, 0.0)  # Replay would refuse them, and end the run.
         if self.metrics is self._tally:
-            self._losses[key], self._errors[key] = loss, errors.numpy(force=True)
+            self._errors[key] = errors.numpy(force=True)
         else:
             log_td_errors(self, key, errors)
-            _log_figures(self.metrics, key, loss)
+        parts = {name: part.item() for name, part in loss.parts.items()}
+        self.metrics.log_dict(parts | loss.figures, key=key, window=1)
         total: torch.Tensor = functools.reduce(operator.add, loss.parts.values())
         return total.clone() if self.metrics is not self._tally else total  # A user may edit it.
 
@@ -196,12 +197,6 @@ def extended(given: type, ours: type[OffPolicyLearner]) -> type:
     if issubclass(given, ours) or not is_kin:
         return given
     return type(given.__name__, (given, ours), {"__module__": given.__module__})
-
-
-@torch.no_grad()
-def _log_figures(logger: Any, key: Hashable, loss: Loss) -> None:
-    parts = {name: part.detach() for name, part in loss.parts.items()}
-    logger.log_dict(parts | loss.figures(), key=key, window=1)
 
 
 def _states(rows: Batch, initial_state: Any) -> Batch:

@@ -42,7 +42,7 @@ class QMIXLearner(OffPolicyLearner):
         mask, weights = team["loss_mask"], team["weights"][:, None]
         losses = TD_LOSSES[self.config.td_error_loss_fn](q_tot, y_tot.detach(), reduction="none")
         parts, errors = {keys.QF_LOSS_KEY: (weights * losses)[mask].mean()}, (q_tot - y_tot).abs()
-        loss = Loss(parts, errors.detach(), lambda: value_figures(q_tot[mask], errors[mask]))
+        loss = Loss(parts, errors.detach(), value_figures(q_tot[mask], errors[mask]))
         return {ALL_MODULES: self.report(ALL_MODULES, loss)}
 
     def _values(self, out: dict[str, Tensor], rows: dict[str, Any]) -> tuple[Tensor, Tensor]:

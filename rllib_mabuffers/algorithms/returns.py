@@ -4,7 +4,6 @@ A batch has transitions, shaped (B, ...), whose returns replay has summed. Or it
 sequences, shaped (B, T, ...), with a reward a step.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -21,8 +20,7 @@ class Loss(NamedTuple):
     """The terms whose sum is minimised, under the names that results give them."""
     errors: Tensor
     """Each step's error, from which replay sets its priority."""
-    figures: Callable[[], dict[str, Tensor]]
-    """Works out the other figures for the results, which show only an iteration's last update."""
+    figures: dict[str, float]
 
 
 class Returns(NamedTuple):

@@ -53,16 +53,12 @@ def sac_loss(
     parts["alpha_loss"] = alpha * (policy.entropy.detach() - target_entropy)
 
     errors = torch.stack([(q.detach() - target).abs() for q in critics.values()]).mean(0)
-    log_alpha = log_alpha.detach().clone()  # The optimizer is about to change it.
-
-    def figures() -> dict[str, Tensor]:
-        return value_figures(returns.counted(policy.q), returns.counted(errors)) | {
-            "alpha_value": alpha.detach(),
-            "log_alpha_value": log_alpha[0],
-            "target_entropy": target_entropy.float().mean(),
-            keys.LOGPS_KEY: -returns.counted(policy.entropy).mean(),
-        }
-
+    figures = value_figures(returns.counted(policy.q), returns.counted(errors)) | {
+        "alpha_value": alpha.item(),
+        "log_alpha_value": log_alpha.item(),
+        "target_entropy": target_entropy.float().mean().item(),
+        keys.LOGPS_KEY: -returns.counted(policy.entropy.detach()).mean().item(),
+    }
     return Loss({name: returns.counted(own).mean() for name, own in parts.items()}, errors, figures)
 
 

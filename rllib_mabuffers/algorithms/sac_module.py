@@ -17,7 +17,7 @@ from ray.rllib.core.models.base import ENCODER_OUT
 from ray.rllib.utils.numpy import MAX_LOG_NN_OUTPUT, MIN_LOG_NN_OUTPUT
 from torch import Tensor, nn
 
-from ..compat.layers import StaysInTrainingMode, apply_head, encode
+from ..compat.layers import StaysInTrainingMode, apply_head, encode, weights_of
 from .model_versions import is_first_version, versioned
 from .observations import OwnInput
 from .returns import Batch
@@ -182,7 +182,8 @@ class SACModule(StaysInTrainingMode, DefaultSACTorchRLModule):
     @contextlib.contextmanager
     def _fixed_critics(self) -> Iterator[None]:
         """Within the block, gradients pass through the critics without reaching their weights."""
-        trained = [weights for weights in self._critics_weights if weights.requires_grad]
+        critics = [online for online, _ in self.get_target_network_pairs()]
+        trained = [weights for weights in weights_of(critics) if weights.requires_grad]
         for weights in trained:
             weights.requires_grad_(False)
         try:
@@ -190,10 +191,6 @@ class SACModule(StaysInTrainingMode, DefaultSACTorchRLModule):
         finally:
             for weights in trained:
                 weights.requires_grad_(True)
-
-    @functools.cached_property
-    def _critics_weights(self) -> list[Tensor]:
-        return [own for online, _ in self.get_target_network_pairs() for own in online.parameters()]
 
     def _flat(self, batch: Batch) -> Batch:
         if not (isinstance(self.catalog, OwnInput) and isinstance(batch[OBS], Mapping)):

@@ -7,19 +7,24 @@ from ray.rllib.core.rl_module.rl_module import RLModule
 from ray.rllib.core.rl_module.torch.torch_rl_module import TorchRLModule
 from torch import Tensor, nn
 
+from ..compat.layers import tensors_of
+
 
 class Follower:
     """Pairs each tensor in the state of `network` with that of the same name in `leader`.
 
-    It holds the layers and not the tensors, since a layer may replace its buffers.
+    It looks the tensors up each time, since a layer may replace its buffers.
     """
 
     def __init__(self, network: nn.Module, leader: nn.Module) -> None:
-        self._places: list[tuple[nn.Module, nn.Module, str]] = []
+        self._places: list[tuple[Any, Any, str]] = []
         # Tied weights have several names.
         for path in {id(own): n for n, own in network.state_dict(keep_vars=True).items()}.values():
             layer, _, name = path.rpartition(".")
-            self._places.append((network.get_submodule(layer), leader.get_submodule(layer), name))
+            own, leading = (
+                tensors_of(each.get_submodule(layer), name) for each in (network, leader)
+            )
+            self._places.append((own, leading, name))
 
     @torch.no_grad()
     def follow(self, share: float = 1.0) -> None:
@@ -27,10 +32,10 @@ class Follower:
         moved: tuple[list[Tensor], list[Tensor]] = [], []
         copied: tuple[list[Tensor], list[Tensor]] = [], []
         for layer, leading, name in self._places:
-            own = getattr(layer, name)
+            own = layer[name]
             ours, theirs = moved if share < 1 and own.is_floating_point() else copied
             ours.append(own)
-            theirs.append(getattr(leading, name))
+            theirs.append(leading[name])
         if moved[0]:
             torch._foreach_lerp_(*moved, share)
         if copied[0]:

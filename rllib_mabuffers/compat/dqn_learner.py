@@ -86,7 +86,7 @@ class LeanDQNLearner(DQNTorchLearner, _QuickGradients):
         self._uncounted += batch.env_steps(), batch.agent_steps()
         self._log_steps_trained_metrics(batch)
         for module_id, loss in losses.items():
-            self.metrics.log_value((module_id, self.TOTAL_LOSS_KEY), loss.detach(), window=1)
+            self.metrics.log_value((module_id, self.TOTAL_LOSS_KEY), loss.item(), window=1)
         self.after_gradient_based_update(timesteps=timesteps)
 
     def _count_for_prometheus(self) -> None:

@@ -3,6 +3,7 @@
 Torch's machinery for calling a module takes longer than a small layer's arithmetic.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 from ray.rllib.core.columns import Columns
@@ -50,6 +51,21 @@ def _through(layers: list[nn.Module], values: Tensor) -> Tensor:
         else:
             values = values.relu() if type(layer) is nn.ReLU else layer.forward(values)
     return values
+
+
+def weights_of(modules: Iterable[Any]) -> list[Tensor]:
+    """As each module's `parameters`, which spends its time on names. Tied weights are repeated."""
+    weights, waiting = [], list(modules)
+    while waiting:
+        if (module := waiting.pop()) is not None:
+            weights += [own for own in module._parameters.values() if own is not None]
+            waiting += module._modules.values()
+    return weights
+
+
+def tensors_of(layer: nn.Module, name: str) -> dict[str, Any]:
+    """The table in which `layer` keeps its weight or buffer `name`."""
+    return layer._parameters if name in layer._parameters else layer._buffers
 
 
 class StaysInTrainingMode(TorchRLModule):

@@ -10,6 +10,8 @@ from .versions import RAY
 
 _REDUCTIONS: dict[str, Any] = {"mean": statistics.fmean, "min": min, "max": max}
 _SUMS = ("sum", "lifetime_sum")
+_WINDOWS_LAST = RAY < (2, 53)
+"""Whether a window outlasts a report. Later releases average all the reports of an iteration."""
 
 
 class _Figure:
@@ -17,10 +19,10 @@ class _Figure:
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         self.options, self._total, self._count = options, 0, 0
-        window = options.get("window") or int(options.get("reduce") == "max")
+        self._reduction, window = options.get("reduce") or "mean", options.get("window")
         self._latest: collections.deque[Any] | None = None
-        if window:  # RLlib takes a maximum without a window only of clocks.
-            self._latest = collections.deque(maxlen=window)
+        if self._reduction in ("min", "max") or (window and (window > 1 or _WINDOWS_LAST)):
+            self._latest = collections.deque(maxlen=window or 1)  # Only clocks have no window.
 
     def push(self, value: Any) -> None:
         if self._latest is None:
@@ -30,13 +32,13 @@ class _Figure:
 
     def summary(self) -> list[Any]:
         """The few values that leave a logger with the figure that all of them would have."""
-        if self._latest is not None:
-            if len(self._latest) > 1 and RAY >= (2, 53):  # Earlier windows outlast an iteration.
-                return [_REDUCTIONS[self.options.get("reduce") or "mean"](self._latest)]
-            return list(self._latest)
+        if self._latest:
+            values = list(self._latest)
+            is_reduced = len(values) > 1 and not _WINDOWS_LAST
+            return [_REDUCTIONS[self._reduction](values)] if is_reduced else values
         if not self._count:
             return []
-        return [self._total if self.options.get("reduce") in _SUMS else self._total / self._count]
+        return [self._total if self._reduction in _SUMS else self._total / self._count]
 
     def __enter__(self) -> Self:
         self._start = time.perf_counter()
@@ -59,9 +61,10 @@ class Tally:
         (self._figures.get(key) or self._new(key, options)).push(value)
 
     def log_dict(self, values: Mapping[Any, Any], *, key: Any = (), **options: Any) -> None:
+        prefix = _path(key)
         for name, value in values.items():
-            path = (*_path(key), *_path(name))
-            if isinstance(value, Mapping):
+            path = prefix + _path(name)
+            if isinstance(value, dict):
                 self.log_dict(value, key=path, **options)
             else:
                 self.log_value(path, value, **options)

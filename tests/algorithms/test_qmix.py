@@ -99,12 +99,12 @@ def test_a_checkpoint_has_the_mixer_and_the_buffer(tmp_path):
 def test_tune_finds_it_by_name_and_the_example_trains():
     rllib_mabuffers.register()
     config = qmix_spread.with_settings(QMIXConfig(), 0)
-    config = brief(config, qmix_spread.SpreadWithState).to_dict() | {"mixing_embed_dim": "4"}
+    config = brief(config, config.env).to_dict() | {"mixing_embed_dim": "4"}
     algo = tune.registry.get_trainable_cls("QMIX")(config=config)
     algo.train()
     assert weights_of(algo)["mixer"]["online.b1.weight"].shape == (4, 54)
     with pytest.raises(ValueError, match="cannot be added or removed"):
-        algo.remove_module("shared")
+        algo.remove_module("default_policy")
     algo.stop()
 
 

@@ -147,7 +147,7 @@ NOT_RESTORED = {
     r"\.epsilon_schedule\._curr_value": "each action sets it from the runner's clock",
     r"MeanStdFilter\._filters\.None\.buffer": "RLlib never reads it on the default stack",
     r"\._(draws|takes_columns|stacked_frames|changes|modules_to_train)\b": "caches of the config",
-    r"\._(followers|targets)\b.*\._places\b": "the names of the weights to copy",
+    r"algo\._(followers|lean_learner)\b": "references to the learner and its weights",
     r"env_runner\.(_collector|_has_collected|rosters)\b": "the episodes under way",
     r"env_runner\.(_logged_choice|_clock|chunk_request)$|\._quota$": "set within an iteration",
     r"_learner\._errors\b": "what the last update returned",

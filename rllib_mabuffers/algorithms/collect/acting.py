@@ -1,7 +1,6 @@
 """Asks each module once for the actions of all its agents, as RLlib's default connectors do."""
 
-import weakref
-from collections.abc import MutableMapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -29,7 +28,7 @@ class Actor:
     def __init__(self, runner: Any) -> None:
         self._runner, self._config = runner, runner.config
         self._device = torch.device(device_of(runner))
-        self._small: MutableMapping[Any, SmallDQN | None] = weakref.WeakKeyDictionary()
+        self._small: dict[Any, SmallDQN | None] = {}
 
     def act(self, module: Any, trails: Sequence[Trail], explore: bool, t: int) -> None:
         """Give each of a module's trails its action, and the module's other outputs.

@@ -20,10 +20,14 @@ class Collector:
 
     def __init__(self, envs: Envs) -> None:
         self._envs, self._runner = envs, envs.runner
-        self._actor = Actor(envs.runner)
         self._recordings: list[Recording | None] = []
         """Each env's episode, or None if that has ended."""
         self._reset()
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Look at the modules afresh, which a user may have changed between iterations."""
+        self._actor = Actor(self._runner)
 
     def collect(
         self, steps: float | None, episodes: int | None, explore: bool, t: int

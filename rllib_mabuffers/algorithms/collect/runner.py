@@ -82,6 +82,8 @@ class Runner(RunnerHooks):
 
     def get_metrics(self) -> Any:
         self.__dict__.pop("_obstacle", None)  # A callback may change the connectors.
+        if self._collector is not None:
+            self._collector.refresh()
         return super().get_metrics()
 
     def _sample(self, *, force_reset: bool = False, **kwargs: Any) -> Any:
