@@ -22,6 +22,7 @@ from .pace import Pace
 
 logger = logging.getLogger(__name__)
 
+_EPISODES = "a learner connector or the buffer's own sample"
 _SAMPLED = names.ENV_RUNNER_RESULTS, names.NUM_ENV_STEPS_SAMPLED_LIFETIME
 _TRAINED = names.LEARNER_RESULTS, names.ALL_MODULES, names.NUM_ENV_STEPS_TRAINED_LIFETIME
 
@@ -52,6 +53,7 @@ class Loop(League, AlgorithmHooks):
 
     config: Any
     _quota: _Quota | None = None
+    _logged_choice = ""
 
     def step(self) -> dict[str, Any]:
         config, self._quota = self.config, None
@@ -138,23 +140,28 @@ class Loop(League, AlgorithmHooks):
     # Learning and evaluating.
 
     @functools.cached_property
-    def _lean_learner(self) -> Any:
-        """The learner if it is in this process and needs nothing of RLlib's `update`, else None."""
+    def _obstacle_to_lean_update(self) -> str | None:
         learner = local_learner(self.learner_group)
         if learner is None:
-            obstacle: str | None = "remote learners"
-        elif isinstance(learner, OffPolicyLearner) and subclasses.is_own(type(learner)):
-            obstacle = learner.obstacle_to_lean_update()
-        else:
-            obstacle = f"the learner class {type(learner).__name__}"
-        choice = f"RLlib's update, because of {obstacle}" if obstacle else "the lean update"
-        logger.info("Learning uses %s.", choice)
-        return None if obstacle else learner
+            return "remote learners"
+        if isinstance(learner, OffPolicyLearner) and subclasses.is_own(type(learner)):
+            return learner.obstacle_to_lean_update()
+        return f"the learner class {type(learner).__name__}"
+
+    @property
+    def _lean_learner(self) -> Any:
+        """The learner if it is in this process and needs nothing of RLlib's `update`, else None."""
+        return None if self._obstacle_to_lean_update else local_learner(self.learner_group)
 
     def _update_learners(self, data: dict[str, Any], timesteps: dict[str, Any]) -> dict[Any, Any]:
         """Train on `data`, the arguments of the learner group's `update`. Returns the TD errors."""
+        obstacle = self._obstacle_to_lean_update or (None if "batch" in data else _EPISODES)
+        choice = f"RLlib's update, because of {obstacle}" if obstacle else "the lean update"
+        if choice != self._logged_choice:
+            self._logged_choice = choice
+            logger.info("Learning uses %s.", choice)
         with self._timed(names.LEARNER_UPDATE_TIMER):
-            if self._lean_learner is not None and "batch" in data:
+            if obstacle is None:
                 errors: dict[Any, Any] = self._lean_learner.learn(data["batch"], timesteps)
                 self._unreported.trained += data["batch"].count * bool(errors)
                 return errors

@@ -111,7 +111,8 @@ class LeanDQNLearner(DQNTorchLearner, _QuickGradients):
             is_plain = not (group.get("fused") or torch.is_tensor(group["lr"]))
             if is_plain and group.get("foreach", False) is None:  # One call for all tensors.
                 fuses = type(optimizer) is torch.optim.Adam and self._grad_scalers is None
-                group["fused" if fuses and not optimizer.state else "foreach"] = True
+                is_dense = all(w.is_contiguous() and w.is_floating_point() for w in group["params"])
+                group["fused" if fuses and is_dense and not optimizer.state else "foreach"] = True
         # RLlib makes these in the first update, too late for a restore, and keeps one a module.
         if kinds := self._lr_scheduler_classes:
             module_id = kwargs.get("module_id", ALL_MODULES)

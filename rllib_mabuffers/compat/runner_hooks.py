@@ -11,6 +11,7 @@ from ray.rllib.connectors import env_to_module, module_to_env
 from ray.rllib.env.env_runner import ENV_STEP_FAILURE, EnvRunner
 from ray.rllib.utils.metrics import NUM_ENV_STEPS_SAMPLED_LIFETIME as _CLOCK
 
+from ..core import nests
 from .tally import Tally
 
 _EPISODE_EVENTS = (
@@ -140,6 +141,24 @@ class MultiAgentHooks(RunnerHooks):
     def end_episode(self, index: int) -> None:
         """Have the vector env reset env `index` in its next step, whatever that has said."""
         self.env.unwrapped._autoreset_envs[index] = True
+
+    def _sample(self, **kwargs: Any) -> Any:
+        samples = super()._sample(**kwargs)
+        if hasattr(self, "_episodes") and self._cached_to_module:
+            self._drop_departed_agents()
+        return samples
+
+    def _drop_departed_agents(self) -> None:
+        """Ray 2.49 acts for an agent that has just ended, and fails if a cut has dropped it."""
+        agents = {own.id_: own.agent_episodes for own in self._episodes}
+        batches, owners = self._cached_to_module, self._shared_data["memorized_map_structure"]
+        for module_id in list(batches):
+            pairs = owners[module_id]
+            kept = [row for row, (id_, agent) in enumerate(pairs) if agent in agents.get(id_, ())]
+            owners[module_id] = [pairs[row] for row in kept]
+            batches[module_id] = nests.select(batches[module_id], kept)
+            if not kept:
+                del batches[module_id]
 
     def _try_env_reset(self, **kwargs: Any) -> Any:
         return self.after_reset(*super()._try_env_reset(**kwargs))

@@ -7,10 +7,12 @@ import tree
 from ray.rllib.algorithms import dqn
 from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 
-from rllib_mabuffers import DQNConfig
+from rllib_mabuffers import DQNConfig, SACConfig
 
 from ..batches.helpers import P
-from .helpers import Counting, brief, trained, two_policies
+from ..collect.helpers import LSTM
+from .helpers import Counting, Strict, brief, trained, two_policies
+from .teams import squad
 from .test_losses import ACTIONS, PIECES, PLAIN, SMALL, Piece, learner_of, transitions
 
 
@@ -47,3 +49,38 @@ def test_a_local_runner_has_the_learners_weights():
             tree.map_structure(
                 np.testing.assert_array_equal, dict(own), {n: learner[module][n] for n in own}
             )
+
+
+@pytest.mark.usefixtures("ray_running")
+@pytest.mark.parametrize(
+    "config",
+    [
+        lambda: two_policies(brief(DQNConfig(), Counting)).training(grad_clip=0.1, tau=0.5),
+        lambda: brief(DQNConfig(), Strict).training(num_atoms=5, lr=[[0, 0.1], [60, 0.01]]),
+        lambda: brief(DQNConfig(), "CartPole-v1").rl_module(model_config=LSTM),
+        lambda: brief(SACConfig(), "Pendulum-v1").training(training_intensity=64),
+        squad,
+    ],
+    ids=["policies", "masks", "recurrent", "SAC", "QMIX"],
+)
+def test_the_lean_update_and_rllibs_give_the_same_weights_priorities_and_figures(config):
+    def after_training(is_lean):
+        own = config().training(target_network_update_freq=10)
+        if not is_lean:
+            own.training(learner_class=type("Own", (own.learner_class,), {"__module__": __name__}))
+        with trained(own, 2) as (algo, result):
+            assert (algo._lean_learner is not None) == is_lean
+            buffer = algo.local_replay_buffer
+            priorities = [buffer.priorities(module) for module in buffer.get_module_ids()]
+            figures = {
+                (key, name): value
+                for key, by_name in result["learners"].items()
+                for name, value in by_name.items()
+                if "loss" in name or name.startswith(("qf_", "td_", "alpha_v", "gradients"))
+            }
+            return (algo.learner_group.get_weights(), priorities), figures
+
+    (lean, figures), (rllibs, their_figures) = map(after_training, (True, False))
+    tree.map_structure(np.testing.assert_array_equal, lean, rllibs)
+    assert len(figures) >= 6
+    assert figures == pytest.approx(their_figures, rel=1e-4)

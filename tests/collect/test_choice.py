@@ -2,6 +2,7 @@
 
 import logging
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import tree
@@ -13,6 +14,7 @@ from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 
 from rllib_mabuffers import DQN, DQNConfig, PrioritizedEpisodeReplayBuffer, SACConfig
 from rllib_mabuffers.algorithms.collect.runner import collect
+from rllib_mabuffers.compat.versions import RAY
 
 from ..algorithms.helpers import Counting, brief, trained, two_policies
 from .helpers import PATHS, SMALL, figures, filled, on_path, runner_of
@@ -168,6 +170,17 @@ def test_exploration_is_uniform_over_the_allowed_actions(epsilon):
         best = runner.module.forward_inference({"obs": runner._convert_to_tensor(obs)})["actions"]
         greedy += (best.numpy() == actions).tolist()
     assert np.mean(greedy) == pytest.approx(1 - epsilon / 2, abs=0.03)  # Two are allowed.
+
+
+@pytest.mark.skipif(RAY < (2, 61), reason="its runners take no vector env of the user's")
+def test_a_vector_env_that_resets_in_the_same_step_is_refused():
+    def make(num_envs):
+        return gym.vector.SyncVectorEnv([lambda: Lone({})] * num_envs, autoreset_mode="SameStep")
+
+    gym.register("SameStep-v0", vector_entry_point=make)
+    config = small(env="SameStep-v0").env_runners(gym_env_vectorize_mode="vector_entry_point")
+    with pytest.raises(ValueError, match="Use AutoresetMode.NEXT_STEP"):
+        runner_of(config)
 
 
 def test_an_observation_of_another_shape_is_refused():

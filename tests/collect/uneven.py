@@ -83,6 +83,7 @@ class Lone(Env):
     def __init__(self, config):
         self.observation_space = MASKED if config.get("masks") else BOX
         self.action_space = config.get("actions", spaces.Discrete(3))
+        self.metadata = {}  # Vector envs write their mode into it.
         self.values, self.info = np.zeros(3, np.float32), {}
 
     def observe(self):

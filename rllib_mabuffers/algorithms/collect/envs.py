@@ -14,7 +14,7 @@ from ...compat.chunks import column
 from ...compat.episode_view import EpisodeView
 from ...core import nests
 from .recording import Recording
-from .roster import ALL, ByAgent, Step, as_reward, copied
+from .roster import ALL, ByAgent, Step, as_reward, copied, copied_info
 
 _SET: ByAgent = {None: True, ALL: True}
 _UNSET: ByAgent = {None: False, ALL: False}
@@ -90,8 +90,7 @@ class SingleAgentEnvs(Envs):
                 (seen, info), reward, terminated, truncated = env.reset(), 0.0, False, False
             if (seen := np.array(seen, space.dtype)).shape != space.shape:
                 raise ValueError(f"an observation has the shape {seen.shape}, unlike {space}")
-            info = copied(info) if info else {}
-            steps.append(_step(seen, as_reward(reward), terminated, truncated, info))
+            steps.append(_step(seen, as_reward(reward), terminated, truncated, copied_info(info)))
         return steps
 
     def spaces_of(self, agent: Hashable) -> tuple[Any, Any]:

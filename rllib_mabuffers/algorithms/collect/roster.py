@@ -4,8 +4,9 @@ Envs say this in many ways, and RLlib's episodes lose some of them. So every ste
 plain form first, for the collector and for RLlib's runner alike.
 """
 
+import copy
 import warnings
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -94,7 +95,7 @@ class Roster:
         seen, kept, infos = {}, {}, infos or {}
         for agent, observation in observations.items():
             if observation is not None:
-                own = copied(observation), copied(infos.get(agent) or {})
+                own = copied(observation), copied_info(infos.get(agent))
                 seen[agent], kept[agent] = self._alive[agent] = own
         if _COMMON in infos:
             kept[_COMMON] = infos[_COMMON]
@@ -134,10 +135,17 @@ def as_reward(reward: Any) -> float:
         raise ValueError(f"a reward must be one number, got {reward!r}") from None
 
 
-def copied(value: Any) -> Any:
-    """An observation or info with its own arrays and containers, since envs may reuse theirs."""
+def copied(value: Any, copy_other: Callable[[Any], Any] = copy.deepcopy) -> Any:
+    """An observation with its own arrays and containers, since envs may reuse theirs."""
     if isinstance(value, np.ndarray):
         return value.copy()
     if isinstance(value, dict):
-        return {name: copied(member) for name, member in value.items()}
-    return type(value)(map(copied, value)) if type(value) in (list, tuple) else value
+        return {name: copied(member, copy_other) for name, member in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(copied(member, copy_other) for member in value)
+    return copy_other(value)
+
+
+def copied_info(info: Any) -> Any:
+    """Objects other than arrays and containers stay the env's, since some cannot be copied."""
+    return copied(info, lambda other: other) if info else {}

@@ -7,6 +7,7 @@ import functools
 import logging
 from typing import Any, NamedTuple
 
+from gymnasium.vector import AutoresetMode
 from ray.rllib.core.rl_module.multi_rl_module import MultiRLModule
 from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
@@ -134,11 +135,16 @@ class SingleAgentRunner(Runner, SingleAgentEnvRunner):
     _envs = SingleAgentEnvs
 
     def make_env(self) -> None:
-        if not adapters.is_function(env := self.config.env):
+        given = self.config.env
+        make = functools.partial(adapters.made, given) if adapters.is_function(given) else None
+        with making_envs_by(self.config, make):
             super().make_env()
-            return
-        with making_envs_by(self.config, functools.partial(adapters.made, env)):
-            super().make_env()
+        mode = self.env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
+        if mode not in (AutoresetMode.NEXT_STEP, AutoresetMode.NEXT_STEP.value):
+            raise ValueError(
+                f"the vector env has the autoreset mode {mode}, but RLlib's runners take the step "
+                "after an episode's last for its reset. Use AutoresetMode.NEXT_STEP"
+            )
 
 
 class MultiAgentRunner(Runner, MultiAgentHooks, MultiAgentEnvRunner):
