@@ -45,6 +45,8 @@ class RLlibTrainer:
     """An algorithm of RLlib's or of ours, whose `train` makes an iteration of `steps` env steps."""
 
     def __init__(self, config: Any, seed: int, steps: int) -> None:
+        if type(config).__module__.startswith("ray.") and config.num_envs_per_env_runner == 1:
+            steps //= 5  # That is still about a second.
         config.reporting(min_sample_timesteps_per_iteration=steps, min_time_s_per_iteration=0)
         self.algo, self.steps = config.debugging(seed=seed, log_sys_usage=False).build_algo(), 0
 

@@ -11,7 +11,7 @@ import torch
 from .measure import Ratio, print_machine, print_table
 from .trainers import CASES, SB3, WARM_UP, Case
 
-ROUNDS, SECONDS = 7, 1.5
+ROUNDS, SECONDS = 7, 1.2
 
 
 def speeds(case: Case) -> dict[str, float]:

@@ -38,10 +38,12 @@ class _Unreported:
 
 @dataclass
 class _Quota:
-    """What is left of an iteration."""
+    """What an iteration has yet to do."""
 
     steps: int
-    until: float
+    trained: int
+    """The count of steps trained that it must reach."""
+    seconds: float
 
 
 class Loop(League, AlgorithmHooks):
@@ -58,8 +60,12 @@ class Loop(League, AlgorithmHooks):
     def step(self) -> dict[str, Any]:
         config, self._quota = self.config, None
         if not subclasses.overrides(type(self), "training_step"):
-            until = time.time() + (config.min_time_s_per_iteration or 0)
-            self._quota = _Quota(config.min_sample_timesteps_per_iteration or 0, until)
+            trained = config.min_train_timesteps_per_iteration
+            self._quota = _Quota(
+                config.min_sample_timesteps_per_iteration or 0,
+                self._trained_steps + trained if trained else 0,
+                config.min_time_s_per_iteration or 0,
+            )
         try:
             results: dict[str, Any] = super().step()
         finally:
@@ -70,15 +76,21 @@ class Loop(League, AlgorithmHooks):
         raise NotImplementedError
 
     def _run_rounds(self) -> None:
-        runners, quota = self.env_runner_group, self._quota
+        runners, quota, start = self.env_runner_group, self._quota, time.time()
         try:
             self._round()
-            while quota and (quota.steps > 0 or time.time() < quota.until):
+            while quota and (
+                quota.steps > 0
+                or time.time() - start < quota.seconds
+                or (quota.trained and self._trained_steps < quota.trained)
+            ):
                 if runners.num_healthy_remote_env_runners() < runners.num_remote_env_runners():
                     break  # RLlib restores them between training steps.
                 self._round()
         finally:
             self._report()
+        if quota:
+            quota.seconds -= time.time() - start
 
     def _report(self) -> None:
         """Bring the metrics logger up to date."""

@@ -25,7 +25,7 @@ from ..compat.learners import (
 )
 from ..compat.metrics import aggregate_runners, detached, keep_only
 from ..compat.runners import force_weights, modules_of, set_weights_number
-from ..core import Query, backend_of, options, subclasses
+from ..core import Query, backend_of, chunks, options, subclasses
 from ..episodes.prioritized import MultiAgentPrioritizedEpisodeReplayBuffer
 from ..episodes.uniform import MultiAgentEpisodeReplayBuffer
 from .collect.runner import collect
@@ -41,7 +41,6 @@ from .weights import Follower, followers
 logger = logging.getLogger(__name__)
 
 _BETA = ("beta", "prioritized_replay_beta")
-_NO_SAMPLES = "No env runner has sampled. If they are slow, raise sample_timeout_s."
 
 
 class OffPolicy(Run):
@@ -156,31 +155,37 @@ class OffPolicy(Run):
         runners, buffer = self.env_runner_group, self.local_replay_buffer
         obstacle = "the buffer's own add" if subclasses.overrides(type(buffer), "add") else None
         with self._timed(names.ENV_RUNNER_SAMPLING_TIMER):
-            if self._reports_at_the_end:
+            if runners.num_remote_env_runners():
+                samples = self._collect_remotely(obstacle)
+            else:
                 samples = collect(self.env_runner, self._env_steps, obstacle)
                 self._unreported.sampled += sum(each.env_steps() for each in samples)
-            else:
-                answers = runners.foreach_env_runner(
-                    functools.partial(_sample, steps=self._env_steps, obstacle=obstacle),
-                    local_env_runner=not runners.num_remote_env_runners(),
-                    timeout_seconds=self.config.sample_timeout_s,
-                )
-                if not answers:
-                    logger.warning(_NO_SAMPLES)
-                aggregate_runners(self.metrics, [results for _, results in answers])
-                samples = [each for own, _ in answers for each in own]
+                # A user's callbacks or learner may count on a report for each round.
+                is_collected = samples and isinstance(samples[0], chunks.EpisodeChunk)
+                if not (is_collected and self._lean_learner):
+                    self._report_local_runner()
         with self._timed(names.REPLAY_BUFFER_ADD_DATA_TIMER):
             buffer.add(samples)
         self._count_sampled(steps_in(samples, self.config))
 
-    @property
-    def _reports_at_the_end(self) -> bool:
-        """Whether the runner's metrics can wait. A remote one may die, and a learner read them."""
-        return self._lean_learner is not None and not self.env_runner_group.num_remote_env_runners()
+    def _collect_remotely(self, obstacle: str | None) -> list[Any]:
+        answers = self.env_runner_group.foreach_env_runner(
+            functools.partial(_sample, steps=self._env_steps, obstacle=obstacle),
+            local_env_runner=False,
+            timeout_seconds=self.config.sample_timeout_s,
+        )
+        if not answers:
+            logger.warning("No env runner has sampled. If they are slow, raise sample_timeout_s.")
+        aggregate_runners(self.metrics, [results for _, results in answers])
+        return [each for own, _ in answers for each in own]
+
+    def _report_local_runner(self) -> None:
+        aggregate_runners(self.metrics, [detached(self.env_runner.get_metrics())])
+        self._unreported.sampled = 0
 
     def _report(self) -> None:
-        if self._reports_at_the_end:
-            aggregate_runners(self.metrics, [detached(self.env_runner.get_metrics())])
+        if self._unreported.sampled:
+            self._report_local_runner()
         super()._report()
 
     @functools.cached_property
@@ -289,4 +294,4 @@ class OffPolicy(Run):
 
 
 def _sample(runner: Any, steps: int, obstacle: str | None) -> tuple[list[Any], dict[str, Any]]:
-    return collect(runner, steps, obstacle), detached(runner.get_metrics())
+    return collect(runner, steps, obstacle), runner.get_metrics()

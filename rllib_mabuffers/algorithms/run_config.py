@@ -1,12 +1,14 @@
 """What all our configs share on the default API stack: their learner, and their modules' specs."""
 
 import dataclasses
+import inspect
 import warnings
 from collections.abc import Hashable, Mapping
 from typing import Any, Self
 
 from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
+from ray.rllib.utils.from_config import NotProvided
 
 from ..compat.algorithms import attribute_for, runner_for_output
 from ..core import options
@@ -63,6 +65,13 @@ class RunConfig(CheckedConfig):
             model = _as_dict(given.get("_model_config", self._model_config))
             given["_model_config"] = model | _as_dict(given.pop("model_config"))
         return super().update_from_dict(given)
+
+    def environment(self, env: Any = NotProvided, **kwargs: Any) -> Self:
+        """As RLlib's. docs/reference/envs.md lists the other kinds of `env` that it takes."""
+        if inspect.ismodule(env) or (hasattr(env, "step") and not isinstance(env, type)):
+            raise ValueError(f"environment takes a function that makes the env, not {env!r}")
+        super().environment(env, **kwargs)
+        return self
 
     def get_default_learner_class(self) -> Any:
         super().get_default_learner_class()  # Refuses other frameworks than torch.

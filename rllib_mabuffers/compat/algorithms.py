@@ -42,8 +42,6 @@ class AlgorithmHooks(Algorithm):
     @staticmethod
     def _get_env_id_and_creator(env: Any, config: Any) -> Any:
         """RLlib refuses a function. The default stack's runners never use the creator."""
-        if hasattr(env, "step") and not isinstance(env, type):
-            raise ValueError(f"environment takes a function that makes the env, not {env} itself")
         is_function = callable(env) and not isinstance(env, type)
         if is_function and config.enable_env_runner_and_connector_v2:
             return getattr(env, "__name__", "env"), lambda env_config: env(**env_config)

@@ -56,12 +56,15 @@ class RunnerHooks(EnvRunner):
 
     @contextlib.contextmanager
     def tallying(self) -> Iterator[None]:
-        """Within the block, figures are only summed. `get_metrics` reports them as usual."""
-        logger, self.metrics = self.metrics, self._tally
+        """Within the block, RLlib's figures are only summed, until `get_metrics` reports them.
+
+        The envs and their callbacks, which may log in any way, still get the real logger.
+        """
+        self._logger, self.metrics = self.metrics, self._tally
         try:
             yield
         finally:
-            self.metrics = logger
+            self.metrics = self._logger
 
     @property
     def steps_of_run(self) -> int:
@@ -80,21 +83,29 @@ class RunnerHooks(EnvRunner):
         self._needs_initial_reset = value
 
     def reset_envs(self) -> Any:
-        return self._try_env_reset(seed=self._seed if self.must_reset else None, options=None)
+        """This and the methods up to `count_episode` are for a `tallying` block."""
+        self.metrics = self._logger
+        results = self._try_env_reset(seed=self._seed if self.must_reset else None, options=None)
+        self.metrics = self._tally
+        return results
 
     def step_envs(self, actions: Any, step: Callable[[Any], Any] | None = None) -> Any:
         """What the vector env returns, or None if it has failed and been made anew.
 
         `step` is called in place of the env's own method, with the same handling of failures.
         """
-        env = stand_in = self.env
-        if step is not None:
-            stand_in = self.env = types.SimpleNamespace(step=step, close=env.close)
+
+        def real_step(actions: Any) -> Any:
+            self.env, self.metrics = env, self._logger
+            return (step or env.step)(actions)
+
+        env, self.env = self.env, types.SimpleNamespace(step=real_step)
         try:
             results = self._try_env_step(actions)
-        finally:
-            if self.env is stand_in:
-                self.env = env
+        except BaseException:
+            self.env = env
+            raise
+        self.metrics = self._tally
         return None if results == ENV_STEP_FAILURE else results
 
     def count_steps(self, *counts: Any) -> None:

@@ -1,44 +1,39 @@
 """Stands in for RLlib's metrics logger, whose calls would take a fifth of a small training step."""
 
 import collections
-import statistics
+import operator
 import time
 from collections.abc import Hashable, Mapping
 from typing import Any, Self
 
 from .versions import RAY
 
-_REDUCTIONS: dict[str, Any] = {"mean": statistics.fmean, "min": min, "max": max}
-_SUMS = ("sum", "lifetime_sum")
+_COMBINED: dict[str, Any] = {"min": min, "max": max}
 _WINDOWS_LAST = RAY < (2, 53)
-"""Whether a window outlasts a report. Later releases average all the reports of an iteration."""
+"""Whether a window outlasts a report. Later releases reduce all the reports of an iteration."""
 
 
 class _Figure:
     """The values that were logged under one key. As a context, it times its block."""
 
     def __init__(self, options: Mapping[str, Any]) -> None:
-        self.options, self._total, self._count = options, 0, 0
-        self._reduction, window = options.get("reduce") or "mean", options.get("window")
-        self._latest: collections.deque[Any] | None = None
-        if self._reduction in ("min", "max") or (window and (window > 1 or _WINDOWS_LAST)):
-            self._latest = collections.deque(maxlen=window or 1)  # Only clocks have no window.
+        self.options, self._reduction = options, options.get("reduce") or "mean"
+        self._combine, self._count = _COMBINED.get(self._reduction, operator.add), 0
+        window = options.get("window") if _WINDOWS_LAST else None
+        self._latest = collections.deque[Any](maxlen=window) if window else None
 
     def push(self, value: Any) -> None:
-        if self._latest is None:
-            self._total, self._count = self._total + value, self._count + 1
-        else:
+        if self._latest is not None:
             self._latest.append(value)
+        else:
+            self._value: Any = self._combine(self._value, value) if self._count else value
+            self._count += 1
 
     def summary(self) -> list[Any]:
-        """The few values that leave a logger with the figure that all of them would have."""
-        if self._latest:
-            values = list(self._latest)
-            is_reduced = len(values) > 1 and not _WINDOWS_LAST
-            return [_REDUCTIONS[self._reduction](values)] if is_reduced else values
+        """The few values that give the results the figure that all of them would."""
         if not self._count:
-            return []
-        return [self._total if self._reduction in _SUMS else self._total / self._count]
+            return list(self._latest or ())
+        return [self._value / self._count if self._reduction == "mean" else self._value]
 
     def __enter__(self) -> Self:
         self._start = time.perf_counter()
@@ -77,8 +72,7 @@ class Tally:
         figures, self._figures = self._figures, {}
         for key, figure in figures.items():
             for value in figure.summary():
-                plain = value.item() if hasattr(value, "detach") else value
-                logger.log_value(key, plain, **figure.options)
+                logger.log_value(key, value, **figure.options)
 
     def _new(self, key: Hashable, options: Mapping[str, Any]) -> _Figure:
         figure = self._figures[key] = _Figure(options)

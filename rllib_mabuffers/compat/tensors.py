@@ -34,7 +34,7 @@ def forward(module: Any, batch: dict[str, Any], explore: bool, t: int) -> dict[s
     RLlib would switch every layer's mode twice, although a runner's module never trains.
     """
     name = "forward_exploration" if explore else "forward_inference"
-    if getattr(type(module), name) is getattr(TorchRLModule, name):
+    if getattr(getattr(module, name), "__func__", None) is getattr(TorchRLModule, name):
         name = "_" + name
         if module.training:
             module.eval()

@@ -31,7 +31,7 @@ class Tuples(gym.Env):
     observation_space = spaces.Tuple([spaces.Box(0, 9, (1,))] * 2)
     action_space = spaces.Tuple([spaces.Discrete(3)] * 2)
 
-    def __init__(self, length=3, shared=False):
+    def __init__(self, config=None, length=3, shared=False):
         self.length, self.shared = length, shared
 
     def observe(self):
@@ -153,6 +153,23 @@ def test_apex_takes_a_function_on_remote_runners():
         assert result["env_runners"]["episode_len_mean"] == 5
 
 
+def test_an_attribute_called_state_is_no_state():
+    with trained(small(QMIXConfig, rps_v2.parallel_env)) as (algo, _):
+        assert "state" not in algo.local_replay_buffer.sample_joint(1)
+
+
+def test_a_seed_holds_for_an_env_whose_episodes_depend_on_earlier_ones():
+    class Remembers(Tuples):
+        def reset(self, **kwargs):
+            found = super().reset(**kwargs)
+            firsts.append(self.np_random.random())
+            return found
+
+    firsts = []
+    config = small(DQNConfig, lambda: Remembers())
+    assert len({runner_of(config) and firsts[-1] for _ in range(2)}) == 1
+
+
 def test_a_registered_env_with_modules_of_the_users():
     tune.register_env("rps", lambda config: rps_v2.env(max_cycles=config["rounds"]))
     config = small(DQNConfig, "rps", rounds=2)
@@ -173,6 +190,10 @@ def test_other_envs_need_no_multi_agent_call(env):
         (DQNConfig, lambda config: rps_v2.env(), "gets env_config as keywords, but missing"),
         (DQNConfig, lambda: None, "gave None, which is no env"),
         (DQNConfig, rps_v2.env(), "a function that makes the env"),
+        (DQNConfig, rps_v2, "a function that makes the env"),
+        (DQNConfig, Tuples, "give its Gymnasium id or a function"),
+        (DQNConfig, ParallelEnv, "must name all its agents in possible_agents"),
+        (QMIXConfig, tictactoe_v3.env, "use the env's parallel_env"),
         (QMIXConfig, "CartPole-v1", "QMIX needs an env with several agents"),
     ],
 )

@@ -11,12 +11,14 @@ from ray.rllib.connectors.connector_v2 import ConnectorV2
 from ray.rllib.connectors.env_to_module import MeanStdFilter
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
+from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
 
 from rllib_mabuffers import DQN, DQNConfig, PrioritizedEpisodeReplayBuffer, SACConfig
 from rllib_mabuffers.algorithms.collect.runner import collect
 from rllib_mabuffers.compat.versions import RAY
 
 from ..algorithms.helpers import Counting, brief, trained, two_policies
+from ..batches.helpers import P
 from .helpers import PATHS, SMALL, figures, filled, on_path, runner_of
 from .uneven import Lone
 
@@ -150,6 +152,59 @@ def test_failed_envs_are_made_anew_if_the_config_says_so():
         assert set(np.diff([info["t"] for info in episode.infos])) == {-1}
 
 
+class Numbered(Lone):
+    """Episode n has one step, which pays n."""
+
+    count = 0
+
+    def step(self, action):
+        self.count += 1
+        return self.observe(), float(self.count), True, False, {}
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("least", [{"sample": 150}, {"train": 32 * 131}])
+def test_returns_are_those_of_all_the_iterations_episodes(path, least):
+    config = on_path(small(env=Numbered), path)
+    config.reporting(**{f"min_{unit}_timesteps_per_iteration": n for unit, n in least.items()})
+    with trained(config) as (_, result):
+        found = [result["env_runners"][f"episode_return_{name}"] for name in ("min", "mean", "max")]
+    assert found == pytest.approx([1, 75.5, 150] if RAY >= (2, 53) else [51, 100.5, 150])
+
+
+@pytest.mark.parametrize("whole", [True, False])
+def test_a_wrapper_that_is_added_later_takes_effect(whole):
+    with trained(small(env=Numbered)) as (algo, _):
+        outer = algo.env_runner.env
+        if whole:
+            outer.env = gym.wrappers.vector.TransformReward(outer.env, lambda r: r * 0 - 1)
+        else:
+            outer.env.envs = [gym.wrappers.TransformReward(outer.env.envs[0], lambda _: -1.0)]
+        assert algo.train()["env_runners"]["episode_return_min"] == -1
+        assert (algo.local_replay_buffer.sample_batch(500)[P]["rewards"] == -1).any()
+
+
+@pytest.mark.parametrize("method", ["forward_exploration", "_forward_exploration"])
+def test_a_method_that_is_replaced_on_the_module_is_called(method):
+    with trained(small()) as (algo, _):
+        real = getattr(algo.get_module(), method)
+        setattr(algo.get_module(), method, lambda *a, **k: seen.append(1) or real(*a, **k))
+        algo.train()
+    assert len(seen) == 30
+
+
+def test_an_env_that_logs_gets_the_real_logger():
+    def watch(env_runner, env, **_):
+        def note(reward):
+            seen.append(type(env_runner.metrics))
+            return reward
+
+        env.envs[0] = gym.wrappers.TransformReward(env.envs[0], note)
+
+    with trained(small().callbacks(on_environment_created=watch)):
+        assert seen == [MetricsLogger] * 30
+
+
 def test_a_seed_repeats_a_run_and_another_does_not():
     def weights(seed):
         with trained(small().debugging(seed=seed), 3) as (algo, _):
@@ -179,7 +234,7 @@ def test_a_vector_env_that_resets_in_the_same_step_is_refused():
 
     gym.register("SameStep-v0", vector_entry_point=make)
     config = small(env="SameStep-v0").env_runners(gym_env_vectorize_mode="vector_entry_point")
-    with pytest.raises(ValueError, match="Use AutoresetMode.NEXT_STEP"):
+    with pytest.raises(ValueError, match="has the autoreset mode"):
         runner_of(config)
 
 

@@ -37,13 +37,17 @@ def made(env: Any, env_config: Mapping[str, Any]) -> Any:
 def adapted(env: Any, place_of_state: StatePlace) -> MultiAgentEnv | None:
     """`env` for RLlib, if it is of a kind that needs adapting."""
     if _is_pettingzoo(type(env)):
+        if not hasattr(env, "possible_agents"):
+            raise ValueError(f"the env {env} must name all its agents in possible_agents")
         return (TurnsEnv if hasattr(env, "agent_iter") else ParallelEnv)(env, place_of_state)
-    spaces = (getattr(env, name, None) for name in ("observation_space", "action_space"))
-    if isinstance(env.unwrapped, MultiAgentEnv) or not all(
-        isinstance(space, gym.spaces.Tuple) for space in spaces
-    ):
+    if isinstance(env.unwrapped, MultiAgentEnv):
         return None
-    return ParallelEnv(_TupleAgents(env), place_of_state)
+    has_agents = are_tuples(env.observation_space, env.action_space)
+    return ParallelEnv(_TupleAgents(env), place_of_state) if has_agents else None
+
+
+def are_tuples(*spaces: Any) -> bool:
+    return all(isinstance(space, gym.spaces.Tuple) for space in spaces)
 
 
 class ParallelEnv(MultiAgentEnv):
@@ -57,7 +61,8 @@ class ParallelEnv(MultiAgentEnv):
         super().__init__()
         self.env, self.possible_agents = env, list(env.possible_agents)
         self.metadata, self.render_mode = dict(env.metadata), getattr(env, "render_mode", None)
-        _, infos = self._reset(None, None)
+        # Some envs' later episodes depend on this one. RLlib seeds the global generator.
+        _, infos = self._reset(int(np.random.randint(2**31)), None)  # noqa: NPY002
         state = _state_space(env) if place_of_state else None
         self._place_of_state = None if state is None else place_of_state
         has_masks = any(MASK in info for info in infos.values() if isinstance(info, Mapping))
@@ -147,7 +152,7 @@ class _TupleAgents:
     """A Gymnasium env with a member of its Tuples for each agent, as a parallel env."""
 
     def __init__(self, env: Any) -> None:
-        self._env = env
+        self._env, self.unwrapped = env, env.unwrapped
         counts = len(self._env.observation_space), len(self._env.action_space)
         if counts[0] != counts[1]:
             raise ValueError(
@@ -165,9 +170,7 @@ class _TupleAgents:
         return self._env.action_space[self.possible_agents.index(agent)]
 
     def state(self) -> Any:
-        if not callable(state := getattr(self._env.unwrapped, "state", None)):
-            raise NotImplementedError
-        return state()
+        return self.unwrapped.state()
 
     def reset(self, seed: int | None, options: Any) -> Any:
         observations, info = self._env.reset(seed=seed, options=options)
@@ -212,6 +215,8 @@ def _idle_action(space: Any) -> Any:
 
 def _state_space(env: Any) -> Any:
     """The space of `state()`, or None if the env has no state."""
+    if not callable(getattr(env.unwrapped, "state", None)):
+        return None
     try:
         state = env.state()
     except NotImplementedError:

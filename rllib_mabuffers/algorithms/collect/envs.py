@@ -30,7 +30,7 @@ class Envs:
         raise NotImplementedError
 
     def step(self, actions: list[ByAgent]) -> list[Step] | None:
-        """Each env's step. None means that the envs have failed, and been made anew."""
+        """Each env's step. None means that the envs are new, as after a failure."""
         raise NotImplementedError
 
     def spaces_of(self, agent: Hashable) -> tuple[Any, Any]:
@@ -62,15 +62,15 @@ class SingleAgentEnvs(Envs):
         observations, infos = self.runner.reset_envs()
         env = self.runner.env
         self._spaces = env.single_observation_space, env.single_action_space
-        is_box = isinstance(self._spaces[0], gym.spaces.Box)
-        is_plain = is_box and type(env) is DictInfoToList and type(env.env) is SyncVectorEnv
-        self._each = env.env.envs if is_plain else None
+        self._steps_each = self._is_plain()
         self._actions: list[Any] = [None] * len(infos)
         rows = zip(nests.unbatched(observations), infos, strict=True)
         return [_step(observation, 0.0, False, False, info) for observation, info in rows]
 
     def step(self, actions: list[ByAgent]) -> list[Step] | None:
-        if self._each is not None:
+        if self._is_plain() != self._steps_each:  # A user has wrapped the vector env.
+            return None
+        if self._steps_each:
             return cast(list[Step] | None, self.runner.step_envs(actions, self._step_each))
         # An env that resets in this step ignores its action, which stays what it was.
         pairs = zip(actions, self._actions, strict=True)
@@ -81,9 +81,13 @@ class SingleAgentEnvs(Envs):
         scalars = rewards.tolist(), terminateds.tolist(), truncateds.tolist()
         return list(map(_step, nests.unbatched(copied(observations)), *scalars, infos))
 
+    def _is_plain(self) -> bool:
+        env, is_box = self.runner.env, isinstance(self._spaces[0], gym.spaces.Box)
+        return is_box and type(env) is DictInfoToList and type(env.env) is SyncVectorEnv
+
     def _step_each(self, actions: list[ByAgent]) -> list[Step]:
         steps, space = [], self._spaces[0]
-        for env, own in zip(self._each or (), actions, strict=True):
+        for env, own in zip(self.runner.env.env.envs, actions, strict=True):
             if own:
                 seen, reward, terminated, truncated, info = env.step(own[None])
             else:

@@ -139,6 +139,13 @@ class SingleAgentRunner(Runner, SingleAgentEnvRunner):
         make = functools.partial(adapters.made, given) if adapters.is_function(given) else None
         with making_envs_by(self.config, make):
             super().make_env()
+        spaces = self.env.single_observation_space, self.env.single_action_space
+        module = getattr(self.config.rl_module_spec, "module_class", None)
+        if adapters.are_tuples(*spaces) and module and subclasses.is_own(module):
+            raise ValueError(
+                "for the members of an env's Tuples to be agents, give its Gymnasium id or a "
+                "function that makes it, or call multi_agent(policies=..., policy_mapping_fn=...)"
+            )
         mode = self.env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
         if mode not in (AutoresetMode.NEXT_STEP, AutoresetMode.NEXT_STEP.value):
             raise ValueError(
@@ -160,6 +167,8 @@ class MultiAgentRunner(Runner, MultiAgentHooks, MultiAgentEnvRunner):
             env = adapters.made(given, env_config)
             if (adapted := adapters.adapted(env, config.place_of_state)) is None:
                 return env
+            if config.trains_one_team and isinstance(adapted, adapters.TurnsEnv):
+                raise ValueError("QMIX needs agents that move at once: use the env's parallel_env")
             config.disable_env_checking = True  # RLlib's check would take a masked action.
             return adapted
 

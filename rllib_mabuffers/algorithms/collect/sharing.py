@@ -1,15 +1,17 @@
 """Gives the agents of an env their modules, where the config has not."""
 
+import logging
 from collections.abc import Hashable
 from typing import Any
 
-import gymnasium as gym
 from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.env.env_context import EnvContext
 from ray.rllib.env.multi_agent_env import MultiAgentEnv
 
 from ...compat.runners import is_registered
 from . import adapters
+
+logger = logging.getLogger(__name__)
 
 
 class BySpaces:
@@ -38,10 +40,14 @@ def mapping_for(config: Any) -> BySpaces | None:
         return None
     try:
         env = adapters.made(config.env, EnvContext(config.env_config, worker_index=0))
-    except Exception:
+    except Exception as error:
         if adapters.is_function(config.env):
             raise
-        return None  # It may exist only where the runners are. If not, they will say why.
+        # It may exist only where the runners are, or only as a vector env.
+        logger.warning(
+            "%s is taken to have one agent, as making it here gave %r.", config.env, error
+        )
+        return None
     try:
         agents = adapters.adapted(env, None) or env.unwrapped
         return BySpaces(agents) if isinstance(agents, MultiAgentEnv) else None
@@ -52,6 +58,6 @@ def mapping_for(config: Any) -> BySpaces | None:
 def _may_have_agents(config: Any) -> bool:
     env = config.env
     if isinstance(env, str):
-        is_told = config.action_space and not isinstance(config.action_space, gym.spaces.Tuple)
+        is_told = config.action_space is not None and not adapters.are_tuples(config.action_space)
         return not (is_registered(env) or is_told)
     return adapters.is_function(env) or (isinstance(env, type) and issubclass(env, MultiAgentEnv))

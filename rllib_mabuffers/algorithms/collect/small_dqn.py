@@ -36,6 +36,8 @@ class SmallDQN:
         """None unless `module` is ours, on the CPU, and has only layers that are known here."""
         if not (isinstance(module, DQNModule) and subclasses.is_own(type(module))):
             return None
+        if any(callable(getattr(DQNModule, name, None)) for name in vars(module)):
+            return None  # A user has replaced a method.
         encoder, head = dense_layers(module.encoder), dense_layers(module.af)
         if encoder is None or head is None or module.num_atoms != 1:
             return None
