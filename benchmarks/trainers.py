@@ -58,6 +58,7 @@ class RLlibTrainer:
         (module, *_) = self.algo.learner_group._learner.module.values()  # noqa: SLF001
         return sum(own.numel() for own in module.parameters() if own.requires_grad)
 
+    @torch.no_grad()
     def greedy(self, observations: np.ndarray) -> np.ndarray:
         module = self.algo.get_module()
         out = module.forward_inference({"obs": torch.as_tensor(observations)})

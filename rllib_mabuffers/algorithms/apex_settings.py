@@ -12,7 +12,7 @@ from ..compat.modules import StoredModules
 from ..core import backend_of, options
 from ..shards.replay import batch_buffer_class
 from .apex_networks import ApexLearner, ApexModule
-from .apex_runner import ApexMultiAgentRunner, ApexSingleAgentRunner
+from .apex_runner import ApexMultiAgentRunner, ApexRunner, ApexSingleAgentRunner
 from .run_config import RunConfig
 
 NO_CONNECTORS = (
@@ -94,6 +94,8 @@ class ApexSettings(RunConfig, DQNConfig):
             raise ValueError("Ape-X runs on RLlib's default API stack; leave api_stack() alone")
         self._check_settings()
         self._validate_replay()
+        if not issubclass(self.env_runner_cls, ApexRunner):
+            raise ValueError("env_runner_cls must extend one of RLlib's two env runners")
         options.integer("n_step", self.n_step)
         self._optimizer_option("max_weight_sync_delay")
         if changes_learner_pipeline(self):
