@@ -10,7 +10,7 @@ from ray.rllib.utils import replay_buffers
 import rllib_mabuffers
 
 from .measure import Ratio, in_turn, print_machine, print_table
-from .setups import SETUPS, multi_agent_cartpole
+from .setups import multi_agent_cartpole
 
 CAPACITY, BATCH = 5000, 256
 
@@ -52,7 +52,8 @@ def compare(title: str, configs: dict[str, Any]) -> None:
 def main() -> None:
     print_machine()
     local_ray.start()
-    compare("3 policies", {name: multi_agent_cartpole(name, 3, CAPACITY) for name in SETUPS})
+    names = ("RLlib", "our buffer")
+    compare("3 policies", {name: multi_agent_cartpole(name, 3, CAPACITY) for name in names})
     configs = {"RLlib": dqn.DQNConfig(OldStackDQN), "our DQNConfig": rllib_mabuffers.DQNConfig()}
     compare("old stack, 1 policy", {name: old_stack(config) for name, config in configs.items()})
 
