@@ -1,7 +1,6 @@
 """Reads RLlib's episode chunks as arrays, agent by agent."""
 
-import contextlib
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Hashable, Iterable, Mapping, Sequence, Set
 from typing import Any
 
 import gymnasium as gym
@@ -22,6 +21,7 @@ OUTPUT = "extra_model_outputs/"
 STATE_OUT = OUTPUT + "state_out"
 
 _ARRAY_SPACES, _ARRAYS = (gym.spaces.Box, gym.spaces.Discrete), (np.ndarray, np.number)
+_MALFORMED = (LookupError, TypeError, RecursionError, ValueError)
 
 
 def label(module: Hashable) -> str:
@@ -37,8 +37,10 @@ def read_chunks(episodes: Any, stored: StoredModules) -> list[chunks.EpisodeChun
     found = []
     for episode in _in_order(episodes):
         if type(episode) is chunks.EpisodeChunk:  # The collector's.
-            kept = [own for own in episode.agents if stored.home_of(own.group) is not None]
-            found.append(episode._replace(agents=kept) if stored.modules_to_store else episode)
+            if stored.modules_to_store:
+                kept = [own for own in episode.agents if stored.home_of(own.group) is not None]
+                episode = episode._replace(agents=kept)
+            found.append(episode)
             continue
         if isinstance(episode, SingleAgentEpisode):
             agents, whole = [(episode, episode.agent_id, episode.module_id)], None
@@ -137,8 +139,10 @@ def _newest(name: str, buffer: Any, count: int, space: Any = None) -> Any:
     if isinstance(held, list):
         values = column(name, held[-count:], space)
     else:
-        with _naming(name):
+        try:
             values = nests.select(nests.as_values(held), slice(-count, None))
+        except _MALFORMED as error:
+            raise _refusal(name, error) from None
     for leaf in nests.leaves(values):
         if len(leaf) != count:
             raise ValueError(f"column {name!r} has {len(leaf)} values, expected {count}")
@@ -155,21 +159,15 @@ def column(name: str, items: Sequence[Any], space: Any = None) -> Any:
             pass
     try:
         return _stacked(list(items), space)
-    except Exception:
-        with _naming(name):
-            raise
+    except _MALFORMED as error:
+        raise _refusal(name, error) from None
 
 
-@contextlib.contextmanager
-def _naming(name: str) -> Iterator[None]:
-    try:
-        yield
-    except (LookupError, TypeError):
-        raise ValueError(f"column {name!r} changes its structure within an episode") from None
-    except RecursionError:
-        raise ValueError(f"column {name!r} is nested too deep") from None
-    except ValueError as error:
-        raise ValueError(f"column {name!r} {error}") from None
+def _refusal(name: str, error: Exception) -> ValueError:
+    if isinstance(error, LookupError | TypeError):
+        return ValueError(f"column {name!r} changes its structure within an episode")
+    problem = "is nested too deep" if isinstance(error, RecursionError) else error
+    return ValueError(f"column {name!r} {problem}")
 
 
 def _stacked(items: list[Any], space: Any) -> Any:

@@ -4,10 +4,8 @@ Checkpoints name the class by this module's path.
 """
 
 import copy
-import functools
 import logging
 import math
-import operator
 from collections.abc import Hashable, Mapping
 from typing import Any
 
@@ -15,40 +13,20 @@ import numpy as np
 import torch
 from ray.rllib.algorithms.dqn.torch.dqn_torch_learner import DQNTorchLearner
 from ray.rllib.core import ALL_MODULES, COMPONENT_METRICS_LOGGER, COMPONENT_OPTIMIZER
-from ray.rllib.core.learner.torch.torch_learner import TorchLearner
 from ray.rllib.utils.metrics import WEIGHTS_SEQ_NO
-from ray.rllib.utils.torch_utils import clip_gradients, convert_to_torch_tensor
+from ray.rllib.utils.torch_utils import convert_to_torch_tensor
 
 from ..core import subclasses
+from .gradients import QuickGradients, global_norm, step_optimizer
 from .sample_batches import make_batch, make_multi_agent
 from .tensors import as_tensors
 
 logger = logging.getLogger(__name__)
 
 _RUN = "run"
-_ADAM_STATE = ("exp_avg", "exp_avg_sq", "step")
 
 
-class _QuickGradients(TorchLearner):
-    """It comes last among the bases, so that SAC's `compute_gradients` reaches it too."""
-
-    def compute_gradients(self, loss_per_module: Any, **kwargs: Any) -> Any:
-        """As RLlib's, without each optimizer's slow `zero_grad`."""
-        if self._grad_scalers is not None:
-            return super().compute_gradients(loss_per_module, **kwargs)
-        for weights in self._params.values():
-            weights.grad = None
-        if not (losses := [loss for loss in loss_per_module.values() if loss.requires_grad]):
-            return {}
-        functools.reduce(operator.add, losses).backward()
-        return {reference: weights.grad for reference, weights in self._params.items()}
-
-    @staticmethod
-    def _get_clip_function() -> Any:
-        return _clip
-
-
-class LeanDQNLearner(DQNTorchLearner, _QuickGradients):
+class LeanDQNLearner(DQNTorchLearner, QuickGradients):
     """A learner whose state, whenever it has the optimizers, also has `get_run_state()`.
 
     After a restore the optimizers go on with the saved moments but with the config's settings,
@@ -139,7 +117,7 @@ class LeanDQNLearner(DQNTorchLearner, _QuickGradients):
             gradients = [own.grad for own in weights if own.grad is not None]
             if gradients and self._made_finite(module_id, gradients):
                 for optimizer in optimizers:
-                    _step(optimizer)
+                    step_optimizer(optimizer)
 
     def get_state(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         state: dict[str, Any] = super().get_state(*args, **kwargs)
@@ -201,7 +179,7 @@ class LeanDQNLearner(DQNTorchLearner, _QuickGradients):
     def _made_finite(self, module_id: Hashable, gradients: list[torch.Tensor]) -> bool:
         """Whether to apply `gradients`. Unless the config says to skip them, NaN becomes 0."""
         # The norm is the cheap test, but it may overflow.
-        if math.isfinite(_norm(gradients)) or all(own.isfinite().all() for own in gradients):
+        if math.isfinite(global_norm(gradients)) or all(own.isfinite().all() for own in gradients):
             return True
         skips = self.config.get_config_for_module(module_id).torch_skip_nan_gradients
         outcome = "The update is skipped" if skips else "NaN is taken for 0"
@@ -209,43 +187,6 @@ class LeanDQNLearner(DQNTorchLearner, _QuickGradients):
         for gradient in () if skips else gradients:
             gradient.nan_to_num_()
         return not skips
-
-
-def _norm(gradients: list[torch.Tensor]) -> float:
-    return math.hypot(*torch.stack(torch._foreach_norm(gradients)).tolist())
-
-
-def _clip(gradients: dict[Any, Any], *, grad_clip: float, grad_clip_by: str) -> Any:
-    """As RLlib's function, which makes several calls for each tensor."""
-    tensors = list(gradients.values())
-    if grad_clip_by != "global_norm" or not tensors or not math.isfinite(norm := _norm(tensors)):
-        return clip_gradients(gradients, grad_clip=grad_clip, grad_clip_by=grad_clip_by)
-    if norm > grad_clip:
-        torch._foreach_mul_(tensors, grad_clip / (norm + 1e-6))
-    return norm
-
-
-def _step(optimizer: Any) -> None:
-    """As `optimizer.step`, which for a small network is mostly checks before Adam's one call."""
-    group, *others = optimizer.param_groups
-    weights = group["params"]
-    states, gradients = list(map(optimizer.state.get, weights)), [own.grad for own in weights]
-    is_plain = type(optimizer) is torch.optim.Adam and group["fused"] and not group["amsgrad"]
-    is_watched = "step" in vars(optimizer) or (  # Schedulers replace the method.
-        optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-    )
-    is_complete = all(states) and not any(own is None for own in gradients)
-    if others or is_watched or group.get("weight_decay") or not (is_plain and is_complete):
-        optimizer.step()
-        return
-    means, squares, steps = ([own[name] for own in states] for name in _ADAM_STATE)
-    with torch.no_grad():
-        torch._foreach_add_(steps, 1)
-        torch._fused_adam_(
-            weights, gradients, means, squares, [], steps,
-            lr=group["lr"], beta1=group["betas"][0], beta2=group["betas"][1], eps=group["eps"],
-            weight_decay=0.0, amsgrad=False, maximize=group["maximize"],
-        )  # fmt: skip
 
 
 def _unshared(state: dict[str, Any], *names: str) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from ray.rllib.core import DEFAULT_MODULE_ID
+from ray.rllib.core.rl_module.torch.torch_rl_module import TorchRLModule
 from ray.rllib.env.env_runner import EnvRunner
 from ray.rllib.env.utils import _gym_env_creator
 from ray.rllib.utils.debug import update_global_seed_if_necessary
@@ -86,6 +87,30 @@ def modules_of(runner: Any) -> dict[Hashable, Any]:
     if runner.config.is_multi_agent:
         return dict(runner.module.items())
     return {DEFAULT_MODULE_ID: runner.module}
+
+
+def forward(module: Any, batch: dict[str, Any], explore: bool, t: int) -> dict[str, Any]:
+    """A runner's call of its module, which is left in evaluation mode.
+
+    RLlib would switch every layer's mode twice, although a runner's module never trains.
+    """
+    name = "forward_exploration" if explore else "forward_inference"
+    if getattr(getattr(module, name), "__func__", None) is getattr(TorchRLModule, name):
+        name = "_" + name
+        if module.training:
+            module.eval()
+    method = getattr(module, name)
+    return dict(method(batch, t=t) if explore else method(batch))
+
+
+def scheduled(schedule: Any, t: int) -> float:
+    """As `schedule.update(t)`, which makes a new tensor for `get_current_value` every time."""
+    if not schedule.use_schedule:
+        return float(schedule.update(t))
+    value = float(schedule._schedule.value(t))
+    if abs(value - schedule._curr_value.item()) > 1e-7:
+        schedule._curr_value.data.fill_(value)
+    return value
 
 
 def is_registered(env: Any) -> bool:

@@ -4,10 +4,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from ray.rllib.core.rl_module.torch.torch_rl_module import TorchRLModule
 from ray.rllib.utils.torch_utils import convert_to_torch_tensor
 
-from ..core import Array
+from ..core import Array, nests
 
 _NARROWER = {np.dtype(np.float64): np.float32, np.dtype(np.int64): np.int32}
 
@@ -24,29 +23,5 @@ def as_tensors(values: Any, device: Any) -> Any:
 
 def as_array(output: Any) -> Array:
     """A module's output as RLlib's episodes hold it, in numbers of at most 32 bits."""
-    values = output.numpy(force=True) if isinstance(output, torch.Tensor) else np.asarray(output)
+    values = nests.as_array(output)
     return values.astype(_NARROWER.get(values.dtype, values.dtype))
-
-
-def forward(module: Any, batch: dict[str, Any], explore: bool, t: int) -> dict[str, Any]:
-    """A runner's call of its module, which is left in evaluation mode.
-
-    RLlib would switch every layer's mode twice, although a runner's module never trains.
-    """
-    name = "forward_exploration" if explore else "forward_inference"
-    if getattr(getattr(module, name), "__func__", None) is getattr(TorchRLModule, name):
-        name = "_" + name
-        if module.training:
-            module.eval()
-    method = getattr(module, name)
-    return dict(method(batch, t=t) if explore else method(batch))
-
-
-def scheduled(schedule: Any, t: int) -> float:
-    """As `schedule.update(t)`, which makes a new tensor for `get_current_value` every time."""
-    if not schedule.use_schedule:
-        return float(schedule.update(t))
-    value = float(schedule._schedule.value(t))
-    if abs(value - schedule._curr_value.item()) > 1e-7:
-        schedule._curr_value.data.fill_(value)
-    return value

@@ -12,8 +12,8 @@ from ray.rllib.utils.numpy import convert_to_numpy
 from ray.rllib.utils.spaces import space_utils
 
 from ...compat.chunks import column
-from ...compat.runners import device_of, weights_number
-from ...compat.tensors import as_array, as_tensors, forward, scheduled
+from ...compat.runners import device_of, forward, scheduled, weights_number
+from ...compat.tensors import as_array, as_tensors
 from ...core import nests
 from ..actions import first_action
 from .recording import Trail

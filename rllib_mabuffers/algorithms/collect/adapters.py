@@ -101,12 +101,9 @@ class ParallelEnv(MultiAgentEnv):
     def _step(self, actions: ByAgent) -> Any:
         return self.env.step(actions)
 
-    def _state(self) -> Any:
-        return self.env.state()
-
     def _completed(self, observations: ByAgent, infos: ByAgent) -> tuple[ByAgent, ByAgent]:
         self.agents = list(self.env.agents)
-        state = self._state() if self._place_of_state else None
+        state = self.env.state() if self._place_of_state else None
         seen = {a: own for a, own in observations.items() if a in self._added}
         infos = {agent: infos.get(agent) or {} for agent in seen}
         for agent, own in seen.items():

@@ -8,7 +8,6 @@ import numpy as np
 
 from ..columns.column import NO_SLOTS
 from ..common.dumps import Dump
-from ..common.kernel import kernel
 from ..common.nests import Array, Data, select
 from ..common.refusals import located
 from ..selection.prioritization import mean_priorities
@@ -19,13 +18,10 @@ from .links import (
     ABOUT,
     ENDING,
     EPISODE,
-    ITEM,
     LAST,
     LINKS,
-    MOST,
     OWNER,
     RUN,
-    STEP,
     NewOwners,
     NewRows,
     Runs,
@@ -127,8 +123,9 @@ class ChunkWriter:
         if earlier is not None:
             slots[0] = earlier.runs[None].slot
             about[0] = runs.about[slots[0]]
-        about[:, ENDING], links = endings, np.zeros((count, 5), np.int32)
-        _fill_links(links, slots, t_started, lengths, first)
+        about[:, ENDING] = endings
+        pieces = np.column_stack([slots, t_started, lengths, np.zeros_like(slots)])
+        links = unlinked(pieces.astype(np.int64, copy=False), np.arange(first, first + count))
 
         def commit() -> None:
             finished = (stops - 1).tolist()
@@ -327,17 +324,3 @@ class _PendingRows:
         columns = [data[name] for data in holders] + ([stored.take(NO_SLOTS)] if stored else [])
         for data, column in zip(holders, in_common_form(columns, self.spaces[0]), strict=False):
             data[name] = column
-
-
-@kernel
-def _fill_links(links: Array, slots: Array, t_started: Array, lengths: Array, first: int) -> None:
-    """For runs that lie end to end, with one row in each env step from the id `first` on."""
-    row = 0
-    for run in range(len(slots)):
-        for t in range(t_started[run], t_started[run] + lengths[run]):
-            links[row, RUN], links[row, STEP], links[row, ITEM] = (
-                slots[run],
-                min(t, MOST),
-                first + row,
-            )
-            row += 1

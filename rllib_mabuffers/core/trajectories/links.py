@@ -300,7 +300,8 @@ def unlinked(pieces: Array, items: Array) -> Array:
     links, row = np.zeros((len(items), 5), np.int32), 0
     for piece in range(len(pieces)):
         slot, t, rows, joins = pieces[piece]
-        links[row, PREVIOUS] = JOINED if joins else 0
+        if joins:
+            links[row, PREVIOUS] = JOINED
         for step in range(t, t + rows):
             links[row, RUN], links[row, STEP], links[row, ITEM] = slot, min(step, MOST), items[row]
             row += 1
