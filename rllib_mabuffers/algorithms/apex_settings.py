@@ -13,7 +13,7 @@ from ..core import backend_of, options
 from ..shards.replay import batch_buffer_class
 from .apex_networks import ApexLearner, ApexModule
 from .apex_runner import ApexMultiAgentRunner, ApexRunner, ApexSingleAgentRunner
-from .run_config import RunConfig
+from .dqn_settings import LossSettings
 
 NO_CONNECTORS = (
     "Ape-X replays finished transitions, so no learner connector runs. Prepare observations in "
@@ -32,7 +32,7 @@ _REPLAY = {
 }
 
 
-class ApexSettings(RunConfig, DQNConfig):
+class ApexSettings(LossSettings, DQNConfig):
     """All of `ApexDQNConfig` but the algorithm that it builds."""
 
     _learner, _runners = ApexLearner, (ApexSingleAgentRunner, ApexMultiAgentRunner)

@@ -6,11 +6,12 @@ from ray.rllib.algorithms import dqn as rllib
 
 from .config import ReplayConfig
 from .dqn_module import DQNModule
+from .dqn_settings import LossSettings
 from .learner import DQNLearner, OffPolicyLearner
 from .off_policy import OffPolicy
 
 
-class DQNConfig(ReplayConfig, rllib.DQNConfig):
+class DQNConfig(ReplayConfig, LossSettings, rllib.DQNConfig):
     """RLlib's `DQNConfig`, for either API stack, with our prioritized buffer by default.
 
     Example:

@@ -1,8 +1,8 @@
 """DQN's loss, on the outputs of a module's `forward_train`.
 
 It follows Mnih et al. (2015), with double Q-learning (van Hasselt et al., 2016), distributions of
-returns (Bellemare et al., 2017), their combination (Hessel et al., 2018) and sequences
-(Kapturowski et al., 2019). Dueling heads and action masks are the module's business.
+returns (Bellemare et al., 2017), their combination (Hessel et al., 2018) and sequences with
+rescaled values (Kapturowski et al., 2019). Dueling heads and masks are the module's business.
 """
 
 from typing import Any
@@ -30,7 +30,8 @@ def dqn_loss(out: Batch, batch: Batch, config: Any) -> Loss:
         losses = -(target * log_probs).sum(-1)
         errors = (losses.detach() + target.xlogy(target).sum(-1)).clamp(min=0)  # The KL divergence.
     else:
-        target = returns.targets(unmasked(of_actions(out[keys.QF_TARGET_NEXT_PREDS], best)))
+        next_values = unmasked(of_actions(out[keys.QF_TARGET_NEXT_PREDS], best))
+        target = returns.targets(next_values, config.rescales_values)
         losses = TD_LOSSES[config.td_error_loss_fn](q, target, reduction="none")
         errors = (q.detach() - target).abs()
     loss = returns.counted(batch["weights"] * losses).mean()

@@ -14,6 +14,9 @@ from ..compat.columns import BURN_IN
 
 Batch = dict[str, Any]
 
+_SLOPE = 1e-3
+"""The linear term of `rescaled`, which keeps its inverse from growing steep."""
+
 
 class Loss(NamedTuple):
     parts: dict[str, Tensor]
@@ -40,9 +43,11 @@ class Returns(NamedTuple):
             return next_values
         return next_values[torch.arange(len(next_values))[:, None], self.last_steps]
 
-    def targets(self, next_values: Tensor) -> Tensor:
-        future = self.later(next_values).where(self.discounts > 0, 0.0)
-        return self.rewards.addcmul(self.discounts, future).detach()
+    def targets(self, next_values: Tensor, are_rescaled: bool = False) -> Tensor:
+        """If the values `are_rescaled`, so are the targets."""
+        future = self.later(next_values).where(self.discounts > 0, 0.0).detach()
+        targets = self.rewards.addcmul(self.discounts, unscaled(future) if are_rescaled else future)
+        return rescaled(targets) if are_rescaled else targets
 
     def counted(self, values: Tensor) -> Tensor:
         """The `values` of the steps that get a loss."""
@@ -66,6 +71,18 @@ def n_step_returns(batch: Batch, gamma: float, n_step: int | tuple[int, int]) ->
     last_steps = columns + steps - 1
     discounts = gamma**steps * continues.gather(1, last_steps)
     return Returns(returns, discounts, last_steps, real & ~batch[BURN_IN])
+
+
+def rescaled(returns: Tensor) -> Tensor:
+    """The function h of Pohlen et al. (2018), which lets a network learn returns of any size."""
+    return returns.sign() * ((returns.abs() + 1).sqrt() - 1) + _SLOPE * returns
+
+
+def unscaled(values: Tensor) -> Tensor:
+    """The inverse of `rescaled`. The paper's form of it loses four digits in 32-bit floats."""
+    shifted = values.abs() + 1 + _SLOPE
+    root = 2 * shifted / ((1 + 4 * _SLOPE * shifted).sqrt() + 1)
+    return values.sign() * (root.square() - 1)
 
 
 def of_actions(values: Tensor, actions: Tensor) -> Tensor:

@@ -34,6 +34,7 @@ from .model_versions import MODEL_VERSION, depends_on_version, versioned
 from .observations import MASK
 
 _RUN, _REPLAY = "run", "replay_buffer"
+_MODEL_OF_EARLIER_RELEASES = {MODEL_VERSION: 1, "value_rescaling": False}
 
 
 @dataclass
@@ -123,7 +124,8 @@ class Run(Loop):
 
     def _model(self) -> dict[str, Any]:
         """The settings that give the weights their meaning, which a restore must agree with."""
-        return {MODEL_VERSION: self.config.model_config[MODEL_VERSION]}
+        version, rescales = self.config.model_config[MODEL_VERSION], self.config.rescales_values
+        return {MODEL_VERSION: version, "value_rescaling": rescales}
 
     def save_to_path(
         self, path: Any = None, *, state: Any = None, filesystem: Any = None, **kwargs: Any
@@ -199,8 +201,8 @@ class Run(Loop):
             yield self._restore
             return
         self._prepare_once()
-        version = saved.get(MODEL_VERSION, 1)
-        differs = version != self.config.model_config[MODEL_VERSION]
+        saved = _MODEL_OF_EARLIER_RELEASES | saved
+        differs = (version := saved[MODEL_VERSION]) != self.config.model_config[MODEL_VERSION]
         if differs and ask_learner(self.learner_group, depends_on_version):
             rebuild(self, self.config.with_model_version(version))
         for name, own in self._model().items():

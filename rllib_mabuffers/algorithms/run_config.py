@@ -114,6 +114,11 @@ class RunConfig(CheckedConfig):
         """Whether only the sum of the agents' rewards counts, so that the dead's are of use."""
         return False
 
+    @property
+    def rescales_values(self) -> bool:
+        """Whether the networks' values are rescaled returns."""
+        return False
+
     def with_inputs(self, env: Any) -> Any:
         """A multi-agent `env`, with whatever else the networks are to observe."""
         return env
@@ -225,7 +230,7 @@ class RunConfig(CheckedConfig):
                 "they hold for the whole run"
             )
         elif overrides:
-            RunConfig._check_values(self._overridden(overrides))
+            self._overridden(overrides)._check_values()
         if self.learner_class is self._learner:
             for name, advice in self._ignored_settings().items():
                 if name in overrides:

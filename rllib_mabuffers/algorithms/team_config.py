@@ -137,6 +137,8 @@ class TeamConfig(DQNConfig):
             raise ValueError(f"{ONE_TEAM}, so leave policies_to_train unset")
         if (atoms := self.model_config["num_atoms"]) != 1:
             raise ValueError(f"QMIX mixes plain values, so num_atoms must be 1: {atoms}")
+        if self.rescales_values:
+            raise ValueError("QMIX has normalize_values in the place of value_rescaling")
         if changes_learner_pipeline(self):
             raise ValueError("QMIX runs no learner connector; use env_to_module_connector")
         self._validate_replay(self.replay_buffer_config)

@@ -14,8 +14,10 @@ from gymnasium import spaces
 from ray.rllib.algorithms.dqn.torch.default_dqn_torch_rl_module import DefaultDQNTorchRLModule
 from ray.rllib.algorithms.sac.torch.default_sac_torch_rl_module import DefaultSACTorchRLModule
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
+from scipy.optimize import brentq
 
 from rllib_mabuffers import ApexDQNConfig, DQNConfig, SACConfig
+from rllib_mabuffers.algorithms.returns import rescaled, unscaled
 from rllib_mabuffers.compat.learners import take_td_errors
 from rllib_mabuffers.compat.versions import RAY
 
@@ -115,6 +117,10 @@ def assert_gradients(found, loss, weights):
         torch.testing.assert_close(found[own], expected, atol=1e-5, rtol=1e-4)
 
 
+def h(x):
+    return math.copysign(math.sqrt(abs(x) + 1) - 1, x) + 0.001 * x
+
+
 class PlainDQN:
     def __init__(self, module, on):
         self.module, self.on = module, on
@@ -166,7 +172,11 @@ class PlainDQN:
                 loss = -sum(share * p.log() for share, p in zip(m, taken, strict=True))
                 error = loss + sum(share * math.log(share) for share in m if share)
             else:
-                error = abs(taken - total - discount * (0 if best is None else target[end][best]))
+                later = 0 if best is None else target[end][best].item()
+                wanted = total + discount * later
+                if "rescaled" in self.on:
+                    wanted = h(total + discount * brentq(lambda x, y: h(x) - y, -1e6, 1e6, later))
+                error = abs(taken - wanted)
                 huber = error**2 / 2 if error < 1 else error - 0.5
                 loss = error**2 if "mse" in self.on else huber
             yield piece.weight * loss, error.item()
@@ -175,7 +185,7 @@ class PlainDQN:
 def check_dqn(config, on):
     n = 3 if "n_step" in on else 1
     config.training(double_q="double" in on, dueling="dueling" in on, n_step=n, v_min=-4, v_max=4)
-    config.training(num_atoms=5 if "atoms" in on else 1)
+    config.training(num_atoms=5 if "atoms" in on else 1, value_rescaling="rescaled" in on)
     config.training(td_error_loss_fn="mse" if "mse" in on else "huber")
     config.rl_module(model_config=LSTM if "recurrent" in on else SMALL)
     learner = learner_of(config, MASKED if "masked" in on else PLAIN)
@@ -202,6 +212,17 @@ def test_dqn(on):
 @pytest.mark.parametrize("other", ["double", "dueling", "n_step", "recurrent", "masked"])
 def test_dqn_with_the_squared_error(other):
     check_dqn(DQNConfig(), {"mse", other})
+
+
+@options("double", "n_step", "recurrent", "masked")
+def test_dqn_with_rescaled_values(on):
+    check_dqn(DQNConfig(), on | {"rescaled"})
+
+
+def test_rescaling_is_undone_to_the_precision_of_its_floats():
+    returns = torch.tensor([0, 0.01, -0.3, 1, -333, 1e4, -1e7])
+    assert rescaled(returns).tolist() == pytest.approx(list(map(h, returns.tolist())), rel=1e-4)
+    torch.testing.assert_close(unscaled(rescaled(returns)), returns, atol=1e-6, rtol=1e-6)
 
 
 @options("atoms", "masked")
