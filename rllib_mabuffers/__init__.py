@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from .algorithms.dqn import DQNConfig as DQNConfig
     from .algorithms.qmix import QMIX as QMIX
     from .algorithms.qmix import QMIXConfig as QMIXConfig
+    from .algorithms.r2d2 import R2D2 as R2D2
+    from .algorithms.r2d2 import R2D2Config as R2D2Config
     from .algorithms.registry import register as register
     from .algorithms.sac import SAC as SAC
     from .algorithms.sac import SACConfig as SACConfig
@@ -57,6 +59,8 @@ _HOMES = {
     "PrioritizedEpisodeReplayBuffer": "episodes.prioritized",
     "QMIX": "algorithms.qmix",
     "QMIXConfig": "algorithms.qmix",
+    "R2D2": "algorithms.r2d2",
+    "R2D2Config": "algorithms.r2d2",
     "RemoteGameReplay": "games.grpc.client",
     "SAC": "algorithms.sac",
     "SACConfig": "algorithms.sac",

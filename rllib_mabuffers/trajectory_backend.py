@@ -3,9 +3,9 @@
 import contextlib
 import itertools
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from .core import (
     Part,
     Query,
     Sample,
+    Store,
     Trajectories,
     nests,
     options,
@@ -55,12 +56,30 @@ class TrajectorySettings(options.Storage):
     demonstration_share: options.Schedule
 
 
+class Holder(Store, Protocol):
+    """A store of episodes that says what it holds: `Trajectories`, or a set of shards."""
+
+    @property
+    def held_groups(self) -> Collection[Hashable]: ...
+    @property
+    def known_groups(self) -> Collection[Hashable]: ...
+    @property
+    def held_agents(self) -> Collection[Hashable]: ...
+    @property
+    def spaces(self) -> dict[Hashable, tuple[Any, Any]]: ...
+    @property
+    def steps_added(self) -> int: ...
+
+
 S = TypeVar("S", bound=TrajectorySettings)
 
 
 class TrajectoryBackend(ExportingBackend, Generic[S]):
     """A backend with `trajectories`, and perhaps `demonstrations`. `store` draws from both."""
 
+    store: Store
+    holders: Sequence[Holder]
+    """What `store` draws from: the `sources`, unless `draw_from` has replaced them."""
     _agents: list[Hashable] | None = None
     """All agents, in a buffer that is told them beforehand."""
     _has_rllib_actions = False
@@ -75,6 +94,10 @@ class TrajectoryBackend(ExportingBackend, Generic[S]):
 
     # Sampling and updating.
 
+    def draw_from(self, holder: Holder) -> None:
+        """From now on, sample and update `holder` in the place of our own steps."""
+        self.store, self.holders = holder, [holder]
+
     def sample_joint(self, count: int, query: Query, agents: Any, beta: Any) -> Data:
         """A joint sample as users get it. `agents` and `beta` are still unchecked."""
         learner = self.for_learner.query
@@ -84,6 +107,8 @@ class TrajectoryBackend(ExportingBackend, Generic[S]):
             agents = self._slots(parse_agents(agents))
             query = self._joint(query._replace(placement=(learner or query).placement), agents)
             sample = self.store.sample(self.rng, count, beta, query)
+            if not sample.parts:
+                raise ValueError("no finished episode is wholly held yet; wait, or give a length")
             if self.trajectories.table.rule and count:
                 receipt = sample.receipt(*dict(query.teams))
                 receipt = receipt if agents else receipt._replace(alive=None)
@@ -188,7 +213,7 @@ class TrajectoryBackend(ExportingBackend, Generic[S]):
     def _hold(self, trajectories: Trajectories, demonstrations: Trajectories | None) -> None:
         self.trajectories, self.demonstrations = trajectories, demonstrations
         self.sources, self.warn = [trajectories], trajectories.factory.warn
-        self.store: Trajectories | Mixture = trajectories
+        self.store, self.holders = trajectories, self.sources
         if demonstrations is not None:
             self.sources.append(demonstrations)
             schedule = self.settings.demonstration_share
@@ -239,7 +264,7 @@ class TrajectoryBackend(ExportingBackend, Generic[S]):
         return columns | {"weights": sample.weights, "batch_indexes": sample.ids}
 
     def _steps_added(self) -> int:
-        return self.trajectories.steps_added
+        return self.holders[0].steps_added
 
     def _dump_contents(self) -> Dump:
         dump = self.trajectories.dump() | {"history": self.history.dump()}
@@ -287,7 +312,7 @@ class TrajectoryBackend(ExportingBackend, Generic[S]):
 
     def _check_joint(self) -> None:
         """Refuse a buffer that cannot give a joint sample now."""
-        if not any(len(source.table) for source in self.sources):
+        if not any(holder.held_groups for holder in self.holders):
             raise ValueError("the buffer is empty: add steps before sampling")
 
     def _slots(self, asked: Agents) -> Agents:

@@ -4,7 +4,7 @@ import collections
 import functools
 import logging
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 import ray
@@ -22,6 +22,7 @@ from ..shards.replay import ShardedReplay
 from .apex_flow import Feeders, Prefetcher
 from .apex_runner import HORIZONS
 from .apex_settings import NO_CONNECTORS, ApexSettings, replay_flag, shard_config
+from .draws import Draw
 from .pace import Pace
 from .reporting import report_replay
 from .run import Run
@@ -52,7 +53,7 @@ class ApexDQNConfig(ApexSettings):
 class ApexDQN(Run, DQN):
     """Ape-X: DQN whose env runners fill a sharded buffer while the learner trains from it.
 
-    `local_replay_buffer` is the `ShardedReplay`. Runners add their transitions to it directly, and
+    `local_replay_buffer` is the `ShardedReplay`. Runners add their steps to it directly, and
     send the driver only step counts and metrics.
 
     Example:
@@ -84,8 +85,11 @@ class ApexDQN(Run, DQN):
 
     def _prepare(self) -> None:
         super()._prepare()
-        if any(own.length for own in self._draws.values()):
-            raise ValueError("Ape-X replays single transitions, so modules cannot be recurrent")
+        if any(own.length for own in self._draws.values()) and not self.config.holds_episodes:
+            raise ValueError(
+                "shards of single transitions cannot train recurrent modules. Use R2D2Config, "
+                "whose replay_buffer_config has an episode buffer as its type"
+            )
         if not ask_learner(self.learner_group, can_skip_connector):
             raise ValueError(NO_CONNECTORS)
 
@@ -106,9 +110,12 @@ class ApexDQN(Run, DQN):
 
     @functools.cached_property
     def _prefetcher(self) -> Prefetcher:
-        prefetcher = Prefetcher(self.local_replay_buffer, self.config.total_train_batch_size)
-        prefetcher.draw_for(self._trained_modules())
+        prefetcher = Prefetcher(self.local_replay_buffer, self.config)
+        prefetcher.draw_for(self._trained_draws())
         return prefetcher
+
+    def _trained_draws(self) -> dict[Hashable, Draw]:
+        return {module_id: self._draws[module_id] for module_id in self._trained_modules()}
 
     def step(self) -> dict[str, Any]:
         self._replay_changes.warn(self.config.replay_buffer_config)
@@ -118,7 +125,7 @@ class ApexDQN(Run, DQN):
         own = 1 if config.num_cpus_per_learner == "auto" else config.num_cpus_per_learner
         torch.set_num_threads(max(1, int(own), int(config.num_cpus_for_main_process)))
         self._fed_at = time.monotonic()
-        self._prefetcher.draw_for(self._trained_modules())
+        self._prefetcher.draw_for(self._trained_draws())
         self._check_stored_spaces()
         try:
             results: dict[str, Any] = super().step()
@@ -168,7 +175,7 @@ class ApexDQN(Run, DQN):
         return restored
 
     def remove_module(self, module_id: Any, **kwargs: Any) -> Any:
-        """As RLlib's. It also drops the module's transitions, which nothing else would evict."""
+        """As RLlib's. It also drops the module's transitions, if nothing else would evict them."""
         spec = super().remove_module(module_id, **kwargs)
         if kwargs.get("remove_from_learners", True):
             self._prefetcher.drain()
@@ -186,8 +193,9 @@ class ApexDQN(Run, DQN):
         self._replay_changes = ReplayChanges(config.replay_buffer_config)
         colocated = replay_flag(config, "replay_buffer_shards_colocated_with_driver")
         placement = {"scheduling_strategy": this_node()} if colocated else {}
-        # Without min_sample_size, a mix-in buffer gives short batches.
-        options = {"min_sample_size": config.total_train_batch_size, **shard_config(config)}
+        options = shard_config(config)
+        if not config.holds_episodes:  # Without this, a mix-in buffer gives short batches.
+            options.setdefault("min_sample_size", config.total_train_batch_size)
         return ShardedReplay(options, config.num_shards, actor_options=placement)
 
     def _settle(self) -> None:
@@ -201,10 +209,8 @@ class ApexDQN(Run, DQN):
         self.env_runner_group.foreach_env_runner(lambda runner: runner.forget_episodes())
 
     def _weights_for_runners(self) -> dict[str, Any]:
-        horizons = {
-            module_id: (options.integer("n_step", own.n_step), own.gamma)
-            for module_id, own in self._draws.items()
-        }
+        configs = {key: self.config.get_config_for_module(key) for key in self._draws}
+        horizons = {k: (options.integer("n_step", c.n_step), c.gamma) for k, c in configs.items()}
         return self._learner_weights() | {HORIZONS: horizons}
 
     def _timesteps(self) -> dict[str, Any]:
@@ -226,7 +232,7 @@ class ApexDQN(Run, DQN):
 
     def _modules_changed(self) -> None:
         super()._modules_changed()
-        self._prefetcher.draw_for(self._trained_modules())
+        self._prefetcher.draw_for(self._trained_draws())
         self._feeders.weights_changed(urgently=True)
 
     def _check_stored_spaces(self) -> None:

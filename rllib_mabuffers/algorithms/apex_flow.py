@@ -15,6 +15,7 @@ from ..compat.runners import ready_answers, send_request
 from ..core import Array, Query, backend_of
 from ..shards.replay import ShardedReplay
 from .apex_runner import Report
+from .draws import Draw, LearnerSampler
 
 _PREFETCHED = 2
 
@@ -96,36 +97,45 @@ class Feeders:
 class Prefetcher:
     """Samples batches and sends priority updates on a thread, while the learner works."""
 
-    def __init__(self, replay: ShardedReplay, batch_size: int) -> None:
-        self._replay, self._batch_size = replay, batch_size
-        self._modules: list[Hashable] = []
+    def __init__(self, replay: ShardedReplay, config: Any) -> None:
+        self._replay, self._config = replay, config
+        self._draws: dict[Hashable, Draw] = {}
         self._thread = ThreadPoolExecutor(1, "apex-prefetch")
-        self._batches: collections.deque[Future[MultiAgentBatch]] = collections.deque()
+        self._batches: collections.deque[Future[dict[Hashable, Any]]] = collections.deque()
         self._updates: collections.deque[Future[None]] = collections.deque()
 
-    def draw_for(self, modules: list[Hashable]) -> None:
-        """From now on, batches have the rows of `modules` alone."""
-        if modules != self._modules:
+    def draw_for(self, draws: dict[Hashable, Draw]) -> None:
+        """From now on, batches have the rows of these modules alone."""
+        if draws != self._draws:
             self.drain()
-            self._modules = modules
+            self._draws = draws
 
     def next_batch(self, beta: Any) -> tuple[MultiAgentBatch, dict[Hashable, Array]]:
-        """A batch for the learner, and its ids. It has no policies while the shards are empty."""
+        """A batch for the learner, and its ids. It has no policies while the shards are empty.
+
+        Its count is the most steps with a loss that any module has.
+        """
         while len(self._batches) <= _PREFETCHED:
             self._batches.append(self._thread.submit(self._sample, beta))
-        batches, ids = self._batches.popleft().result().policy_batches, {}
+        batches, ids, count = self._batches.popleft().result(), {}, 0
         while self._updates and self._updates[0].done():
             self._updates.popleft().result()
         for module_id, rows in batches.items():
             if "batch_indexes" in rows:
                 ids[module_id] = rows.pop("batch_indexes")
+                count = max(count, int((ids[module_id] >= 0).sum()))
             else:
-                rows["weights"] = np.ones(len(rows), np.float32)
-        return MultiAgentBatch(batches, max(map(len, batches.values()), default=0)), ids
+                rows["weights"], count = np.ones(len(rows), np.float32), max(count, len(rows))
+        return MultiAgentBatch(batches, count), ids if backend_of(
+            self._replay
+        ).is_prioritized else {}
 
-    def _sample(self, beta: Any) -> MultiAgentBatch:
-        with backend_of(self._replay).for_learner(Query(self._modules)):
-            return self._replay.sample(self._batch_size, beta=beta)
+    def _sample(self, beta: Any) -> dict[Hashable, Any]:
+        replay, config = self._replay, self._config
+        if config.holds_episodes:
+            return LearnerSampler(replay, self._draws, config, beta).columns()
+        with backend_of(replay).for_learner(Query(list(self._draws))):
+            return dict(replay.sample(config.total_train_batch_size, beta=beta).policy_batches)
 
     def report(self, ids: dict[Hashable, Array], errors: dict[Hashable, Array]) -> None:
         """Send the learner's errors back to the shards."""

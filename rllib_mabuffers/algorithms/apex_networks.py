@@ -2,14 +2,9 @@
 
 from typing import Any
 
-import numpy as np
-import torch
-import tree
-from ray.rllib.algorithms.dqn.dqn_learner import QF_PREDS
 from ray.rllib.utils.metrics import NUM_ENV_STEPS_TRAINED_LIFETIME
 
 from ..compat.task_events import UnrecordedCalls, unrecorded
-from .actions import first_action
 from .dqn_module import DQNModule
 from .learner import DQNLearner
 
@@ -31,22 +26,3 @@ class ApexLearner(UnrecordedCalls, DQNLearner):
 
 class ApexModule(DQNModule):
     """Checkpoints of Ape-X name their modules by this class."""
-
-
-def td_errors(module: Any, rows: dict[str, Any], gamma: float, device: Any) -> Any:
-    """Each transition's absolute TD error.
-
-    A runner has no target network, so the online network gives the bootstrap value.
-    """
-
-    def both(now: Any, later: Any) -> torch.Tensor:
-        joined = torch.as_tensor(np.concatenate([now, later]), device=device)
-        return joined.float() if joined.is_floating_point() else joined
-
-    with torch.inference_mode():
-        batch = {"obs": tree.map_structure(both, rows["obs"], rows["new_obs"])}
-        now, later = np.split(module.compute_q_values(batch)[QF_PREDS].cpu().numpy(), 2)
-    future = np.where(rows["terminateds"], 0.0, gamma ** rows["n_step"] * later.max(-1))
-    actions = rows["actions"] - first_action(module.action_space)
-    errors = rows["rewards"] + future - now[np.arange(len(now)), actions]
-    return np.abs(np.nan_to_num(errors, posinf=0.0, neginf=0.0)).astype(np.float32)

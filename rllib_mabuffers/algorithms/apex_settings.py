@@ -10,13 +10,16 @@ from ..batches.prioritized import MultiAgentPrioritizedReplayBuffer
 from ..compat.algorithms import changes_learner_pipeline
 from ..compat.modules import StoredModules
 from ..core import backend_of, options
-from ..shards.replay import batch_buffer_class
+from ..episodes.prioritized import MultiAgentPrioritizedEpisodeReplayBuffer
+from ..episodes.uniform import MultiAgentEpisodeReplayBuffer
+from ..shards.replay import shard_class
 from .apex_networks import ApexLearner, ApexModule
 from .apex_runner import ApexMultiAgentRunner, ApexRunner, ApexSingleAgentRunner
 from .dqn_settings import LossSettings
+from .draws import SET_BY_THE_LEARNER
 
 NO_CONNECTORS = (
-    "Ape-X replays finished transitions, so no learner connector runs. Prepare observations in "
+    "the shards give finished batches, so no learner connector runs. Prepare observations in "
     "the env, or in an env-to-module connector that writes them back to the episode"
 )
 _OPTIMIZER = {"num_replay_buffer_shards": 4, "max_weight_sync_delay": 400}
@@ -85,9 +88,15 @@ class ApexSettings(LossSettings, DQNConfig):
 
     @property
     def prioritizes_on_runners(self) -> bool:
-        """Whether new transitions get the runners' TD errors as priorities."""
+        """Whether new steps get the runners' TD errors as priorities."""
+        kinds = MultiAgentPrioritizedReplayBuffer, MultiAgentPrioritizedEpisodeReplayBuffer
         wanted = replay_flag(self, "worker_side_prioritization")
-        return wanted and issubclass(self._buffer_class(), MultiAgentPrioritizedReplayBuffer)
+        return wanted and issubclass(self._buffer_class(), kinds)
+
+    @property
+    def holds_episodes(self) -> bool:
+        """Whether the shards hold episodes, and not transitions that the runners have made."""
+        return issubclass(self._buffer_class(), MultiAgentEpisodeReplayBuffer)
 
     def validate(self) -> None:
         if not (self.enable_rl_module_and_learner and self.enable_env_runner_and_connector_v2):
@@ -125,7 +134,6 @@ class ApexSettings(LossSettings, DQNConfig):
 
     def _ignored_settings(self) -> dict[str, str]:
         ignored = super()._ignored_settings() | {
-            "burn_in_len": "Ape-X replays single transitions.",
             "sample_timeout_s": "Ape-X never waits for a runner's sample.",
         }
         if vars(self)["env_runner_cls"] in (None, *self._runners):
@@ -136,19 +144,23 @@ class ApexSettings(LossSettings, DQNConfig):
 
     def _ignored_replay_settings(self) -> dict[str, str]:
         ignored = super()._ignored_replay_settings()
+        if self.holds_episodes:
+            ignored |= SET_BY_THE_LEARNER
         if not replay_flag(self, "no_local_replay_buffer"):
-            ignored["no_local_replay_buffer"] = "The shards hold all transitions."
+            ignored["no_local_replay_buffer"] = "The shards hold all steps."
         return ignored
 
     def _optimizer_option(self, name: str) -> int:
         return options.integer(name, self.optimizer.get(name, _OPTIMIZER[name]))
 
     def _buffer_class(self) -> Any:
-        return batch_buffer_class(self.replay_buffer_config.setdefault("type", _REPLAY["type"]))
+        return shard_class(self.replay_buffer_config.setdefault("type", _REPLAY["type"]))
 
     def _validate_replay(self) -> None:
         StoredModules.parse(self.replay_buffer_config)
         given = shard_config(self) | {"num_shards": self.num_shards, "seed": 0}
+        if self.holds_episodes:  # `ShardedReplay` checks the options of those.
+            return
         settings = backend_of(self._buffer_class()(**given)).settings
         unit = (settings.replay_mode, settings.storage_unit, settings.replay_sequence_length)
         if unit != ("independent", "timesteps", 1):

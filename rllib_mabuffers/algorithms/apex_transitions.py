@@ -1,44 +1,25 @@
 """Turns a runner's episode chunks into the n-step transitions that DQN's learner takes."""
 
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
-from ..compat.chunks import read_chunks
 from ..compat.columns import SCHEMA
-from ..compat.modules import StoredModules
-from ..core import Array, Data, chunks
+from ..core import Data, chunks
 
 
 class ApexTransitions:
-    """Every step becomes one transition, which spans `n_step` steps unless its episode ends."""
+    """Every step becomes one transition, which spans `n_step` steps unless its episode ends.
 
-    def __init__(
-        self,
-        n_step: int,
-        gamma: float,
-        clip_rewards: bool | float | None = None,
-        stored: StoredModules | None = None,
-    ) -> None:
-        self.horizons: dict[Hashable, tuple[int, float]] = {}
-        """`n_step` and `gamma` by module, where they may differ from those given here."""
-        self._default = n_step, gamma
-        self.forget()
-        self._clip, self._stored = clip_rewards, stored or StoredModules()
+    Args:
+        horizon_of: Gives a module's `n_step` and `gamma`.
+    """
 
-    def horizon_of(self, module_id: Hashable) -> tuple[int, float]:
-        return self.horizons.get(module_id, self._default)
+    def __init__(self, horizon_of: Callable[[Hashable], tuple[int, float]]) -> None:
+        self._stream = chunks.TransitionStream(SCHEMA, horizon_of)
 
-    def forget(self) -> None:
-        """Drop the steps that are waiting for their episodes to go on."""
-        self._stream = chunks.TransitionStream(SCHEMA, self.horizon_of)
-
-    def of(self, episodes: Sequence[Any]) -> dict[Hashable, Data]:
-        """The transitions that one `sample` call's chunks complete, by the module storing them."""
-        stored = self._stored.rehomed(read_chunks(episodes, self._stored))
-        for data in (steps.data for chunk in stored for steps in chunk.agents if steps.rows):
-            data["rewards"] = self._clipped(data["rewards"])
+    def of(self, stored: Sequence[chunks.EpisodeChunk]) -> dict[Hashable, Data]:
+        """The transitions that one rollout fragment's chunks complete, by module."""
         pieces: dict[Hashable, list[tuple[Data, int]]] = {}
         for found in self._stream.advance(stored):
             rows = {
@@ -51,8 +32,3 @@ class ApexTransitions:
             }
             pieces.setdefault(found.group, []).append((rows, len(found.returns)))
         return {module_id: SCHEMA.merge(own) for module_id, own in pieces.items()}
-
-    def _clipped(self, rewards: Array) -> Array:
-        if self._clip is True:
-            return np.asarray(np.sign(rewards))
-        return rewards.clip(-self._clip, self._clip) if self._clip else rewards

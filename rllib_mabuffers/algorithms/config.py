@@ -10,6 +10,7 @@ from ..compat.frame_stacking import frames_stacked_by, leave_stacking_to_replay
 from ..core import backend_of, options
 from ..episodes.prioritized import MultiAgentPrioritizedEpisodeReplayBuffer
 from ..episodes.uniform import MultiAgentEpisodeReplayBuffer
+from .draws import SET_BY_THE_LEARNER
 from .run_config import RunConfig
 
 
@@ -61,8 +62,7 @@ class ReplayConfig(RunConfig):
         ignored = super()._ignored_replay_settings()
         ignored["replay_buffer_shards_colocated_with_driver"] = "Only Ape-X has shards."
         if self.enable_env_runner_and_connector_v2:
-            ignored["batch_size_B"] = "Use train_batch_size_per_learner."
-            ignored["batch_length_T"] = "Use max_seq_len in the model_config of a recurrent module."
+            ignored |= SET_BY_THE_LEARNER
             name = "worker_side_prioritization"
             if options.flag(name, self.replay_buffer_config.get(name) or False):
                 ignored[name] = "Ape-X has it."

@@ -1,7 +1,7 @@
 """DQN's networks. Checkpoints name these classes by this module's path."""
 
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -20,6 +20,7 @@ from ..core import Array, kernel
 from .model_versions import is_first_version, versioned
 from .observations import MASK, STATE, OwnInput, has_goals
 from .returns import Batch
+from .unrolling import BY_STEP, unrolled
 
 OBS, STATE_IN, STATE_OUT = Columns.OBS, Columns.STATE_IN, Columns.STATE_OUT
 
@@ -94,26 +95,12 @@ class DQNModule(StaysInTrainingMode, DefaultDQNTorchRLModule):
             batch[OBS],
             batch[Columns.NEXT_OBS],
         )
+        inputs = seen, batch[STATE_IN], batch[Columns.LOSS_MASK].sum(1) + 1
         with torch.no_grad():
-            target = self.forward_target({OBS: seen, STATE_IN: batch[STATE_IN]})
-        online = self._unrolled(seen, batch[STATE_IN], batch.get(BURN_IN))
+            target = unrolled(self.forward_target, *inputs)
+        online = unrolled(self.compute_q_values, *inputs, batch.get(BURN_IN))
         next_q = online[keys.QF_PREDS][:, 1:].detach() if self.uses_double_q else None
         return _steps(online, slice(-1)), next_q, _steps(target, slice(1, None))
-
-    def _unrolled(self, seen: Any, state: Any, burn_in: Tensor | None) -> Batch:
-        """The online outputs. A burn-in only yields a state, so no gradient flows back into it."""
-        if burn_in is None or not (split := int(burn_in.sum(1).max())):
-            return dict(self.compute_q_values({OBS: seen, STATE_IN: state}))
-
-        def cut_off(own: Tensor) -> Tensor:
-            return own.detach().where(burn_in[:, 0].reshape(-1, *[1] * (own.ndim - 1)), own)
-
-        early = tree.map_structure(lambda own: own[:, :split], seen)
-        late = tree.map_structure(lambda own: own[:, split:], seen)
-        first = self.compute_q_values({OBS: early, STATE_IN: state})
-        state = tree.map_structure(cut_off, first[STATE_OUT])
-        rest: Batch = self.compute_q_values({OBS: late, STATE_IN: state})
-        return rest | {n: torch.cat([first[n], rest[n]], 1) for n in _BY_STEP & rest.keys()}
 
     def _qf_forward_helper(self, batch: Batch, encoder: Any, head: Any) -> Batch:
         """The outputs of the online or the target network. A dueling `head` is a dict of two."""
@@ -147,31 +134,16 @@ class TeamMemberModule(DQNModule):
 
     def _forward_train(self, batch: Batch) -> Batch:
         """A team's batch has the observations after its steps in `obs` too."""
+
+        def values(forward: Callable[[Batch], Batch]) -> Any:
+            if STATE_IN not in batch:
+                return forward(batch)[keys.QF_PREDS]
+            inputs = batch[OBS], batch[STATE_IN], batch[Columns.SEQ_LENS]
+            return unrolled(forward, *inputs)[keys.QF_PREDS]
+
         with torch.no_grad():
-            target = _unpadded(self.forward_target, batch)
-        online = _unpadded(self.compute_q_values, batch)
-        return {keys.QF_PREDS: online, keys.QF_TARGET_NEXT_PREDS: target}
-
-
-def _unpadded(forward: Callable[[Batch], Batch], batch: Batch) -> Tensor:
-    """The Q-values. Only the longer sequences are read past the cut that spares the most steps."""
-    if STATE_IN not in batch:
-        return cast(Tensor, forward(batch)[keys.QF_PREDS])
-    lengths, width = batch[Columns.SEQ_LENS], batch[Columns.ACTIONS].shape[1]
-    spared = (lengths[:, None] <= lengths).sum(0) * (width - lengths)
-    cut = int(lengths[spared.argmax()])
-    early = tree.map_structure(lambda own: own[:, :cut], batch[OBS])
-    first = forward({OBS: early, STATE_IN: batch[STATE_IN]})
-    q = first[keys.QF_PREDS]
-    later = q.new_zeros(len(q), width - cut, q.shape[-1])
-    if (rows := lengths > cut).any():
-        late = tree.map_structure(lambda own: own[rows, cut:], batch[OBS])
-        state = tree.map_structure(lambda own: own[rows], first[STATE_OUT])
-        later[rows] = forward({OBS: late, STATE_IN: state})[keys.QF_PREDS]
-    return torch.cat([q, later], 1)
-
-
-_BY_STEP = {keys.QF_PREDS, keys.QF_LOGITS, keys.QF_PROBS}
+            target = values(self.forward_target)
+        return {keys.QF_PREDS: values(self.compute_q_values), keys.QF_TARGET_NEXT_PREDS: target}
 
 
 def epsilon_greedy(values: Array, epsilon: float) -> Array:
@@ -196,7 +168,7 @@ def _choose(values: Array, draws: Array, epsilon: float) -> Array:
 
 
 def _steps(out: Batch, steps: slice) -> Batch:
-    return out | {name: out[name][:, steps] for name in _BY_STEP & out.keys()}
+    return out | {name: out[name][:, steps] for name in BY_STEP & out.keys()}
 
 
 def _dueling(value: Tensor, advantages: Tensor, allowed: Tensor | None) -> Tensor:

@@ -29,9 +29,12 @@ class LossSettings(RunConfig):
         ignored = super()._ignored_settings()
         return ignored if self.enable_rl_module_and_learner else ignored | {"value_rescaling": ""}
 
-    def _check_values(self) -> None:
-        super()._check_values()
-        if self.rescales_values and options.integer("num_atoms", self.model_config["num_atoms"]) > 1:
+    def check_values(self) -> None:
+        super().check_values()
+        if (
+            self.rescales_values
+            and options.integer("num_atoms", self.model_config["num_atoms"]) > 1
+        ):
             raise ValueError(
                 "with value_rescaling, num_atoms must be 1: the mean of rescaled atoms would "
                 "rank actions otherwise than their expected returns do"

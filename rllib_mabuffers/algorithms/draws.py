@@ -1,7 +1,17 @@
 """How replay is drawn for each module, which follows from its networks and its settings."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
+
+from ray.rllib.core.columns import Columns
+
+from ..core import Query, backend_of
+
+SET_BY_THE_LEARNER = {
+    "batch_size_B": "Use train_batch_size_per_learner.",
+    "batch_length_T": "Use max_seq_len in the model_config of a recurrent module.",
+}
+"""The options of an episode buffer that a `LearnerSampler` overrides, and what to use instead."""
 
 
 class Draw(NamedTuple):
@@ -30,3 +40,49 @@ def draws_of(learner: Any) -> dict[Hashable, Draw]:
         return Draw(1, learner.config.gamma, length, burn_in)
 
     return {module_id: draw(module_id, module) for module_id, module in learner.module.items()}
+
+
+class LearnerSampler(NamedTuple):
+    """Draws one update's rows for the modules in `draws`, from an episode buffer or its shards."""
+
+    buffer: Any
+    draws: Mapping[Hashable, Draw]
+    config: Any
+    beta: Any
+    stack: int = 1
+
+    def episodes(self) -> list[Any]:
+        return [episode for own in self._samples(self.buffer.sample) for episode in own]
+
+    def columns(self) -> dict[Hashable, Any]:
+        """Each module's `SampleBatch`."""
+        samples = self._samples(self.buffer.sample_batch)
+        batches = {module: rows for own in samples for module, rows in own.policy_batches.items()}
+        for rows in batches.values():
+            rows.pop(Columns.STATE_OUT, None)
+        return batches
+
+    def _samples(self, sample: Callable[..., Any]) -> list[Any]:
+        """What `sample` gives for each set of modules that are drawn alike."""
+        alike: dict[Draw, list[Hashable]] = {}
+        for module, draw in self.draws.items():
+            alike.setdefault(draw, []).append(module)
+        backend, samples = backend_of(self.buffer), []
+        for draw, group in alike.items():
+            with backend.for_learner(Query(group, placement="even", stack=self.stack)):
+                samples.append(sample(**self._arguments(draw)))
+        return samples
+
+    def _arguments(self, draw: Draw) -> dict[str, Any]:
+        """The keywords that RLlib passes, which a subclass's `sample` may have spelled out."""
+        one_sequence_each = draw.length * max(1, self.config.num_learners or 1)
+        return {
+            "num_items": max(self.config.total_train_batch_size, one_sequence_each),
+            "n_step": draw.n_step,
+            "batch_length_T": draw.length,
+            "lookback": int(draw.length > 0),
+            "min_batch_length_T": draw.burn_in,
+            "gamma": draw.gamma,
+            "beta": self.beta,
+            "sample_episodes": True,
+        }

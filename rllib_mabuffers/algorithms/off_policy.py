@@ -2,11 +2,9 @@
 
 import functools
 import logging
-import warnings
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from ray.rllib.core.columns import Columns
 from ray.rllib.policy.sample_batch import DEFAULT_POLICY_ID, MultiAgentBatch
 from ray.rllib.utils import metrics as names
 from ray.rllib.utils.from_config import from_config
@@ -31,7 +29,7 @@ from ..episodes.uniform import MultiAgentEpisodeReplayBuffer
 from .collect.runner import collect
 from .connector_checks import spoiled_demonstrations
 from .demonstrations import fitted
-from .draws import Draw
+from .draws import LearnerSampler
 from .pace import steps_in
 from .reporting import report_replay
 from .run import Run
@@ -55,9 +53,6 @@ class OffPolicy(Run):
 
     def _prepare(self) -> None:
         super()._prepare()
-        if self.config.get("burn_in_len") and not any(own.length for own in self._draws.values()):
-            name = type(self.config).__name__
-            warnings.warn(f"{name} ignores burn_in_len, as no module is recurrent.", stacklevel=2)
         buffer, given = self.local_replay_buffer, self.config.replay_buffer_config
         source = given.get("demonstrations")
         if source is not None and isinstance(buffer, MultiAgentEpisodeReplayBuffer):
@@ -245,8 +240,7 @@ class OffPolicy(Run):
             if self._takes_columns:
                 data = batch_arguments(self.learner_group, self._sample_columns(modules))
             else:
-                episodes = [each for own in self._samples(modules, buffer.sample) for each in own]
-                data = episode_arguments(self.learner_group, episodes)
+                data = episode_arguments(self.learner_group, self._sampler(modules).episodes())
         errors = self._update_learners(data, self._timesteps()) if data else {}
         if isinstance(buffer, MultiAgentPrioritizedEpisodeReplayBuffer):
             with self._timed(names.REPLAY_BUFFER_UPDATE_PRIOS_TIMER):
@@ -254,43 +248,20 @@ class OffPolicy(Run):
                     buffer.update_priorities(values, module)
         return None
 
-    def _sample_columns(self, modules: list[Hashable]) -> MultiAgentBatch:
-        samples = self._samples(modules, self.local_replay_buffer.sample_batch)
-        batches = {module: rows for own in samples for module, rows in own.policy_batches.items()}
-        for rows in batches.values():
-            for name in rows.keys() & {"batch_indexes", Columns.STATE_OUT}:
-                del rows[name]
-        return MultiAgentBatch(batches, sum(map(len, batches.values())))  # As episodes are counted.
+    def _sampler(self, modules: list[Hashable]) -> LearnerSampler:
+        draws, buffer = {own: self._draws[own] for own in modules}, self.local_replay_buffer
+        return LearnerSampler(buffer, draws, self.config, self._beta(), self._stacked_frames)
 
-    def _samples(self, modules: list[Hashable], sample: Callable[..., Any]) -> list[Any]:
-        """What `sample` gives for each set of `modules` that are drawn alike."""
-        alike: dict[Draw, list[Hashable]] = {}
-        for module in modules:
-            alike.setdefault(self._draws[module], []).append(module)
-        backend, samples = backend_of(self.local_replay_buffer), []
-        for draw, group in alike.items():
-            with backend.for_learner(Query(group, placement="even", stack=self._stacked_frames)):
-                samples.append(sample(**self._sample_arguments(draw)))
-        return samples
+    def _sample_columns(self, modules: list[Hashable]) -> MultiAgentBatch:
+        batches = self._sampler(modules).columns()
+        for rows in batches.values():
+            del rows["batch_indexes"]
+        return MultiAgentBatch(batches, sum(map(len, batches.values())))  # As episodes are counted.
 
     def _beta(self) -> Any:
         """As in RLlib, a callback may anneal beta by changing the config."""
         betas = map(self.config.replay_buffer_config.get, _BETA)
         return self._beta_now(next((beta for beta in betas if beta is not None), None))
-
-    def _sample_arguments(self, draw: Draw) -> dict[str, Any]:
-        """The keywords that RLlib passes, which a subclass's `sample` may have spelled out."""
-        one_sequence_each = draw.length * max(1, self.config.num_learners or 1)
-        return {
-            "num_items": max(self.config.total_train_batch_size, one_sequence_each),
-            "n_step": draw.n_step,
-            "batch_length_T": draw.length,
-            "lookback": int(draw.length > 0),
-            "min_batch_length_T": draw.burn_in,
-            "gamma": draw.gamma,
-            "beta": self._beta(),
-            "sample_episodes": True,
-        }
 
 
 def _sample(runner: Any, steps: int, obstacle: str | None) -> tuple[list[Any], dict[str, Any]]:

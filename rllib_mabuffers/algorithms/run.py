@@ -92,6 +92,12 @@ class Run(Loop):
         if ask_learner(self.learner_group, _finds_masks):
             for problem in spoiled_members(env_to_module_pieces(self), self._needed_members):
                 self.config.refuse(problem)
+        if self.config.get("burn_in_len") and not any(own.length for own in self._draws.values()):
+            self._lacks_recurrent_module()
+
+    def _lacks_recurrent_module(self) -> None:
+        name = type(self.config).__name__
+        warnings.warn(f"{name} ignores burn_in_len, as no module is recurrent.", stacklevel=2)
 
     # Saving.
 

@@ -198,7 +198,7 @@ class RunConfig(CheckedConfig):
         super()._check_settings()
         if self.in_evaluation or not self.enable_rl_module_and_learner:
             return
-        self._check_values()
+        self.check_values()
         if self.num_aggregator_actors_per_learner:
             raise ValueError(
                 "num_aggregator_actors_per_learner must be 0: replay makes the batches"
@@ -206,7 +206,7 @@ class RunConfig(CheckedConfig):
         for module_id, overrides in self.algorithm_config_overrides_per_module.items():
             self._check_overrides(module_id, overrides)
 
-    def _check_values(self) -> None:
+    def check_values(self) -> None:
         """Refuse the numbers with which RLlib would train, but not as the settings say."""
         model, alpha = self.model_config, self.get("initial_alpha", 1)
         options.number("training_intensity", self.training_intensity or 0)
@@ -230,7 +230,7 @@ class RunConfig(CheckedConfig):
                 "they hold for the whole run"
             )
         elif overrides:
-            self._overridden(overrides)._check_values()
+            self._overridden(overrides).check_values()
         if self.learner_class is self._learner:
             for name, advice in self._ignored_settings().items():
                 if name in overrides:

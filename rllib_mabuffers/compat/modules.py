@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ..core import chunks, options, refusals
+from ..core import STATE, chunks, options, refusals
 
 _EMPTY_STEPS_TO_WARN = 500
 
@@ -27,7 +27,7 @@ class StoredModules(NamedTuple):
 
     def home_of(self, module: Hashable) -> Hashable | None:
         """The module as whose rows those of `module` are stored, or None if they are dropped."""
-        if self.modules_to_store is None or module in self.modules_to_store:
+        if self.modules_to_store is None or module in self.modules_to_store or module == STATE:
             return module
         return self.store_others_as
 

@@ -48,7 +48,7 @@ from .common.nests import Array, Data
 from .mixture import Mixture
 from .selection import prioritization
 from .selection.quota import Mass
-from .store import STATE, Part, Query, Receipt, Sample
+from .store import STATE, Part, Query, Receipt, Sample, Store
 from .table import GroupRows, Items, Table
 from .trajectories import chunks, observations
 from .trajectories.hindsight import Hindsight
@@ -77,6 +77,7 @@ __all__ = [
     "Sample",
     "Schema",
     "StepRules",
+    "Store",
     "Table",
     "Trajectories",
     "VectorStep",

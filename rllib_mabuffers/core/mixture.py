@@ -7,7 +7,7 @@ import numpy as np
 
 from .columns.schema import Schema
 from .common.nests import Array
-from .selection.quota import Mass, Quota, top_up
+from .selection.quota import Mass, Quota, is_worth_listing, top_up
 from .store import STATE, Commit, Part, Query, Sample, Store, Updates
 
 ID_BITS = 40
@@ -61,26 +61,15 @@ class Mixture:
         self, rng: np.random.Generator, count: int, beta: float, queries: Mapping[Hashable, Query]
     ) -> dict[Hashable, Sample]:
         """A sample by mass for each query. The stores are asked for all of them at once."""
-        masses = {key: self._masses(query) for key, query in queries.items()}
-        totals = {key: Mass.sum(by_store.values()) for key, by_store in masses.items()}
-        quotas = {key: Quota(count, query.min_steps, totals[key]) for key, query in queries.items()}
-        for key, query in queries.items():
-            quotas[key].mix_in(query.replay_ratio, rng)
-        rounds: dict[Hashable, list[list[Sample]]] = {key: [] for key in queries}
+        plans = {key: _Plan(rng, count, query, self._masses) for key, query in queries.items()}
 
         def draw_round(lacking: Mapping[Hashable, Quota]) -> dict[Hashable, int]:
-            requests = {
-                key: _split(rng, lacking[key], masses[key], queries[key]) for key in lacking
-            }
-            for key, samples in self._ask(rng, requests).items():
-                rounds[key].append(samples)
-            return {key: sum(sample.total_steps for sample in rounds[key][-1]) for key in lacking}
+            requests = {key: asked for key in lacking if (asked := plans[key].next_round(rng))}
+            replies = self._ask(rng, requests).items()
+            return {key: plans[key].take_in(samples) for key, samples in replies}
 
-        top_up(quotas, draw_round)
-        return {
-            key: self._assembled(rng, beta, rounds[key], quotas[key], totals[key].least)
-            for key in queries
-        }
+        top_up({key: plan.quota for key, plan in plans.items()}, draw_round)
+        return {key: plan.assembled(rng, beta, self._schema) for key, plan in plans.items()}
 
     def stage_update(self, updates: Updates) -> Commit:
         commits = []
@@ -146,25 +135,6 @@ class Mixture:
             for key, by_store in requests.items()
         }
 
-    def _assembled(
-        self, rng: np.random.Generator, beta: float,
-        rounds: list[list[Sample]], quota: Quota, least: float,
-    ) -> Sample:  # fmt: skip
-        """The fresh entries, and then each round's drawn ones in random order."""
-        samples = [sample for replies in rounds for sample in replies]
-        least = min([least, *(sample.least for sample in samples)])
-        joined = Sample.join(samples, self._schema)
-        sizes = [len(sample.ids) for sample in samples]
-        is_fresh = np.concatenate([np.arange(len(s.ids)) < s.fresh for s in samples])
-        scales = np.repeat([least / sample.least for sample in samples], sizes)
-        weights = np.where(is_fresh, 1.0, (joined.weights * scales) ** beta)
-        round_of = np.repeat([n for n, replies in enumerate(rounds) for _ in replies], sizes)
-        drawn = (np.flatnonzero(~is_fresh & (round_of == n)) for n in range(len(rounds)))
-        order = np.concatenate([np.flatnonzero(is_fresh), *map(rng.permutation, drawn)])
-        kept, excess = quota.cut(joined.steps[order]) if len(joined.steps) else (len(order), 0)
-        sample = joined._replace(weights=weights).take(order[:kept])
-        return sample._replace(excess=excess, fresh=min(kept, int(is_fresh.sum())), least=least)
-
     def _with_demonstrations(self, sample: Sample, demonstrations: Sample) -> Sample:
         if (STATE in sample.parts) != (STATE in demonstrations.parts):
             raise ValueError("demonstrations and other steps must both have a state, or neither")
@@ -176,22 +146,71 @@ class Mixture:
             raise ValueError(f"the demonstrations do not fit the other steps: {error}") from None
 
 
-def _split(
-    rng: np.random.Generator, quota: Quota, masses: Mapping[int, Mass], query: Query
-) -> dict[int, tuple[int, Query]]:
-    """Divide a round's drawn items among the stores by their mass, and its fresh ones evenly."""
-    totals = np.array([mass.total for mass in masses.values()])
-    drawn = rng.multinomial(quota.replayed, totals / totals.sum()).tolist()
-    fresh = [0] * len(masses)
-    if quota.fresh:
-        waiting = [mass.fresh for mass in masses.values()]
-        fresh = rng.multivariate_hypergeometric(waiting, quota.fresh).tolist()
-    requests = {
-        index: (count, query._replace(min_steps=0, replay_ratio=1.0, fresh=first))
-        for index, count, first in zip(masses, drawn, fresh, strict=True)
-        if count or first
-    }
-    return requests or {next(iter(masses)): (0, query._replace(min_steps=0, fresh=0))}
+class _Plan:
+    """One sample by mass, over the rounds that it takes.
+
+    Each round's draws are divided among the stores. A draw that misses is made again in the next
+    round, since a store that made it again by itself would get more than its share.
+    """
+
+    def __init__(
+        self, rng: np.random.Generator, count: int, query: Query,
+        masses_of: Callable[[Query], Mapping[int, Mass]],
+    ) -> None:  # fmt: skip
+        self._query = query._replace(min_steps=0, replay_ratio=1.0, misses="drop")
+        self._masses_of, self._masses = masses_of, masses_of(self._query)
+        self._total = total = Mass.sum(self._masses.values())
+        if total.items == total.steps and query.replay_ratio == 1:
+            self.quota = Quota.of_steps(count and max(count, query.min_steps), query.steps_per_draw)
+        else:
+            self.quota = Quota(count, query.min_steps, total)
+            self.quota.mix_in(query.replay_ratio, rng)
+        self._rounds: list[list[Sample]] = []
+        self._drawn = 0
+
+    def next_round(self, rng: np.random.Generator) -> dict[int, tuple[int, Query]]:
+        """Divide the drawn items among the stores by their mass, and the fresh ones evenly."""
+        if self._query.misses == "drop" and is_worth_listing(self._drawn, self._total.items):
+            self._query = self._query._replace(misses="exclude")
+            self._masses = self._masses_of(self._query)
+        if not (masses := self._masses):
+            return {}
+        totals, quota = np.array([mass.total for mass in masses.values()]), self.quota
+        drawn, fresh = rng.multinomial(quota.replayed, totals / totals.sum()), [0] * len(masses)
+        if quota.fresh:
+            waiting = [mass.fresh for mass in masses.values()]
+            fresh = rng.multivariate_hypergeometric(waiting, quota.fresh).tolist()
+        self._drawn += quota.replayed
+        requests = {
+            index: (count, self._query._replace(fresh=first))
+            for index, count, first in zip(masses, drawn.tolist(), fresh, strict=True)
+            if count or first
+        }
+        return requests or {next(iter(masses)): (0, self._query._replace(fresh=0))}
+
+    def take_in(self, samples: list[Sample]) -> int:
+        """Keep a round's samples, and return their steps. An entry has one unless it says so."""
+        samples = [s if len(s.steps) else s._replace(steps=np.ones_like(s.ids)) for s in samples]
+        self._rounds.append(samples)
+        return sum(sample.total_steps for sample in samples)
+
+    def assembled(self, rng: np.random.Generator, beta: float, schema: Schema) -> Sample:
+        """The fresh entries, and then each round's drawn ones in random order."""
+        rounds = self._rounds
+        if not (samples := [sample for replies in rounds for sample in replies]):
+            return Sample.of_nothing()
+        least = min([self._total.least, *(sample.least for sample in samples)])
+        joined = Sample.join(samples, schema)
+        sizes = [len(sample.ids) for sample in samples]
+        is_fresh = np.concatenate([np.arange(len(s.ids)) < s.fresh for s in samples])
+        scales = np.repeat([least / sample.least for sample in samples], sizes)
+        weights = np.where(is_fresh, 1.0, (joined.weights * scales) ** beta)
+        round_of = np.repeat([n for n, replies in enumerate(rounds) for _ in replies], sizes)
+        drawn = (np.flatnonzero(~is_fresh & (round_of == n)) for n in range(len(rounds)))
+        order = np.concatenate([np.flatnonzero(is_fresh), *map(rng.permutation, drawn)])
+        kept, excess = self.quota.cut(joined.steps[order])
+        sample = joined._replace(weights=weights).take(order[:kept])
+        return sample._replace(excess=excess, fresh=min(kept, int(is_fresh.sum())), least=least)
 
 
 def _cast_floats(values: Any, like: Any) -> Any:

@@ -74,7 +74,23 @@ class Query(NamedTuple):
     """How many consecutive observations are joined into each one that is read."""
     columns: tuple[str, ...] = ("*",)
     """Shell patterns for the columns to read besides the observation, action and reward."""
+    leading: tuple[str, ...] = ()
+    """Columns to read at a sequence's lookback and first step alone, as its `Part.earlier`."""
     hindsight: "Hindsight | None" = None
+
+    # For trajectories that are one of several, and serve their share of a sample.
+    misses: Literal["redraw", "drop", "exclude"] = "redraw"
+    """A draw *misses* if it gives no window. The store may "redraw" it. Or it may "drop" it, and
+    leave it to the mixture to draw again among all stores. Or it may first "exclude" all items that
+    would miss from its mass, in O(items held). In the last two cases, a count is one of draws."""
+    layouts: Sequence[tuple[Hashable, bytes]] = ()
+    """The `described` columns of the agents, and of the state, that other stores have had."""
+
+    @property
+    def steps_per_draw(self) -> int:
+        """The most that one draw gives toward a sample's count."""
+        is_from_draw = self.window == "sequence" and self.placement == "start"
+        return self.length if is_from_draw and self.layout != "joint" else 1
 
     def reads(self, column: str) -> bool:
         return _matches(column, self.columns)
@@ -164,7 +180,7 @@ class Part(NamedTuple):
     following: Data = {}  # noqa: RUF012
     """The observation and infos after each transition."""
     earlier: Data = {}  # noqa: RUF012
-    """The lookback of each transition."""
+    """The lookback of each transition, or the query's `leading` columns of each sequence."""
     lengths: Array = _UNUSED
     """The steps that each window spans."""
     endings: Array = _UNUSED
@@ -207,13 +223,18 @@ class Sample(NamedTuple):
     """The importance weights."""
     parts: dict[Hashable, Part]
     steps: Array = _UNUSED
-    """From a table, how much of the capacity each entry takes."""
+    """From a table, how much of the capacity each entry takes. From trajectories that do not redraw
+    their misses, how much each gives toward the sample's count."""
     excess: int = 0
     """The steps at the end of the last entry that were not asked for. The front cuts them off."""
     fresh: int = 0
     """How many entries, at the start, were fresh and not drawn."""
     least: float = 1.0
     """The smallest mass in the store, by which `weights` are normalised."""
+
+    @classmethod
+    def of_nothing(cls) -> "Sample":
+        return cls(_UNUSED, np.empty(0), {})
 
     @property
     def total_steps(self) -> int:
@@ -321,7 +342,8 @@ def _padded(part: Part, width: int) -> dict[str, Any]:
 
     if not (part.has_sequences and missing):
         return _filled(part)
-    return {
+    return _filled(part) | {
         name: map_leaves(functools.partial(pad, PADDING if name == "step_ids" else 0), values)
         for name, values in _filled(part).items()
+        if name != "earlier"
     }

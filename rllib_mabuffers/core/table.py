@@ -247,6 +247,17 @@ class Table:
     def largest_priority(self, priority: float) -> None:
         self.selector.largest = max(self.selector.largest, priority)
 
+    @property
+    def largest_priorities(self) -> dict[Hashable, float]:
+        """`largest_priority` for each group, which has its own if its rows have the priorities."""
+        return {key: self._selector(key).largest for key in self.groups}
+
+    @largest_priorities.setter
+    def largest_priorities(self, priorities: Mapping[Hashable, float]) -> None:
+        for key in priorities.keys() & self.groups.keys():
+            selector = self._selector(key)
+            selector.largest = max(selector.largest, priorities[key])
+
     def stats(self, debug: bool = False) -> dict[str, Any]:
         """Monitoring statistics. `debug` adds those of the priorities, in O(items held)."""
         size = sum(map(self._bytes_of, self.groups))

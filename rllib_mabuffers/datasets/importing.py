@@ -1,15 +1,14 @@
 """Stores a block of runs in trajectories."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core import STATE, Array, GroupRows, Trajectories, chunks, nests
+from ..core import STATE, Trajectories, chunks, nests
 from .cutting import CONTINUES, GOES_ON, IS_LATE
 from .reader import Block
 
-_PRIORITY = nests.PRIVATE + "priority"
 _OPEN_EPISODE = nests.PRIVATE + "import"
 """The id of the one episode that spans the border between two blocks."""
 
@@ -26,13 +25,7 @@ def store(trajectories: Trajectories, block: Block, needs_chunks: bool) -> None:
             _OPEN_EPISODE if runs.places[-1] & GOES_ON else None,
         )  # fmt: skip
     else:
-        found = _chunks(trajectories, block)
-        trajectories.chunk_writer.add(found, _take_priorities, lambda _: None)
-
-
-def _take_priorities(_: Hashable, rows: GroupRows) -> Array | None:
-    priorities: Array | None = rows.data.pop(_PRIORITY, None)
-    return priorities
+        trajectories.chunk_writer.add(_chunks(trajectories, block))
 
 
 class _Run(NamedTuple):
@@ -44,7 +37,7 @@ def _chunks(trajectories: Trajectories, block: Block) -> list[chunks.EpisodeChun
     """A chunk for each stretch of an episode that has no gap."""
     by_episode: dict[Any, list[_Run]] = {}
     for runs in block:
-        data = runs.data if runs.priorities is None else runs.data | {_PRIORITY: runs.priorities}
+        data = runs.data | ({} if runs.priorities is None else {chunks.PRIORITY: runs.priorities})
         for n, stop in enumerate(runs.lengths.cumsum().tolist()):
             length, ending, group = runs.lengths.item(n), runs.endings.item(n), runs.modules[n]
             rows, agent = (

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..compat.chunks import OUTPUT, label
+from ..compat.chunks import OUTPUT, STATE_OUT, label
 from ..compat.columns import BURN_IN, SCHEMA, STARTS_EPISODE, weights_as_priorities
 from ..compat.learners import dealt_receipts
 from ..compat.modules import StoredModules
@@ -67,7 +67,7 @@ class EpisodeBackend(TrajectoryBackend[EpisodeSettings]):
     @property
     def spaces(self) -> Mapping[Hashable, tuple[Any, Any]]:
         """The spaces of each group that has rows or demonstrations."""
-        spaces = self.trajectories.spaces
+        spaces = self.holders[0].spaces
         return spaces if self.demonstrations is None else self.demonstrations.spaces | spaces
 
     def modules_of_agents(self) -> dict[Hashable, list[Hashable]]:
@@ -83,7 +83,8 @@ class EpisodeBackend(TrajectoryBackend[EpisodeSettings]):
         def priorities_of(module: Hashable, rows: GroupRows) -> Array | None:
             if weight is not None and (given := given_weight(weight, module)) is not None:
                 return np.full(rows.rows, given)
-            weights = rows.data.get(_WEIGHTS) if self._prioritized else None
+            is_wanted = self._prioritized and rows.priorities is None
+            weights = rows.data.get(_WEIGHTS) if is_wanted else None
             usable = weights is not None and np.shape(weights) == (rows.rows,)
             return weights_as_priorities(weights) if usable else None
 
@@ -122,6 +123,14 @@ class EpisodeBackend(TrajectoryBackend[EpisodeSettings]):
             for module, receipt in receipts.items():
                 self.history.note(receipt, module)
         return samples
+
+    def sample_columns(self, request: Request) -> Samples:
+        """As `sample`, for `to_batch`. Of a sequence's states, a learner needs only the first."""
+        if (query := request.query).window == "sequence":
+            unread = () if self.for_learner.query is None else (STATE_OUT,)
+            columns = tuple(name for name in query.columns if name not in unread)
+            request.query = query._replace(columns=columns, leading=(STATE_OUT,))
+        return self.sample(request, 1)
 
     def update(self, updates: Mapping[Hashable, Any]) -> None:
         """Set priorities from ``{module: (ids, errors)}``. An id of -1 marks padding."""
@@ -169,22 +178,22 @@ class EpisodeBackend(TrajectoryBackend[EpisodeSettings]):
         """One sample for all modules if the layout is "steps", or else one for each."""
         if query.layout == "steps":
             sample = self.store.sample(self.rng, count, beta, query)
-            return dict.fromkeys(sample.parts, sample)
+            return _by_module(sample)
         samples: Samples = {}
-        for module in dict.fromkeys(m for source in self.sources for m in source.held_groups):
+        for module in dict.fromkeys(m for holder in self.holders for m in holder.held_groups):
             if query.groups is None or module in query.groups:
                 sample = self.store.sample(self.rng, count, beta, query._replace(groups=[module]))
-                samples |= dict.fromkeys(sample.parts, sample)
+                samples |= _by_module(sample)
         for source in self.sources:  # RLlib counts the steps asked for once, not for each module.
             source.table.count_sample(count * bool(samples))
         return samples
 
     def _known_modules(self) -> list[Hashable]:
-        return list(dict.fromkeys(m for source in self.sources for m in source.known_groups))
+        return list(dict.fromkeys(m for holder in self.holders for m in holder.known_groups))
 
     def _check_known(self, module: Hashable) -> None:
         """Refuse a module that has never had rows, unless no module has."""
-        if module not in self.trajectories.known_groups:
+        if module not in self.trajectories.known_groups and not self.history.latest(module):
             known = self._known_modules()
             if known and module not in known:
                 raise ValueError(f"unknown {label(module)}; the known modules are {known}")
@@ -196,7 +205,7 @@ class EpisodeBackend(TrajectoryBackend[EpisodeSettings]):
             source.episodes.refresh()  # It refuses turn-based data, also for transitions.
 
     def _slots(self, asked: Agents) -> Agents:
-        held = list(dict.fromkeys(a for source in self.sources for a in source.held_agents))
+        held = list(dict.fromkeys(a for holder in self.holders for a in holder.held_agents))
         if absent := others_than(held, asked):
             problem = f"No step of the agents {absent} is held, so their slots are empty."
             self.warn("absent agents", problem)
@@ -230,7 +239,7 @@ class EpisodeBackend(TrajectoryBackend[EpisodeSettings]):
         return Trajectories(
             demonstration_steps or settings.capacity,
             ColumnFactory.of(SCHEMA, settings, self.guard),
-            _label,
+            group_label,
             prioritization.PriorityRule(settings.alpha, settings.eps)
             if self._prioritized
             else None,
@@ -279,7 +288,11 @@ class EpisodeBackend(TrajectoryBackend[EpisodeSettings]):
         return commit
 
 
-def _label(group: Hashable) -> str:
+def _by_module(sample: Sample) -> Samples:
+    return {module: sample for module, part in sample.parts.items() if len(part.ids)}
+
+
+def group_label(group: Hashable) -> str:
     return "the state" if group == STATE else label(group)
 
 

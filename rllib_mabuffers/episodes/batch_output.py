@@ -55,11 +55,11 @@ def _padded(part: Part, weights: Array, query: Query) -> tuple[Data, Data]:
 
     data = {name: steps_from(name, first) for name in part.data}
     data["new_obs"] = steps_from("obs", first + 1)
-    if STATE_OUT in data:
-        states = part.data[STATE_OUT]
-        data["next_state_in"] = nests.select(states, np.s_[:, first])
-        # The grid's last column never has a step, so without a lookback this gives zeros.
-        data["state_in"] = nests.select(states, np.s_[:, first - 1])
+    if (states := part.earlier.get(STATE_OUT)) is not None:
+        before, data["next_state_in"] = (
+            nests.select(states, np.s_[:, n]) for n in (first - 1, first)
+        )
+        data["state_in"] = before if first else nests.map_leaves(np.zeros_like, before)
     ids = np.full(real.shape, -1)
     ids[:, :longest] = np.where(part.step_ids < 0, -1, part.ids[:, None])
     return data, {

@@ -4,35 +4,24 @@ import uuid
 from collections.abc import Hashable
 from typing import Any
 
-import numpy as np
 from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 
 from ..compat.chunks import OUTPUT
 from ..compat.whole_episodes import multi_agent_episode
-from ..core import Array, Part, Trajectories, chunks, nests
+from ..core import Array, Trajectories, chunks, nests
 
 
 def episodes_in(trajectories: Trajectories, ids: Array) -> list[Any]:
     """One episode of the env steps `ids`, or several if an agent's steps there have a gap."""
-    sample, found, number = trajectories.read_steps(ids), [], -1
-    for module, part in sample.parts.items():
-        env_steps = sample.for_rows(module, np.arange(len(ids)))
-        for run in np.unique(part.runs):
-            rows = np.flatnonzero(part.runs == run)
-            episode = _agent_episode(part, rows, trajectories.spaces[module])
-            episode.agent_id, number = part.agents[rows[0]], part.episodes.item(0)
-            if episode.agent_id is not None or module != DEFAULT_MODULE_ID:
-                episode.module_id = module
-            found.append((episode, env_steps[rows]))
-    found.sort(key=lambda pair: pair[1].item(0))
-    if found[0][0].agent_id is None:
-        return [episode for episode, _ in found]
+    ((number, agents),) = trajectories.read_runs(ids).items()
+    if agents[0].agent is None:
+        return list(map(_agent_episode, agents))
     parts: list[dict[Hashable, tuple[SingleAgentEpisode, Array]]] = [{}]
-    for episode, steps in found:
-        if episode.agent_id in parts[-1]:
+    for steps in agents:
+        if steps.agent in parts[-1]:
             parts.append({})
-        parts[-1][episode.agent_id] = episode, steps
+        parts[-1][steps.agent] = _agent_episode(steps), ids.searchsorted(steps.env_steps)
     is_open = number in trajectories.open_episodes()
     return [multi_agent_episode(uuid.uuid4().hex, _from_zero(part), is_open) for part in parts]
 
@@ -42,9 +31,8 @@ def _from_zero(part: dict[Hashable, tuple[SingleAgentEpisode, Array]]) -> Any:
     return {agent: (episode, steps - first) for agent, (episode, steps) in part.items()}
 
 
-def _agent_episode(part: Part, rows: Array, spaces: tuple[Any, Any]) -> SingleAgentEpisode:
-    data = {name: nests.unbatched(nests.select(v, rows)) for name, v in part.data.items()}
-    end = {n: nests.unbatched(nests.select(v, rows[-1:])) for n, v in part.following.items()}
+def _agent_episode(steps: chunks.AgentSteps) -> SingleAgentEpisode:
+    data, end = ({n: nests.unbatched(v) for n, v in own.items()} for own in (steps.data, steps.end))
     outputs = {n.removeprefix(OUTPUT): v for n, v in data.items() if n.startswith(OUTPUT)}
     episode = SingleAgentEpisode(
         observations=data["obs"] + end["obs"],
@@ -52,10 +40,13 @@ def _agent_episode(part: Part, rows: Array, spaces: tuple[Any, Any]) -> SingleAg
         actions=data["actions"],
         rewards=data["rewards"],
         extra_model_outputs=outputs,
-        terminated=bool(part.endings[rows[-1]] & chunks.TERMINATED),
-        truncated=bool(part.endings[rows[-1]] & chunks.TRUNCATED),
-        t_started=part.t.item(rows[0]),
+        terminated=steps.terminated,
+        truncated=steps.truncated,
+        t_started=steps.t_started,
         len_lookback_buffer=0,
     )
-    episode.observation_space, episode.action_space = spaces
+    episode.observation_space, episode.action_space = steps.spaces
+    episode.agent_id = steps.agent
+    if steps.agent is not None or steps.group != DEFAULT_MODULE_ID:
+        episode.module_id = steps.group
     return episode

@@ -198,7 +198,7 @@ class MultiAgentEpisodeReplayBuffer(TrajectoryBuffer[EpisodeBackend], EpisodeBuf
         """As `sample`, but as the columns that a learner takes, with `batch_indexes`."""
         request = parse(self._backend.settings, num_items, **kwargs)
         with self._backend.guard.lock:
-            samples = self._backend.sample(request, 1)
+            samples = self._backend.sample_columns(request)
         return to_batch(samples, request)
 
     def iter_episodes(self) -> Iterator[Any]:

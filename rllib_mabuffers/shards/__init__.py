@@ -1,1 +1,1 @@
-"""One batch buffer, spread over Ray actors."""
+"""One batch buffer or episode buffer, spread over Ray actors."""

@@ -1,64 +1,66 @@
 """The backend of a `ShardedReplay`, which spreads each call over the shards.
 
 A *user* is one copy of a `ShardedReplay`, such as the driver's or a runner's. All users share the
-shards. Each sends its batches to them in rotation, and keeps its own *turn*: the index of the shard
-that gets its next batch.
+shards. Each keeps its own *turn*: the index of the shard that gets its next batch, unless an
+episode decides that.
 """
 
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from ray import cloudpickle
-from ray.rllib.policy.sample_batch import MultiAgentBatch
 
-from ..batches.backend import BatchBackend
-from ..batches.output import to_sample_batches
-from ..batches.policy_rows import label
-from ..core import (
-    Backend,
-    Dump,
-    Query,
-    backend_of,
-    dumps,
-    options,
-    prioritization,
-    refusals,
-    snapshots,
-)
-from . import routing, saving
+from ..core import Backend, Data, Dump, backend_of, dumps, refusals, snapshots
+from . import saving
 from .client import ShardClient
 from .input_checks import InputChecks
 from .sending import Sender
 from .server import ShardServer, Status
-from .store import ShardLost, ShardStore
+from .store import ShardStore
 
-_SHARED = ("class_name", "options", "settings", "client", "for_learner")
+_SHARED = (
+    "class_name",
+    "options",
+    "functions",
+    "settings",
+    "client",
+    "for_learner",
+    "own_keywords",
+)
 _SUMMED_STATS = ("added_count", "sampled_count", "est_size_bytes", "num_entries", "dropped_updates")
 
 
 class ShardBackend(Backend):
-    """Starts `count` shards, each of which holds a ``shard_class(**given)``."""
+    """Starts `count` shards, each of which holds a ``shard_class(**given)``.
+
+    There is a subclass for batch buffers, and one for episode buffers.
+    """
+
+    _server: type[ShardServer[Any]]
 
     def __init__(
         self,
         kind: type,
         shard_class: Any,
-        given: Mapping[str, Any],
+        given: dict[str, Any],
         count: int,
         seed: Any,
         actor_options: Mapping[str, Any],
     ) -> None:
-        given = {**given, "num_shards": count}
-        model: BatchBackend = backend_of(shard_class(**given, seed=0))  # It checks the options.
+        model = backend_of(shard_class(**given, seed=0))  # It checks the options.
         self.settings = model.settings
+        """Those of one shard."""
         config = {name: value for name, value in model.options.items() if name != "seed"}
         config |= {"type": model.class_name, "capacity": self.settings.capacity * count}
         super().__init__(kind, {"replay_buffer_config": config, "num_shards": count}, seed)
-        recipe = functools.partial(ShardServer, shard_class, given, int(self.rng.integers(2**62)))
+        self.functions = model.functions
+        self.own_keywords: list[str] | None = None
+        """The arguments that a subclass's own `add` names. None if `add` is this package's."""
+        recipe = functools.partial(self._server, shard_class, given, int(self.rng.integers(2**62)))
         self.client = ShardClient.started(cloudpickle.dumps(recipe), count, actor_options)
         self.guard = threading.RLock()  # It does not defer signals: calls wait on the network.
         self._reset_user_state(turn=0)
@@ -72,69 +74,41 @@ class ShardBackend(Backend):
         self.guard, self.rng = threading.RLock(), np.random.default_rng()
         self._reset_user_state(turn=int(self.rng.integers(len(self.client))))
 
+    @property
+    def capacity(self) -> int:
+        return int(self.options["replay_buffer_config"]["capacity"])
+
+    @property
+    def is_prioritized(self) -> bool:
+        return "Prioritized" in self.options["replay_buffer_config"]["type"]
+
     def count_items(self) -> int:
         with self.guard:
             return sum(status.held.items for status in self._fetch_statuses().values())
 
     def count_added(self) -> int:
-        """The env steps ever added, those of lost shards included."""
         with self.guard:
-            return self._added(self._fetch_statuses())
+            return self.store().steps_added
 
-    def add(self, batch: MultiAgentBatch, keywords: dict[str, Any]) -> None:
-        def deliver(checked: MultiAgentBatch) -> None:
-            deliveries = routing.route(checked, self.settings, len(self.client), self._warn)
-            self._sender.send(deliveries, keywords)
+    def store(self) -> ShardStore:
+        """The shards, for one sample or update."""
+        raise NotImplementedError
 
-        with self.guard:
-            self._sender.settle()
-            self._checks.admit(batch, deliver)
+    def add(self, given: Any, keywords: dict[str, Any]) -> None:
+        """`keywords` are for the shards' own `add`."""
+        raise NotImplementedError
 
-    def store(self, statuses: Mapping[int, Status] | None = None) -> ShardStore:
-        """The shards as they are now, or as `statuses` say."""
-        statuses = self._fetch_statuses() if statuses is None else statuses
-        return ShardStore(self.client, statuses, self._count_undelivered)
+    def sample(
+        self, num_items: Any, policy_id: Hashable | None, beta: Any, others: dict[str, Any]
+    ) -> Any:
+        raise NotImplementedError
 
-    def sample(self, count: int, policy_id: Hashable | None, beta: Any) -> MultiAgentBatch:
-        plan = self.settings.beta if beta is None else options.schedule("beta", beta)
-        ratio = self.options["replay_buffer_config"].get("replay_ratio", 1.0)
-        query = Query(min_steps=self.settings.min_sample_size or 0, replay_ratio=ratio)
-        samples = None
-        with self.guard:
-            while samples is None:
-                store = self.store(statuses := self._fetch_statuses())
-                chosen = self._chosen(list(store.tables), policy_id)
-                queries = {k: query._replace(groups=[k]) for k in store.tables if k in chosen}
-                added = self._added(statuses) if isinstance(plan, list) else 0
-                beta = options.value_at(plan, added)
-                with contextlib.suppress(ShardLost):
-                    samples = store.sample_each(self.rng, count, beta, queries)
-        batches, steps = {}, 0
-        for sample in samples.values():
-            if len(sample.ids) or not count:  # A mix-in gives nothing if nothing is fresh.
-                batches.update(to_sample_batches(sample, self.settings))
-                steps += sample.total_steps
-        return MultiAgentBatch(batches, steps)
-
-    def update(self, by_policy: Mapping[Hashable, Any]) -> None:
+    def update(self, priorities: Any, module_id: Any, /) -> None:
         """Set priorities in the shards, or in none if any refuses its part."""
-        updates = {}
-        for policy_id, given in by_policy.items():
-            try:
-                ids, _ = updates[policy_id] = prioritization.flat_update(given)
-                if len(ids) and (ids[0] < 0 or ids.min() < -1):
-                    raise ValueError(f"batch_indexes must be ids, got {ids.min()}")
-            except ValueError as error:
-                raise refusals.located(label(policy_id), error) from None
-        with self.guard:
-            self.store({}).stage_update(updates)()
+        raise NotImplementedError
 
     def discard(self, policy_id: Hashable) -> None:
-        """Drop the items of a policy that is gone."""
-        with self.guard:
-            self._sender.settle()
-            self._checks.forget(policy_id)
-            self.client.call_all("discard", policy_id)
+        """Drop the items of a policy that is gone, unless new items will evict them."""
 
     def stats(self, debug: bool) -> dict[str, Any]:
         client = self.client
@@ -178,33 +152,31 @@ class ShardBackend(Backend):
         with self.guard, saving.transfer(self.client) as self._ticket:
             super().restore(dump)
 
+    def _new_checks(self) -> InputChecks:
+        raise NotImplementedError
+
+    def _new_dealer(self) -> saving.Dealer:
+        raise NotImplementedError
+
     def _reset_user_state(self, turn: int) -> None:
         self._sender = Sender(self.client, turn)
         self._warn = refusals.Warner()
-        self._checks = InputChecks(self.client, self._warn)
+        self._checks = self._new_checks()
         self._undelivered_updates = 0
 
-    def _fetch_statuses(self) -> dict[int, Status]:
+    def _admit(
+        self, pieces: Sequence[tuple[Hashable, Data]], deliver: Callable[[list[Data]], None]
+    ) -> None:
+        with self.guard:
+            self._sender.settle()
+            self._checks.admit(pieces, deliver)
+
+    def _fetch_statuses(self, *args: Any) -> dict[int, Status]:
         self._sender.settle()
-        statuses: dict[int, Status] = self.client.call_all("status")
+        statuses: dict[int, Status] = self.client.call_all("status", *args)
         for index, status in statuses.items():
             self.client.held[index] = status.held
         return statuses
-
-    def _added(self, statuses: Mapping[int, Status]) -> int:
-        counts = [*self.client.ask_supervisor("losses"), *(s.held for s in statuses.values())]
-        return sum(count.added for count in counts)
-
-    def _chosen(self, known: list[Hashable], policy_id: Hashable | None) -> Collection[Hashable]:
-        """The tables to sample from, of those that have items."""
-        if policy_id is None or not known:
-            learner = self.for_learner.query
-            return known if learner is None or learner.groups is None else learner.groups
-        if self.settings.lockstep:
-            raise ValueError("policy_id cannot be given in lockstep mode")
-        if policy_id not in known:
-            raise ValueError(f"unknown {label(policy_id)}; the known policies are {known}")
-        return [policy_id]
 
     def _count_undelivered(self, errors: int) -> None:
         self._undelivered_updates += errors
@@ -223,7 +195,7 @@ class ShardBackend(Backend):
         if "shards" not in dump:
             raise ValueError(f"it is the state of a {dump['class']}, not of a ShardedReplay")
         client, turn = self.client, int(dump["turn"])
-        generations = saving.stage_shards(client, self._ticket, dump["shards"])
+        generations = saving.stage_shards(client, self._ticket, dump["shards"], self._new_dealer())
 
         def commit() -> None:
             # This comes first, since the shards commit even if the wait is interrupted.

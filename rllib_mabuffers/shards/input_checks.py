@@ -1,74 +1,85 @@
-"""Checks a new batch against all shards, since the one that stores it sees only its own rows."""
+"""Checks new rows against all shards, since the one that stores them sees only its own."""
 
 import collections
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
-from ray.rllib.policy.sample_batch import MultiAgentBatch
-
-from ..batches.policy_rows import label, read_policy_rows
 from ..compat.columns import SCHEMA
 from ..core import Data, loose_rows, nests, refusals
 from . import columns
 from .client import Arguments, ShardClient
 from .server import HeldColumns
 
+Layout = tuple[Hashable, str]
+"""A group, and the `columns.layout` of some of its new rows."""
+
 
 class InputChecks:
-    """Checks one user's batches against the columns that the shards hold.
+    """Checks one user's rows against the columns that the shards hold.
 
-    The result is cached, so the shards are asked only when a policy's rows come in a new layout.
+    The result is cached, so the shards are asked only when a group's rows come in a new layout.
+
+    Args:
+        label: Names a group in messages.
+        read: Gives a group's rows as a shard would store them, or None if there are none.
     """
 
-    def __init__(self, client: ShardClient, warn: refusals.Warner) -> None:
-        self._client, self._warn = client, warn
+    def __init__(
+        self, client: ShardClient, warn: refusals.Warner, label: Callable[[Hashable], str],
+        read: Callable[[Hashable, Data], Data | None],
+    ) -> None:  # fmt: skip
+        self._client, self._warn, self._label, self._read = client, warn, label, read
         self._conversions: dict[Hashable, dict[str, Data]] = collections.defaultdict(dict)
-        """By policy and incoming layout, the stored columns whose dtypes differ from it."""
+        """By group and incoming layout, the stored columns whose dtypes differ from it."""
 
-    def admit(self, batch: MultiAgentBatch, store: Callable[[MultiAgentBatch], None]) -> None:
-        """Refuse `batch` as one buffer would, or `store` it in the dtypes of the rows held."""
-        batches = {
-            key: columns.portable(key, rows, self._warn)
-            for key, rows in batch.policy_batches.items()
-        }
-        layouts = {key: columns.layout(rows) for key, rows in batches.items()}
-        new = {k: rows for k, rows in batches.items() if layouts[k] not in self._conversions[k]}
-        found = self._check(MultiAgentBatch(new, batch.count)) if new else {}
-        for key, rows in batches.items():
-            if stored := found.get(key) or self._conversions[key].get(layouts[key]):
-                batches[key] = columns.converted(key, rows, stored)
-                result = {name: dict.__getitem__(batches[key], name) for name in stored}
-                if columns.layout(result) != columns.layout(stored):  # A column is being widened.
-                    self.forget(key)
-                    found.pop(key, None)
-        store(MultiAgentBatch(batches, batch.count))
-        for key, stored in found.items():
-            self._conversions[key][layouts[key]] = stored
+    def admit(
+        self, pieces: Sequence[tuple[Hashable, Data]], store: Callable[[list[Data]], None]
+    ) -> None:
+        """Refuse (group, rows) pairs as one buffer would, or `store` them in the dtypes held."""
+        rows = [columns.portable(self._label(key), data, self._warn) for key, data in pieces]
+        layouts = [(key, columns.layout(data)) for (key, _), data in zip(pieces, rows, strict=True)]
+        by_layout = dict(zip(layouts, rows, strict=True)).items()
+        new = {(k, own): data for (k, own), data in by_layout if own not in self._conversions[k]}
+        found, widened = self._check(new), set()
+        for i, (key, layout) in enumerate(layouts):
+            if stored := found.get((key, layout)) or self._conversions[key].get(layout):
+                rows[i] = columns.converted(self._label(key), rows[i], stored)
+                result = {name: dict.__getitem__(rows[i], name) for name in stored}
+                if columns.layout(result) != columns.layout(stored):
+                    widened.add(key)
+        for key in widened:
+            self.forget(key)
+        store(rows)
+        for (key, layout), stored in found.items():
+            if key not in widened:
+                self._conversions[key][layout] = stored
 
-    def forget(self, policy_id: Hashable) -> None:
-        """Drop a policy's cached checks, because its stored columns are changing."""
-        self._conversions.pop(policy_id, None)
+    def forget(self, key: Hashable) -> None:
+        """Drop a group's cached checks, because its stored columns are changing."""
+        self._conversions.pop(key, None)
 
-    def _check(self, batch: MultiAgentBatch) -> dict[Hashable, Data]:
-        """For each policy with rows in `batch`, the stored columns that have other dtypes."""
-        if not (by_policy := read_policy_rows(batch, self._warn)):
+    def _check(self, new: Mapping[Layout, Data]) -> dict[Layout, Data]:
+        """For each layout that has rows, the stored columns that have other dtypes."""
+        read = {layout: self._read(layout[0], data) for layout, data in new.items()}
+        given = {layout: nests.select(data, slice(0)) for layout, data in read.items() if data}
+        if not given:
             return {}
-        given = {key: nests.select(rows.data, slice(0)) for key, rows in by_policy.items()}
-        replies, found = self._held_with_room(given), {}
-        for key, data in given.items():
+        replies, found = self._held_with_room({key: data for (key, _), data in given.items()}), {}
+        for (key, layout), data in given.items():
             held = [(reply.columns[key], 0) for reply in replies.values() if key in reply.columns]
-            stored = SCHEMA.merge(held) if held else data
+            try:
+                stored = SCHEMA.merge(held or [(d, 0) for (k, _), d in given.items() if k == key])
+            except ValueError as error:
+                raise refusals.located(self._label(key), error) from None
             shared = [name for name in stored if name in data]
             checked = {
                 name: stored[name] for name in stored if name in data or name in SCHEMA.required
             }
             loose_rows.as_stored(
-                SCHEMA, label(key), checked, {name: data[name] for name in shared}, 0
+                SCHEMA, self._label(key), checked, {name: data[name] for name in shared}, 0
             )
-            if (
-                data.keys() - stored.keys()
-            ) & SCHEMA.required:  # Later batches must have these too.
+            if (data.keys() - stored.keys()) & SCHEMA.required:  # Later rows must have these too.
                 self.forget(key)
-            found[key] = {
+            found[key, layout] = {
                 name: stored[name]
                 for name in shared
                 if columns.layout({name: stored[name]}) != columns.layout({name: data[name]})
@@ -76,16 +87,16 @@ class InputChecks:
         return found
 
     def _held_with_room(self, given: Mapping[Hashable, Data]) -> dict[int, HeldColumns]:
-        """The columns that each shard holds. It raises if a node has no room for a new policy."""
+        """The columns that each shard holds. It raises if a node has no room for a new group."""
         replies = self._client.call_all("held_columns", list(given))
-        while new := _new_policies(given, replies):
+        while new := _new_groups(given, replies):
             try:
                 self._client.call("check_room", _one_for_each_node(replies, new))
                 break
             except ValueError:
-                # Another user may have brought these policies first, and so taken the disk.
+                # Another user may have brought these groups first, and so taken the disk.
                 replies = self._client.call_all("held_columns", list(given))
-                if len(_new_policies(given, replies)) == len(new):
+                if len(_new_groups(given, replies)) == len(new):
                     raise
         return replies
 
@@ -98,6 +109,6 @@ def _one_for_each_node(replies: Mapping[int, HeldColumns], kinds: list[Data]) ->
     return {indexes[0]: (len(indexes), kinds) for indexes in nodes.values()}
 
 
-def _new_policies(given: Mapping[Hashable, Data], replies: Mapping[int, HeldColumns]) -> list[Data]:
+def _new_groups(given: Mapping[Hashable, Data], replies: Mapping[int, HeldColumns]) -> list[Data]:
     held = {key for reply in replies.values() for key in reply.columns}
     return [data for key, data in given.items() if key not in held]

@@ -1,43 +1,46 @@
 """`ShardedReplay`."""
 
-import inspect
 import warnings
 from collections.abc import Hashable, Mapping
 from typing import Any
 
-from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
+from ray.rllib.policy.sample_batch import MultiAgentBatch
 
-from ..batches.policy_rows import as_multi_agent
-from ..batches.prioritized import MultiAgentPrioritizedReplayBuffer
 from ..batches.uniform import MultiAgentReplayBuffer
 from ..compat.buffer_types import buffer_class
 from ..compat.replay_options import warn_of_idle_weight
-from ..core import Buffer, Dump, backend_of, options, refusals, snapshots, subclasses
+from ..core import Buffer, Data, Dump, backend_of, options, refusals, snapshots
+from ..episodes.uniform import MultiAgentEpisodeReplayBuffer
 from .backend import ShardBackend
+from .batch_backend import BatchShardBackend
 from .columns import without_tensors
+from .episode_backend import EpisodeShardBackend
 
 _DEFAULT_TYPE = "MultiAgentPrioritizedReplayBuffer"
-_SAVED_TYPES = (_DEFAULT_TYPE, "MultiAgentReplayBuffer", "MultiAgentMixInReplayBuffer")
+_SAVED_TYPES = (
+    _DEFAULT_TYPE, "MultiAgentReplayBuffer", "MultiAgentMixInReplayBuffer",
+    "MultiAgentPrioritizedEpisodeReplayBuffer", "MultiAgentEpisodeReplayBuffer",
+)  # fmt: skip
 
 
-def batch_buffer_class(kind: Any) -> Any:
-    """The batch buffer that a `replay_buffer_config`'s type names."""
+def shard_class(kind: Any) -> Any:
+    """The batch buffer or episode buffer that a `replay_buffer_config`'s type names."""
     found = buffer_class(kind)
-    if not issubclass(found, MultiAgentReplayBuffer):
+    if not issubclass(found, MultiAgentReplayBuffer | MultiAgentEpisodeReplayBuffer):
         raise ValueError(f"type must be one of {', '.join(_SAVED_TYPES)}, got {kind!r}")
     return found
 
 
 class ShardedReplay(Buffer[ShardBackend]):
-    """A batch buffer spread over Ray actors, which samples as one big buffer would.
+    """A batch or episode buffer spread over Ray actors, which samples as one big buffer would.
 
     Pass it to other actors or tasks, and they talk to the shards directly. Every call waits
     for the shards' replies, so a fast producer is slowed to their pace. A shard that dies is
     restarted empty while the others keep serving.
 
     Args:
-        replay_buffer_config: The `type` of one of the batch buffers, prioritized by default,
-            and its arguments. `capacity` is that of all shards together.
+        replay_buffer_config: The `type` of a buffer and its arguments. By default it is the
+            prioritized batch buffer. `capacity` is that of all shards together.
         num_shards: The number of actors.
         actor_options: For ``ray.remote``. By default shards reserve no CPU, and are spread
             over the nodes. A `name` gets a number appended for each shard.
@@ -57,26 +60,16 @@ class ShardedReplay(Buffer[ShardBackend]):
         actor_options: Mapping[str, Any] | None = None,
     ) -> None:
         given = dict(replay_buffer_config)
-        kind = batch_buffer_class(given.pop("type", _DEFAULT_TYPE))
+        kind = shard_class(given.pop("type", _DEFAULT_TYPE))
         count = options.integer("num_shards", num_shards)
         seed = given.pop("seed", None)
         if options.integer("num_shards", given.get("num_shards", 1)) not in (1, count):
             ignored = "ShardedReplay ignores 'num_shards' in replay_buffer_config"
             warnings.warn(f"{ignored}, and has {count} shards.", stacklevel=2)
-        for method in ("sample", "get_state", "set_state"):
-            if subclasses.overrides(kind, method):
-                warnings.warn(
-                    f"ShardedReplay never calls {kind.__name__}.{method}, because it samples and "
-                    "saves across all shards. Override that method on ShardedReplay instead.",
-                    stacklevel=2,
-                )
-        self._backend = ShardBackend(type(self), kind, given, count, seed, actor_options or {})
-        self.capacity: int = self._backend.settings.capacity * count
-        self._prioritized = issubclass(kind, MultiAgentPrioritizedReplayBuffer)
-        self._own_keywords: list[str] | None = None
-        """The arguments that a subclass's own `add` names. None if `add` is this package's."""
-        if subclasses.overrides(kind, "add"):
-            self._own_keywords = list(inspect.signature(kind.add).parameters)[2:]
+        holds_episodes = issubclass(kind, MultiAgentEpisodeReplayBuffer)
+        backend = EpisodeShardBackend if holds_episodes else BatchShardBackend
+        self._backend = backend(type(self), kind, given, count, seed, actor_options or {})
+        self.capacity = self._backend.capacity
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy refers to the same shards."""
@@ -93,58 +86,71 @@ class ShardedReplay(Buffer[ShardBackend]):
         return self._backend.count_added()
 
     def __len__(self) -> int:
-        """The items held, over all policies and shards."""
+        """The items held, over all policies and shards. Of episodes, the env steps."""
         return self._backend.count_items()
 
-    def add(
-        self, batch: SampleBatch | MultiAgentBatch | None, weight: Any = None, **kwargs: Any
-    ) -> None:
-        """Store a copy of `batch` in the shard whose turn it is, and wait until it is there.
+    def add(self, batch: Any, weight: Any = None, **kwargs: Any) -> None:
+        """Store a copy of a batch, or of episode chunks, and wait until the shards have it.
 
         In a prioritized buffer, `weight` sets the priority of all new items: one number, or a
         dict of them by policy.
         """
+        backend = self._backend
         if kwargs:
-            options.warn_of_unknown(
-                "ShardedReplay.add", kwargs, ["weight", *(self._own_keywords or ())]
-            )
+            known = ["weight", *(backend.own_keywords or ())]
+            options.warn_of_unknown("ShardedReplay.add", kwargs, known)
         if batch is None:
             return
-        keywords = {} if self._own_keywords is None else kwargs
-        if weight is not None and self._backend.settings.priority_rule is None:
+        keywords = {} if backend.own_keywords is None else kwargs
+        if weight is not None and not backend.is_prioritized:
             warn_of_idle_weight("ShardedReplay")
         elif weight is not None:
             keywords["weight"] = without_tensors(weight)
-        self._backend.add(as_multi_agent(batch), keywords)
+        backend.add(batch, keywords)
+
+    def add_dataset(self, source: Any, *, columns: Any = None, allow_pickle: bool = False) -> None:
+        """As an episode buffer's. The data set passes through this process, which holds it all."""
+        self._of_episodes("add_dataset").add_dataset(
+            source, columns=columns, allow_pickle=allow_pickle
+        )
 
     @refusals.within_memory("num_items")
     def sample(
         self,
-        num_items: int,
+        num_items: int | None = None,
         policy_id: Hashable | None = None,
         beta: options.Schedule | None = None,
         **kwargs: Any,
-    ) -> MultiAgentBatch:
+    ) -> Any:
         """Draw `num_items` items, with replacement, for each policy or for `policy_id` alone.
 
-        In a prioritized buffer, `beta` overrides the exponent of the importance weights.
+        In a prioritized buffer, `beta` overrides the exponent of the importance weights. The
+        result, and any further keywords, are those of the shards' type of buffer.
         """
-        if kwargs:
-            options.warn_of_unknown("ShardedReplay.sample", kwargs, ["policy_id", "beta"])
-        count = options.count("num_items", num_items, 0)
-        return self._backend.sample(count, policy_id, beta)
+        return self._backend.sample(num_items, policy_id, beta, kwargs)
 
-    def update_priorities(self, prio_dict: Mapping[Hashable, tuple[Any, Any]]) -> None:
+    def sample_batch(self, *args: Any, **kwargs: Any) -> MultiAgentBatch:
+        """As an episode buffer's."""
+        return self._call("sample_batch", *args, **kwargs)
+
+    def sample_joint(self, *args: Any, **kwargs: Any) -> Data:
+        """As an episode buffer's."""
+        return dict(self._call("sample_joint", *args, **kwargs))
+
+    def sample_sequences(self, *args: Any, **kwargs: Any) -> Data:
+        """As an episode buffer's."""
+        return dict(self._call("sample_sequences", *args, **kwargs))
+
+    def update_priorities(self, prio_dict: Any, module_id: Any = None) -> None:
         """Set priorities from ``{policy_id: (batch_indexes, td_errors)}``.
 
-        Errors for items that were evicted, or lost with their shard, are dropped and counted.
-        If anything is wrong a `ValueError` says what, and no priority changes in any shard.
+        Shards of episodes also take the other forms that an episode buffer does. Errors for items
+        that were evicted, or lost with their shard, are dropped and counted. If anything is wrong
+        a `ValueError` says what, and no priority changes in any shard.
         """
-        if not self._prioritized:
+        if not self._backend.is_prioritized:
             raise ValueError("the shards are not prioritized, so there are no priorities to set")
-        if not isinstance(prio_dict, Mapping):
-            raise ValueError("expected {policy_id: (batch_indexes, td_errors)}")
-        self._backend.update(prio_dict)
+        self._backend.update(prio_dict, module_id)
 
     def stats(self, debug: bool = False) -> dict[str, Any]:
         """Totals, each policy's under ``policy_<id>``, and each shard's under ``shard_<i>``.
@@ -174,12 +180,23 @@ class ShardedReplay(Buffer[ShardBackend]):
         """End the actors now, for every user. Otherwise they end with the last reference."""
         self._backend.client.close()
 
+    def _call(self, method: str, *args: Any, **kwargs: Any) -> Any:
+        return self._of_episodes(method).call(method, *args, **kwargs)
+
+    def _of_episodes(self, method: str) -> EpisodeShardBackend:
+        if not isinstance(self._backend, EpisodeShardBackend):
+            raise ValueError(
+                f"{method} needs shards that hold episodes: give replay_buffer_config a type such "
+                "as 'MultiAgentPrioritizedEpisodeReplayBuffer'"
+            )
+        return self._backend
+
 
 def sharded_from_dump(dump: Dump, changes: Mapping[str, Any]) -> ShardedReplay:
     """New shards with the contents of `dump`, and its options but for `changes`."""
     saved, changes = dump["options"], dict(changes)
     if saved["replay_buffer_config"]["type"] not in _SAVED_TYPES:
-        raise ValueError("its shards are not one of this package's batch buffers")
+        raise ValueError("its shards are not one of this package's buffers")
     count = changes.pop("num_shards", saved["num_shards"])
     actor_options = changes.pop("actor_options", None)
     config = options.for_loading(saved["replay_buffer_config"], changes)

@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Hashable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from ray.rllib.policy.sample_batch import MultiAgentBatch
@@ -17,10 +17,18 @@ from ..core import Array, nests, refusals
 class Delivery(NamedTuple):
     """Rows for the shard `home`, or if that is None, for the shard whose turn it is."""
 
-    batch: MultiAgentBatch
+    batch: Any
+    """What a shard's `add` takes."""
     home: int | None = None
     ends_turn: bool = True
     """False if the next batch must go to the same shard, because it continues an episode."""
+
+
+def home_of(episode: Hashable, shards: int) -> int:
+    """The shard of the episode with this id, on which all processes agree."""
+    if isinstance(episode, int | np.integer):
+        return int(episode) % shards
+    return zlib.crc32(str(episode).encode()) % shards
 
 
 def route(
@@ -54,8 +62,7 @@ def _by_episode(
         if (episodes := flat_column(own, "eps_id")) is None:
             return [Delivery(batch, ends_turn=all(map(ends_episode, by_policy.values())))]
         names, inverse = np.unique(episodes, return_inverse=True)
-        homes = [n if isinstance(n, int) else zlib.crc32(str(n).encode()) for n in names.tolist()]
-        places[policy_id] = np.array([home % shards for home in homes])[inverse]
+        places[policy_id] = np.array([home_of(name, shards) for name in names.tolist()])[inverse]
     return [Delivery(piece, home) for home, piece in _split(batch, by_policy, places).items()]
 
 

@@ -4,15 +4,15 @@ import collections
 import contextlib
 import functools
 import uuid
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import numpy as np
-
-from ..compat.columns import SCHEMA
-from ..core import Array, Dump, Sample
+from ..core import Array, Dump
 from .client import ShardClient
 from .transfer import CHUNK_BYTES, spooled, unspooled
+
+Dealer = Callable[[list[Any]], Mapping[int, Any]]
+"""Turns what `StagedContents.deal` gave in one round into what each shard is to `take`."""
 
 _LEAST_BLOCKS = 32  # How finely the ages of the saved shards' items are interleaved.
 _NOT_SAVED = "while it was being saved, so nothing was saved"
@@ -51,7 +51,7 @@ def dump_shards(client: ShardClient, ticket: str) -> list[Dump]:
     return [unspooled(node, functools.partial(read, index)) for index, node in outlines.items()]
 
 
-def stage_shards(client: ShardClient, ticket: str, nodes: list[Dump]) -> list[int]:
+def stage_shards(client: ShardClient, ticket: str, nodes: list[Dump], dealer: Dealer) -> list[int]:
     """Have the shards build their next contents. Returns the generations to adopt them under."""
     count, generations = len(client), [int(node["life"]) for node in nodes]
     if not generations or any(
@@ -72,7 +72,7 @@ def stage_shards(client: ShardClient, ticket: str, nodes: list[Dump]) -> list[in
         _step(client, ticket, place % count, "unpack", outline, len(nodes) != count)
     new_generations: list[int] = client.ask_supervisor("new_generations", max(generations))
     if len(nodes) != count:
-        _deal(client, ticket, max(_LEAST_BLOCKS, size // CHUNK_BYTES))
+        _deal(client, ticket, max(_LEAST_BLOCKS, size // CHUNK_BYTES), dealer)
     _check_room(client, ticket)
     return generations if len(nodes) == count else new_generations
 
@@ -99,26 +99,11 @@ def _check_room(client: ShardClient, ticket: str) -> None:
     client.insist("check_staged_room", work, _NOT_LOADED)
 
 
-def _deal(client: ShardClient, ticket: str, blocks: int) -> None:
-    """Redistribute the saved items over a different number of shards.
-
-    Each saved table is read in `blocks` blocks, oldest first. Their items go to the shards
-    round-robin, so that all shards get about as many items, of similar ages.
-    """
-    count = len(client)
-    dealt: collections.Counter[Hashable] = collections.Counter()
+def _deal(client: ShardClient, ticket: str, blocks: int, dealer: Dealer) -> None:
+    """Redistribute the saved shards over a different number, in `blocks` rounds, oldest first."""
     for _ in range(blocks):
-        blocks_by_table: dict[Hashable, list[Any]] = collections.defaultdict(list)
-        for index in range(count):
-            for key, *block in _step(client, ticket, index, "deal", blocks):
-                blocks_by_table[key].append(block)
-        by_shard: dict[int, dict[Hashable, tuple[Sample, float]]] = collections.defaultdict(dict)
-        for key, table_blocks in blocks_by_table.items():
-            samples, largest = zip(*table_blocks, strict=True)
-            joined = Sample.join(samples, SCHEMA)
-            for first in range(min(count, len(joined.ids))):
-                share = joined.take(np.arange(first, len(joined.ids), count))
-                by_shard[(dealt[key] + first) % count][key] = share, max(largest)
-            dealt[key] += len(joined.ids)
-        for index, shares in by_shard.items():
-            _step(client, ticket, index, "take", shares)
+        found = [
+            own for i in range(len(client)) for own in _step(client, ticket, i, "deal", blocks)
+        ]
+        for index, share in dealer(found).items():
+            _step(client, ticket, index, "take", share)

@@ -1,17 +1,16 @@
-"""What runs inside a shard: an ordinary batch buffer, and the requests that it serves."""
+"""What runs inside a shard: an ordinary buffer, and the requests that it serves."""
 
 import collections
 import functools
 import zlib
-from collections.abc import Hashable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, Generic, NamedTuple
 
 import ray
 
-from ..batches.backend import BatchBackend
-from ..batches.uniform import MultiAgentReplayBuffer
 from ..core import (
     Array,
+    ColumnFactory,
     Data,
     Dump,
     Mass,
@@ -24,26 +23,25 @@ from ..core import (
     refusals,
 )
 from .actors import ShardCounts
-from .transfer import Spool, StagedContents, spooled
+from .transfer import B, Spool, StagedContents, spooled
 
 Updates = Mapping[Hashable, tuple[Array, Array]]
+Requests = Mapping[Hashable, tuple[int, Query]]
+"""For each of several samples, the count and the query."""
 
 _MOST_SENDERS = 100_000  # A shard forgets the senders that have been silent longest beyond these.
 
 
-class TableStatus(NamedTuple):
-    """One table of one shard."""
-
-    mass: Mass
-    columns: int
-    """A checksum of the table's columns and their dtypes."""
-
-
 class Status(NamedTuple):
-    """A shard's counts, and the status of each of its tables that has items."""
+    """What a user must know of a shard in order to plan a sample."""
 
     held: ShardCounts
-    tables: dict[Hashable, TableStatus]
+    masses: dict[Hashable, Mass]
+    """That of each table, or module, that has items."""
+    columns: int
+    """A checksum of the columns and their dtypes."""
+    holdings: Any = None
+    """The `Holdings` of a shard of episodes."""
 
 
 class HeldColumns(NamedTuple):
@@ -53,12 +51,14 @@ class HeldColumns(NamedTuple):
     columns: dict[Hashable, Data]
 
 
-class ShardServer:
+class ShardServer(Generic[B]):
     """One shard's buffer. Its methods are the requests, which arrive one at a time."""
+
+    _staged: Callable[[Callable[..., Any]], StagedContents[B]]
 
     def __init__(self, kind: Any, options: dict[str, Any], seed: int, generation: int) -> None:
         self._new = functools.partial(kind, **options, seed=seed + generation)
-        self._buffer: MultiAgentReplayBuffer = self._new()
+        self._buffer = self._new()
         self._generation = generation
         self._stale_updates = 0
         self._transfers: dict[str, Any] = {}
@@ -66,37 +66,36 @@ class ShardServer:
         """By sender, the number of its latest batch that was stored."""
 
     @property
-    def _backend(self) -> BatchBackend:
-        return backend_of(self._buffer)
+    def _backend(self) -> B:
+        backend: B = backend_of(self._buffer)
+        return backend
 
     def ping(self) -> None:
         """This reply is too small for the object store, so only a lost shard fails to give it."""
 
     def status(self) -> Status:
-        tables = {key: store.table for key, store in self._backend.stores.items() if store.table}
-        statuses = {
-            key: TableStatus(own.mass(Query()), _checksum(own)) for key, own in tables.items()
-        }
-        return Status(self._held(), statuses)
+        dtypes = sorted(repr((key, _dtypes(data))) for key, data in self._layout().items())
+        return Status(self._held(), self._masses(), zlib.crc32("".join(dtypes).encode()))
 
     def stats(self, debug: bool) -> tuple[ShardCounts, int, dict[str, Any]]:
         return self._held(), self._stale_updates, self._buffer.stats(debug)
 
-    def held_columns(self, policies: list[Hashable]) -> HeldColumns:
-        layouts = (store.table.layout() for store in self._backend.stores.values())
-        held = {key: layout[key] for layout in layouts for key in policies if key in layout}
+    def held_columns(self, groups: list[Hashable]) -> HeldColumns:
+        held = {key: data for key, data in self._layout().items() if key in groups}
         return HeldColumns(ray.get_runtime_context().get_node_id(), held)
 
-    def check_room(self, shards: int, kinds: list[Data]) -> None:
-        """Refuse new policies with rows like `kinds`, if `shards` shards here cannot hold them."""
-        if not (self._backend.settings.lockstep and len(self._buffer)):
-            self._check_room(shards, kinds, allocated=False)
+    def check_room(self, shards: int, kinds: list[Data], allocated: bool = False) -> None:
+        """Refuse new groups with rows like `kinds`, if `shards` shards here cannot hold them."""
+        try:
+            self._check_room(shards, kinds, allocated)
+        except ValueError as error:
+            raise refusals.located(f"a node with {shards} of the shards", error) from None
 
     def check_staged_room(self, shards: int, ticket: str) -> None:
         """As `check_room`, for each table of the contents that are staged under `ticket`."""
-        for store in backend_of(self._transfers[ticket].buffer).stores.values():
-            if kinds := list(store.table.layout().values()):
-                self._check_room(shards, kinds, allocated=True)
+        for table in self._tables(self._transfers[ticket].backend):
+            if kinds := list(table.layout().values()):
+                self.check_room(shards, kinds, allocated=True)
 
     def add(
         self, sender: bytes, first: int, batches: list[Any], options: dict[str, Any]
@@ -111,28 +110,17 @@ class ShardServer:
             self._last_stored.popitem(last=False)
         return self._held()
 
-    def share(
-        self, requests: Mapping[Hashable, tuple[Hashable, int, int]]
-    ) -> dict[Hashable, Sample]:
-        """This shard's share of several samples. A request is (table, drawn items, fresh items)."""
-        backend, samples = self._backend, {}
-        with backend.sample_timer:
-            for name, (key, count, fresh) in requests.items():
-                if key in backend.stores and len(table := backend.stores[key].table):
-                    sample = table.sample(backend.rng, count, 1.0, Query(fresh=fresh))
-                    samples[name] = Mixture.tagged(sample, self._generation)
-        return samples
+    def share(self, requests: Requests) -> dict[Hashable, Sample]:
+        """This shard's share of several samples, less those for which it has no items left."""
+        samples = ((name, self._sample(*request)) for name, request in requests.items())
+        return {name: Mixture.tagged(own, self._generation) for name, own in samples if own}
 
     def check_update(self, updates: Updates) -> None:
-        self._backend.stage_update(self._own(updates))
+        self._check_update(self._own(updates))
 
     def update(self, updates: Updates) -> None:
-        own = self._own(updates)
-        self._buffer.update_priorities(own)
+        self._update(own := self._own(updates))
         self._stale_updates += _count(updates) - _count(own)
-
-    def discard(self, policy_id: Hashable) -> None:
-        self._backend.discard(policy_id)
 
     def start_saving(self, ticket: str) -> Dump:
         """Write the buffer's arrays to a temporary file, and return the rest of its dump.
@@ -147,7 +135,7 @@ class ShardServer:
 
     def start_loading(self, ticket: str) -> None:
         """Start on new contents, which `transfer` builds and `adopt` puts in place."""
-        self._transfers[ticket] = StagedContents(self._new)
+        self._transfers[ticket] = self._staged(self._new)
 
     def transfer(self, ticket: str, method: str, *args: Any) -> Any:
         return getattr(self._transfers[ticket], method)(*args)
@@ -160,17 +148,15 @@ class ShardServer:
         if ticket in self._transfers:
             self._transfers.pop(ticket).close()
 
-    def _check_room(self, shards: int, kinds: list[Data], allocated: bool) -> None:
-        settings, factory = self._backend.settings, self._backend.factory
-        if settings.lockstep:  # An env step takes at least one row of some policy.
-            kinds = [min(kinds, key=factory.row_bytes)]
-        try:
-            factory.check_room(shards * settings.capacity, kinds, allocated)
-        except ValueError as error:
-            raise refusals.located(f"a node with {shards} of the shards", error) from None
+    def _least_of_an_env_step(
+        self, factory: ColumnFactory, kinds: list[Data], allocated: bool
+    ) -> list[Data]:
+        """Where groups share the capacity, only the first need room: for one row an env step."""
+        return [min(kinds, key=factory.row_bytes)] if allocated or not self._held().items else []
 
-    def _held(self) -> ShardCounts:
-        return ShardCounts(self._buffer.num_added, len(self._buffer))
+    def _layout(self) -> dict[Hashable, Data]:
+        tables = self._tables(self._backend)
+        return {key: data for table in tables for key, data in table.layout().items()}
 
     def _own(self, updates: Updates) -> Updates:
         """The updates for items of this generation, under the buffer's own ids."""
@@ -180,10 +166,28 @@ class ShardServer:
                 own[policy_id] = Mixture.untagged(ids[current]), errors[current]
         return own
 
+    # What depends on the kind of buffer.
 
-def _checksum(table: Table) -> int:
-    layouts = [(key, _dtypes(columns)) for key, columns in table.layout().items()]
-    return zlib.crc32(repr(layouts).encode())
+    def _held(self) -> ShardCounts:
+        raise NotImplementedError
+
+    def _tables(self, backend: B) -> list[Table]:
+        raise NotImplementedError
+
+    def _masses(self) -> dict[Hashable, Mass]:
+        raise NotImplementedError
+
+    def _sample(self, count: int, query: Query) -> Sample | None:
+        raise NotImplementedError
+
+    def _check_update(self, updates: Updates) -> None:
+        raise NotImplementedError
+
+    def _update(self, updates: Updates) -> None:
+        raise NotImplementedError
+
+    def _check_room(self, shards: int, kinds: list[Data], allocated: bool) -> None:
+        raise NotImplementedError
 
 
 def _dtypes(data: Data) -> Any:

@@ -3,21 +3,22 @@
 import collections
 import functools
 from collections.abc import Callable, Hashable, Mapping
+from typing import Any
 
 import numpy as np
 
 from ..compat.columns import SCHEMA
 from ..core import Mass, Mixture, Query, Sample
 from .client import ShardClient
-from .server import Status, TableStatus, Updates
+from .server import Status, Updates
 
 
 class ShardLost(ConnectionError):
-    """A shard failed to serve its part of a sample. Fetch the statuses again, and start over."""
+    """A shard failed to serve its part of a sample. Start over with a new store."""
 
 
 class ShardStore(Mixture):
-    """Draws from the shards as their `statuses` describe them. A query's one group names a table.
+    """Draws from the shards as they are when it first asks. A query's one group names a table.
 
     Args:
         count_undelivered: Is told how many errors were dropped because their shard is down.
@@ -26,16 +27,26 @@ class ShardStore(Mixture):
     def __init__(
         self,
         client: ShardClient,
-        statuses: Mapping[int, Status],
+        fetch_statuses: Callable[[], Mapping[int, Status]],
         count_undelivered: Callable[[int], None],
     ) -> None:
         super().__init__((), SCHEMA)
-        self.tables: dict[Hashable, dict[int, TableStatus]] = {}
-        """For each table, its status in each shard in which it has items."""
-        for index, status in statuses.items():
-            for key, table in status.tables.items():
-                self.tables.setdefault(key, {})[index] = table
         self._client, self._count_undelivered = client, count_undelivered
+        self._fetch_statuses = fetch_statuses
+
+    @functools.cached_property
+    def statuses(self) -> Mapping[int, Status]:
+        return self._fetch_statuses()
+
+    @property
+    def held_groups(self) -> list[Hashable]:
+        return list(dict.fromkeys(key for own in self.statuses.values() for key in own.masses))
+
+    @property
+    def steps_added(self) -> int:
+        """The env steps ever added, those of lost shards included."""
+        held = [status.held for status in self.statuses.values()]
+        return sum(counts.added for counts in [*self._client.ask_supervisor("losses"), *held])
 
     def stage_update(self, updates: Updates) -> Callable[[], None]:
         """If several shards take part, they check first. A single one checks as it commits."""
@@ -51,30 +62,78 @@ class ShardStore(Mixture):
         self._count_undelivered(sum(len(ids) for part in lost for ids, _ in part.values()))
 
     def _masses(self, query: Query) -> dict[int, Mass]:
-        return {index: table.mass for index, table in self.tables.get(_table_of(query), {}).items()}
+        (key,) = query.groups or ()
+        return {index: own.masses[key] for index, own in self.statuses.items() if key in own.masses}
 
     def _ask(
         self, rng: np.random.Generator, requests: Mapping[Hashable, Mapping[int, tuple[int, Query]]]
     ) -> dict[Hashable, list[Sample]]:
         """Each shard draws with its own generator."""
-        asked: dict[int, dict[Hashable, tuple[Hashable, int, int]]] = collections.defaultdict(dict)
+        asked: dict[int, dict[Hashable, tuple[int, Query]]] = collections.defaultdict(dict)
         for key, by_shard in requests.items():
-            table = _table_of(next(iter(by_shard.values()))[1])
-            for index, (count, query) in by_shard.items():
-                asked[index][key] = table, count, query.fresh
+            for index, request in by_shard.items():
+                asked[index][key] = request
             # A sample's columns and dtypes must not depend on which shards it came from. So a shard
             # whose columns differ from those of all that were asked is asked for no items.
-            covered = {self.tables[table][index].columns for index in by_shard}
-            for index, status in self.tables[table].items():
-                if status.columns not in covered:
-                    covered.add(status.columns)
-                    asked[index][key] = table, 0, 0
+            covered, query = {self.statuses[index].columns for index in by_shard}, request[1]
+            if any(status.columns not in covered for status in self.statuses.values()):
+                for index in self._masses(query):
+                    if self.statuses[index].columns not in covered:
+                        covered.add(self.statuses[index].columns)
+                        asked[index][key] = 0, query._replace(fresh=0)
         replies = self._client.call("share", {index: (work,) for index, work in asked.items()})
         if any(len(replies.get(index, ())) < len(work) for index, work in asked.items()):
             raise ShardLost
         return {key: [reply[key] for reply in replies.values() if key in reply] for key in requests}
 
 
-def _table_of(query: Query) -> Hashable:
-    (key,) = query.groups or ()
-    return key
+class EpisodeShardStore(ShardStore):
+    """A `Holder` that takes any query of trajectories.
+
+    Args:
+        known: Gains the modules that the shards know, and is kept from one store to the next.
+    """
+
+    def __init__(self, client: Any, fetch: Any, count: Any, known: dict[Hashable, None]) -> None:
+        super().__init__(client, fetch, count)
+        self._known = known
+
+    @property
+    def known_groups(self) -> dict[Hashable, None]:
+        self._known |= dict.fromkeys(self._of_all("known_groups"))
+        return self._known
+
+    @property
+    def held_agents(self) -> list[Hashable]:
+        return list(dict.fromkeys(self._of_all("held_agents")))
+
+    @property
+    def spaces(self) -> dict[Hashable, tuple[Any, Any]]:
+        """They are unknown in statuses without details."""
+        found = (pair for own in self.statuses.values() for pair in own.holdings.spaces.items())
+        return dict.fromkeys(self.held_groups, (None, None)) | dict(found)
+
+    def sample(self, rng: np.random.Generator, count: int, beta: float, query: Query) -> Sample:
+        """It reads only the modules in the statuses, though a shard may have gained one since."""
+        self._known |= dict.fromkeys(held := self.held_groups)
+        if query.layout == "steps":
+            query = query._replace(
+                groups=[k for k in held if query.groups is None or k in query.groups]
+            )
+        elif query.layout == "joint":
+            layouts = (
+                pair for own in self.statuses.values() for pair in own.holdings.layouts.items()
+            )
+            query = query._replace(layouts=list(dict(layouts).items()))
+        return super().sample(rng, count, beta, query)
+
+    def _of_all(self, field: str) -> list[Any]:
+        return [each for own in self.statuses.values() for each in getattr(own.holdings, field)]
+
+    def _masses(self, query: Query) -> dict[int, Mass]:
+        if query.layout == "rows" and query.misses != "exclude":
+            return super()._masses(query)
+        masses = self._client.call("mass", dict.fromkeys(self.statuses, (query,)))
+        if len(masses) < len(self.statuses):
+            raise ShardLost
+        return {index: mass for index, mass in masses.items() if mass.items}

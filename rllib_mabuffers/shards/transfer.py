@@ -2,14 +2,12 @@
 
 import math
 import tempfile
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from ..batches.adding import add_items
-from ..batches.uniform import MultiAgentReplayBuffer
-from ..core import Array, Dump, Items, Sample, Table, backend_of, dumps, refusals
+from ..core import Array, Backend, Dump, backend_of, dumps, refusals
 
 CHUNK_BYTES = 8 << 20
 
@@ -87,52 +85,46 @@ class Spool:
         self._file.close()
 
 
-class StagedContents(Spool):
+B = TypeVar("B", bound=Backend)
+
+
+class StagedContents(Spool, Generic[B]):
     """The buffer that will replace a shard's, while it is being loaded.
 
     It is one saved shard as it was. If the number of shards has changed, it is instead filled with
-    items from all saved shards, through `deal` and `take`.
+    parts of all saved shards, through `deal` and `take`.
     """
 
-    def __init__(self, new_buffer: Callable[..., MultiAgentReplayBuffer]) -> None:
+    def __init__(self, new_buffer: Callable[..., Any]) -> None:
         super().__init__()
         self.buffer = new_buffer()
+        self.backend: B = backend_of(self.buffer)
         self._new_buffer = new_buffer
-        self._saved_tables: list[tuple[Hashable, Table]] = []
-        self._scans: list[Iterator[Sample]] = []
 
     def unpack(self, outline: Dump, to_deal: bool) -> None:
         """Restore the saved shard whose bytes have been written to the file.
 
         It becomes `buffer`, or if `to_deal`, is kept aside as a source for `deal`.
         """
-        dump, backend = unspooled(outline, self.read), backend_of(self.buffer)
+        restore = self._keep_for_dealing if to_deal else self.backend.restore
         with refusals.reading("a shard"):
-            if to_deal:
-                capacity = dump["options"]["capacity"]
-                saved = backend_of(self._new_buffer(capacity=capacity, num_shards=1))
-                saved.restore(dump)
-                self._saved_tables += [(k, s.table) for k, s in saved.stores.items() if s.table]
-                backend.env_steps += saved.env_steps
-            else:
-                backend.restore(dump)
+            restore(unspooled(outline, self.read))
         self._file.seek(0)
         self._file.truncate()
 
-    def deal(self, blocks: int) -> list[tuple[Hashable, Sample, float]]:
-        """The next block of each saved table, with the largest priority that the table has had.
+    def deal(self, blocks: int) -> list[Any]:
+        """The next block of what is kept aside, which is cut into `blocks`, oldest first."""
+        raise NotImplementedError
 
-        Each table is cut into `blocks` blocks, oldest first. One with no items is sent too, so
-        that every round shows the columns and dtypes of all tables.
-        """
-        self._scans = self._scans or [table.scan(blocks) for _, table in self._saved_tables]
-        return [
-            (key, next(scan), table.largest_priority)
-            for (key, table), scan in zip(self._saved_tables, self._scans, strict=True)
-        ]
+    def take(self, dealt: Any) -> None:
+        """Store a share of all shards' blocks."""
+        raise NotImplementedError
 
-    def take(self, dealt: Mapping[Hashable, tuple[Sample, float]]) -> None:
-        """Store dealt items. The mix-in does not serve them as fresh."""
-        for key, (sample, largest) in dealt.items():
-            table = add_items(backend_of(self.buffer), key, Items.of(sample))
-            table.largest_priority, table.first_fresh = largest, table.ids.stop
+    def _keep_for_dealing(self, dump: Dump) -> None:
+        raise NotImplementedError
+
+    def _restored(self, dump: Dump, **options: Any) -> B:
+        """A saved shard, with the capacity that it had."""
+        saved: B = backend_of(self._new_buffer(capacity=dump["options"]["capacity"], **options))
+        saved.restore(dump)
+        return saved

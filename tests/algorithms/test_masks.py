@@ -14,7 +14,7 @@ from ray.rllib.utils.spaces.space_utils import batch as stacked
 from ray.rllib.utils.torch_utils import convert_to_torch_tensor
 
 from rllib_mabuffers import ApexDQNConfig, DQNConfig
-from rllib_mabuffers.algorithms.apex_networks import td_errors
+from rllib_mabuffers.algorithms.apex_priorities import Critic
 from rllib_mabuffers.compat.learners import take_td_errors
 
 from ..apex.helpers import small
@@ -92,12 +92,13 @@ def errors_of(learner, rows):
 def test_no_masked_actions_value_reaches_a_target(config, head):
     learner = learner_of(config().training(v_min=-3, v_max=3, **head))
     module, rows = learner.module[P], transitions([1, 0, 1, 0])
-    before = errors_of(learner, rows), td_errors(module, rows, 0.9, "cpu")
+    critic = Critic(module, 1, 0.9, False, "cpu")
+    before = errors_of(learner, rows), critic.of_transitions(rows)
     for network in (module.af, module._target_af):
         *_, bias = network.parameters()
         bias.data[-1] = 1e4  # The last action is now worth the most that it can be.
     np.testing.assert_array_equal(errors_of(learner, rows), before[0])
-    np.testing.assert_array_equal(td_errors(module, rows, 0.9, "cpu"), before[1])
+    np.testing.assert_array_equal(critic.of_transitions(rows), before[1])
     assert (errors_of(learner, transitions([1, 0, 1, 1])) != before[0]).all()
 
 

@@ -1,15 +1,23 @@
 """Ape-X's config, runners and transitions, in this process."""
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from gymnasium.wrappers import TransformReward
 from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 
-from rllib_mabuffers import ApexDQNConfig, MultiAgentPrioritizedReplayBuffer
+from rllib_mabuffers import (
+    ApexDQNConfig,
+    MultiAgentPrioritizedReplayBuffer,
+    PrioritizedEpisodeReplayBuffer,
+)
 from rllib_mabuffers.algorithms.apex_transitions import ApexTransitions
 from rllib_mabuffers.algorithms.pace import Pace
+from rllib_mabuffers.compat.chunks import read_chunks
+from rllib_mabuffers.compat.modules import StoredModules
 from tests.apex.helpers import small, two_agents
 from tests.batches.helpers import P
 from tests.episodes.helpers import chunk
@@ -18,6 +26,14 @@ from tests.episodes.helpers import chunk
 def runner(config, index):
     config.validate()
     return config.env_runner_cls(config=config, worker_index=index)
+
+
+class Transitions(ApexTransitions):
+    def __init__(self, n_step, gamma):
+        super().__init__(lambda _: (n_step, gamma))
+
+    def of(self, episodes):
+        return super().of(read_chunks(episodes, StoredModules()))
 
 
 def test_the_defaults_are_those_of_ray_2_8():
@@ -52,7 +68,7 @@ def test_an_old_dict_keeps_the_defaults_that_it_leaves_out(kind):
     ("changes", "message"),
     [
         ({"replay_buffer_config": {"replay_mode": "lockstep"}}, "single transitions"),
-        ({"replay_buffer_config": {"type": "PrioritizedEpisodeReplayBuffer"}}, "must be one of"),
+        ({"replay_buffer_config": {"type": "GameReplay"}}, "must be one of"),
         ({"optimizer": {"num_replay_buffer_shards": 0}}, "num_replay_buffer_shards"),
         ({"n_step": (1, 3)}, "n_step"),
         ({"training_intensity": -1}, "training_intensity"),
@@ -106,6 +122,19 @@ def test_new_transitions_have_the_runners_td_errors_as_priorities(on):
         assert held == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.parametrize(("clip", "reward"), [(None, 7), (True, 1), (2.5, 2.5)])
+@pytest.mark.parametrize(
+    "kind", [MultiAgentPrioritizedReplayBuffer, PrioritizedEpisodeReplayBuffer]
+)
+def test_rewards_are_clipped(clip, reward, kind):
+    def sevens():
+        return TransformReward(gym.make("CartPole-v1"), lambda _: 7.0)
+
+    config, buffer = small(type=kind).environment(sevens, clip_rewards=clip), kind()
+    runner(config.training(n_step=1), 0).feed(buffer)
+    assert set(buffer.to_pandas()["rewards"]) == {reward}
+
+
 def test_a_refusal_goes_to_the_driver():
     report = runner(small(), 0).feed(MultiAgentPrioritizedReplayBuffer(10**14))
     assert "Lower capacity" in str(report.refusal)
@@ -114,7 +143,7 @@ def test_a_refusal_goes_to_the_driver():
 @pytest.mark.parametrize("chunk_length", [1, 2, 4, 7])
 @pytest.mark.parametrize("end", ["terminated", "truncated"])
 def test_returns_span_chunks_but_not_episodes(chunk_length, end):
-    transitions, found = ApexTransitions(3, 0.5), []
+    transitions, found = Transitions(3, 0.5), []
     episode = SingleAgentEpisode(observations=[{"t": 0}])
     for t in range(1, 8):
         episode.add_env_step({"t": t}, action=t, reward=2.0**t, **{end: t == 7})
@@ -135,7 +164,7 @@ def test_returns_span_chunks_but_not_episodes(chunk_length, end):
 
 
 def test_agents_that_take_turns_keep_their_own_steps():
-    transitions, rows = ApexTransitions(2, 1.0), []
+    transitions, rows = Transitions(2, 1.0), []
     episode = MultiAgentEpisode(agent_to_module_mapping_fn=lambda *_: P)
     episode.add_env_reset(observations={0: 0})
     for t in range(1, 7):
@@ -159,7 +188,7 @@ def test_agents_that_take_turns_keep_their_own_steps():
 @pytest.mark.parametrize("n_step", [1, 2])
 @pytest.mark.parametrize("end", ["terminated", "truncated"])
 def test_an_ending_that_arrives_without_a_step_is_kept(n_step, end):
-    transitions = ApexTransitions(n_step, 1.0)
+    transitions = Transitions(n_step, 1.0)
     found = [transitions.of([part]).get(P) for part in (chunk(0, 3), chunk(3, 3, end=end))]
     ended = np.concatenate([rows["terminateds"] for rows in found if rows]).tolist()
     assert ended == [False] * (3 - n_step) + [end == "terminated"] * n_step
@@ -170,21 +199,21 @@ def test_a_game_that_ends_without_a_step_of_an_agents_terminates_its_last():
     episode.add_env_reset(observations={"a": 0, "b": 0})
     acted = {"a": 0, "b": 0}
     episode.add_env_step({"a": 1, "b": 1}, acted, acted)
-    rest, transitions = episode.cut(1), ApexTransitions(1, 1.0)
+    rest, transitions = episode.cut(1), Transitions(1, 1.0)
     rest.add_env_step({"a": 2}, acted, acted, terminateds={"__all__": True})
     assert transitions.of([episode]) == {}
     found = transitions.of([rest])
     assert [found[agent]["terminateds"].tolist() for agent in "ab"] == [[False, True], [True]]
 
 
-def test_steps_of_an_episode_that_is_given_up_are_kept_and_rewards_are_clipped():
-    transitions = ApexTransitions(3, 1.0, clip_rewards=True)
+def test_steps_of_an_episode_that_is_given_up_are_kept():
+    transitions = Transitions(3, 1.0)
     given_up = SingleAgentEpisode(
         observations=[0, 1, 2], actions=[0, 0], rewards=[5, 7], len_lookback_buffer=0
     )
     assert transitions.of([given_up]) == {}
     rows = transitions.of([])[P]
-    assert rows["rewards"].tolist() == [2, 1]
+    assert rows["rewards"].tolist() == [12, 7]
     assert not rows["terminateds"].any()
 
 

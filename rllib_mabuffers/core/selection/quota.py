@@ -64,6 +64,11 @@ class Quota:
         if mass is not None and mass.items == mass.steps:
             self.replayed = max(count, self._min_steps)
 
+    @classmethod
+    def of_steps(cls, steps: int, longest: int) -> "Quota":
+        """The quota for items that each give from 0 to `longest` steps."""
+        return cls(-(-steps // longest), steps)
+
     def mix_in(self, replay_ratio: float, rng: np.random.Generator) -> None:
         """Start with fresh items, so that `replay_ratio` of the sample is replayed."""
         if replay_ratio == 1 or not self._count or self._mass is None:
@@ -164,10 +169,8 @@ def draw_useful(
 
     def draw(quota: Quota) -> Draw | None:
         nonlocal drawn, useful
-        if useful is None and drawn > len(selector) // 4:
-            held = np.arange(selector.head, selector.tail)
-            blocks = np.split(held, range(_BLOCK, len(held), _BLOCK))
-            useful = np.concatenate([ids[steps_of(ids) > 0] for ids in blocks])
+        if useful is None and is_worth_listing(drawn, len(selector)):
+            useful = useful_ids(selector, steps_of)
         drawn += quota.replayed
         if useful is None:
             return Draw(*selector.draw(rng, quota.replayed, beta))
@@ -175,4 +178,15 @@ def draw_useful(
             Draw(*selector.draw_among(useful, rng, quota.replayed, beta)) if len(useful) else None
         )
 
-    return draw_to_quota(Quota(-(-steps // longest), steps), draw, steps_of)[0]
+    return draw_to_quota(Quota.of_steps(steps, longest), draw, steps_of)[0]
+
+
+def is_worth_listing(drawn: int, held: int) -> bool:
+    """Whether a sample that still lacks steps should list the useful items, and stop rejecting."""
+    return drawn > held // 4
+
+
+def useful_ids(selector: Selector, steps_of: Callable[[Array], Array]) -> Array:
+    held = np.arange(selector.head, selector.tail)
+    blocks = np.split(held, range(_BLOCK, len(held), _BLOCK))
+    return np.concatenate([ids[steps_of(ids) > 0] for ids in blocks])

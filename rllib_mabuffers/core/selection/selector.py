@@ -61,7 +61,7 @@ class Selector:
         self, ids: Array, rng: np.random.Generator, count: int, beta: float
     ) -> tuple[Array, Array]:
         """As `draw`, from the held items `ids` alone. O(len(ids))."""
-        item_masses = self._masses(ids)
+        item_masses = self.masses_of(ids)
         chosen = rng.choice(len(ids), count, p=item_masses / item_masses.sum())
         self.sample_age = masses.mean_age(ids[chosen], self.tail)
         return ids[chosen], (self.least / item_masses[chosen]) ** beta
@@ -81,6 +81,10 @@ class Selector:
 
     def priorities_of(self, ids: Array) -> Array:
         """The priorities of the held items `ids`, before the exponent."""
+        return np.ones(len(ids))
+
+    def masses_of(self, ids: Array) -> Array:
+        """p ** alpha of the held items `ids`."""
         return np.ones(len(ids))
 
     def largest_held(self) -> float:
@@ -122,9 +126,6 @@ class Selector:
         self.head = self.tail = head
         self.dropped_updates = int(dump["dropped_updates"])
         self._restore_items(dump)
-
-    def _masses(self, ids: Array) -> Array:
-        return np.ones(len(ids))
 
     def _restore_items(self, dump: Dump) -> None:
         self.advance(self.head, int(dump["tail"]))
@@ -209,6 +210,9 @@ class PrioritySelector(Selector):
     def priorities_of(self, ids: Array) -> Array:
         return self._priorities.take(ids % len(self._priorities))
 
+    def masses_of(self, ids: Array) -> Array:
+        return self._nodes.take(ids % len(self._priorities))
+
     def largest_held(self) -> float:
         """The first call builds a tree, which adds and updates then keep in O(log size) an item."""
         if not len(self):
@@ -228,9 +232,6 @@ class PrioritySelector(Selector):
 
     def dump(self) -> Dump:
         return super().dump() | {"largest": self.largest, "priorities": self._stream()}
-
-    def _masses(self, ids: Array) -> Array:
-        return self._nodes.take(ids % len(self._priorities))
 
     def _stream(self) -> Stream:
         return Stream.of(self._priorities, ring.slots(self.head, self.tail, len(self._priorities)))

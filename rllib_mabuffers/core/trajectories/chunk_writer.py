@@ -13,7 +13,7 @@ from ..common.refusals import located
 from ..selection.prioritization import mean_priorities
 from ..store import STATE
 from ..table import GroupRows
-from .chunks import AgentSteps, EpisodeChunk
+from .chunks import PRIORITY, AgentSteps, EpisodeChunk
 from .links import (
     ABOUT,
     ENDING,
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from .store import Trajectories
 
 RowPriorities = Callable[[Hashable, GroupRows], Array | None]
-"""Gives the priorities of a group's new rows, or None for the default."""
+"""Gives the priorities of a group's new rows, or None for their `PRIORITY` or the default."""
 
 
 class _OpenRun(NamedTuple):
@@ -64,8 +64,8 @@ class ChunkWriter:
     def add(
         self,
         chunks: list[EpisodeChunk],
-        priorities: RowPriorities,
-        warn_of_unended: Callable[[list[Hashable]], None],
+        priorities: RowPriorities = lambda *_: None,
+        warn_of_unended: Callable[[list[Hashable]], None] = lambda _: None,
     ) -> None:
         """Store all of `chunks`, or nothing. A chunk that continues an earlier one is joined to it.
 
@@ -299,7 +299,7 @@ class _PendingRows:
         if not self._in_order:
             data = select(data, items.argsort(kind="stable"))
         lengths = None if len(items) == count == 1 else np.bincount(items - first, minlength=count)
-        rows = GroupRows(data, len(items), lengths)
+        rows = GroupRows(data, len(items), lengths, data.pop(PRIORITY, None))
         if group != STATE and (given := priorities(group, rows)) is not None:
             rows = rows._replace(priorities=given)
         end = ends[0][0] if len(ends) == 1 else schema.concatenate(ends)

@@ -6,12 +6,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..columns.schema import Schema
-from ..common.nests import Array, Data, join, map_leaves, select
+from ..common.nests import PRIVATE, Array, Data, join, map_leaves, select
 from . import kernels
 from .links import NEXT, TERMINATED, TRUNCATED
 from .observations import continues
 
-__all__ = ["TERMINATED", "TRUNCATED", "AgentSteps", "EpisodeChunk", "TransitionStream"]
+__all__ = ["PRIORITY", "TERMINATED", "TRUNCATED", "AgentSteps", "EpisodeChunk", "TransitionStream"]
+
+PRIORITY = PRIVATE + "priority"
+"""A column of an agent's steps that gives their priorities, and is not stored with them."""
 
 
 class AgentSteps(NamedTuple):

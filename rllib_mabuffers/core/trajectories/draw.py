@@ -16,7 +16,7 @@ import numpy as np
 from ..columns.column import NO_SLOTS
 from ..common.kernel import kernel
 from ..common.nests import Array
-from ..selection.quota import Draw, draw_useful
+from ..selection.quota import Draw, Mass, draw_useful, useful_ids
 from ..store import Query
 from ..table import Table
 from .links import STEP, Runs, next_row, previous_row
@@ -36,29 +36,72 @@ class Windows(NamedTuple):
         return self if kept.all() else Windows._make(f[kept] if len(f) else f for f in self)
 
 
-def draw_windows(
-    table: Table, groups: Mapping[Hashable, Runs], is_dense: bool, owners: Array | None,
-    rng: np.random.Generator, steps: int, beta: float, query: Query,
-) -> tuple[Draw, dict[Hashable, Windows]]:  # fmt: skip
-    """Draw enough windows to cover `steps` steps. `is_dense`: each env step has rows of `groups`.
+class WindowSource:
+    """The windows that `query` can draw from `groups`. It is valid until the next add.
 
-    The draw has the positions of rows in the layout "rows", and otherwise the ids of env steps.
-    `owners` marks the numbers of the agents whose rows count, unless all do.
+    Its items are rows' positions in the layout "rows", and otherwise the ids of env steps.
+
+    Args:
+        is_dense: Each env step has rows of `groups`.
+        owners: Marks the numbers of the agents whose rows count, unless all do.
     """
-    by_rows, is_sequence = query.layout == "rows", query.window == "sequence"
-    selector = next(iter(groups.values())).group.selector if by_rows else table.selector
-    from_draw = is_sequence and query.placement == "start"
-    if by_rows and not is_sequence:
-        draw = Draw(*selector.draw(rng, steps, beta))
-        return draw, dict.fromkeys(groups, Windows(np.arange(steps), draw.ids))
-    is_dense = is_dense or any(len(runs.group.spans) == len(table) for runs in groups.values())
 
-    def place(ids: Array) -> dict[Hashable, Windows]:
+    def __init__(
+        self, table: Table, groups: Mapping[Hashable, Runs], is_dense: bool, owners: Array | None,
+        query: Query,
+    ) -> None:  # fmt: skip
+        self._groups, self._owners, self._query = groups, owners, query
+        self._by_rows = by_rows = query.layout == "rows"
+        self.selector = next(iter(groups.values())).group.selector if by_rows else table.selector
+        self._from_draw = query.window == "sequence" and query.placement == "start"
+        is_dense = (
+            is_dense or by_rows or any(len(r.group.spans) == len(table) for r in groups.values())
+        )
+        self._may_miss = self._from_draw or owners is not None or not is_dense
+
+    def mass(self) -> Mass:
+        items, (total, least) = len(self.selector), self.selector.mass()
+        if self._query.misses == "exclude":
+            useful = useful_ids(self.selector, self._steps_of)
+            items, total = len(useful), float(self.selector.masses_of(useful).sum())
+        return Mass(items, items, 0, total, least) if items else Mass()
+
+    def draw(
+        self, rng: np.random.Generator, count: int, beta: float
+    ) -> tuple[Draw, dict[Hashable, Windows], Array]:
+        """The drawn items, each group's windows, and `Sample.steps`."""
+        query, selector, steps = self._query, self.selector, NO_SLOTS
+        if not self._may_miss:
+            draw = Draw(*selector.draw(rng, count, beta))
+        elif query.misses == "redraw":
+            draw = draw_useful(selector, rng, beta, count, query.steps_per_draw, self._steps_of)
+        else:
+            ids, weights = (
+                selector.draw_among(useful_ids(selector, self._steps_of), rng, count, beta)
+                if query.misses == "exclude"
+                else selector.draw(rng, count, beta)
+            )
+            hits = (steps := self._steps_of(ids)) > 0
+            draw, steps = Draw(ids[hits], weights[hits]), steps[hits]
+        found = self._place(draw.ids)
+        if query.window == "sequence" and not self._from_draw:
+            found = _tiled(self._groups, found, len(draw.ids), query, rng)
+        return draw, found, steps
+
+    def _place(self, ids: Array) -> dict[Hashable, Windows]:
+        groups, query, by_rows, from_draw = (
+            self._groups,
+            self._query,
+            self._by_rows,
+            self._from_draw,
+        )
+        if by_rows and not from_draw:
+            return dict.fromkeys(groups, Windows(np.arange(len(ids)), ids))
         starts = _common_starts(groups.values(), ids, query) if from_draw and not by_rows else ids
         found, usable = {}, np.flatnonzero(starts >= 0)
         for key, runs in groups.items():
             rows, entries = (ids, usable) if by_rows else runs.group.rows_in(starts[usable])
-            rows, entries = runs.owned_by(owners, rows, entries)
+            rows, entries = runs.owned_by(self._owners, rows, entries)
             lengths, burn_ins = np.ones_like(rows), np.full_like(rows, query.burn_in * from_draw)
             if from_draw:
                 least = query.burn_in + 1 if by_rows else 1
@@ -68,20 +111,13 @@ def draw_windows(
             found[key] = Windows(usable[entries], rows, lengths, burn_ins).where(lengths > burn_ins)
         return found
 
-    def steps_of(ids: Array) -> Array:
+    def _steps_of(self, ids: Array) -> Array:
+        if not self._may_miss:
+            return np.ones_like(ids)
         longest = np.zeros_like(ids)
-        for windows in place(ids).values():
+        for windows in self._place(ids).values():
             np.maximum.at(longest, windows.entries, windows.lengths)
         return longest
-
-    if from_draw or owners is not None or not (by_rows or is_dense):
-        draw = draw_useful(selector, rng, beta, steps, query.length if from_draw else 1, steps_of)
-    else:
-        draw = Draw(*selector.draw(rng, steps, beta))
-    found = place(draw.ids)
-    if is_sequence and not from_draw:
-        found = _tiled(groups, found, len(draw.ids), query, rng)
-    return draw, found
 
 
 def _common_starts(groups: Collection[Runs], drawn: Array, query: Query) -> Array:

@@ -121,7 +121,8 @@ def transitions(
     if high > 1:
         data |= _after_last_steps(runs, data, firsts, lengths)
     if query.lookback:
-        earlier = _read_grid(reader, query, reader.history(firsts, query.lookback + 1)[:, :-1])
+        grid = reader.history(firsts, query.lookback + 1)[:, :-1]
+        earlier = _read_grid(reader, grid, [*_names(reader, query), reward])
     part = _part(reader, firsts, after, query, data=data, earlier=earlier, lengths=lengths)
     if relabelled:
         relabelled.apply(returns, data[name], part.following[name], grids=earlier.get(name))
@@ -137,9 +138,13 @@ def sequences(reader: Reader, windows: Windows, query: Query, by_env_step: bool)
     grid = kernels.sequence_grid(runs.links, reader.rows.head, firsts, lengths, back)
     ends = np.arange(len(grid)), back + lengths
     after, grid[ends] = grid[ends], -1
-    data, step_ids = _read_grid(reader, query, grid), grid[:, back:-1]
+    data = _read_grid(reader, grid, [*_names(reader, query), reader.rows.schema.reward])
+    leading, step_ids = [n for n in query.leading if n in reader.rows.columns], grid[:, back:-1]
+    earlier = _read_grid(reader, grid[:, : back + 1], leading) if leading else {}
     step_ids = marked(runs.env_steps_at(step_ids) if by_env_step else step_ids, burn_ins, lengths)
-    part = _part(reader, firsts, after, query, data=data, lengths=lengths, step_ids=step_ids)
+    part = _part(
+        reader, firsts, after, query, data=data, earlier=earlier, lengths=lengths, step_ids=step_ids
+    )
     while part.following:
         name, values = part.following.popitem()
         data[name] = overlaid(data[name], ends, values)
@@ -189,9 +194,9 @@ def _names(reader: Reader, query: Query) -> list[str]:
     return [n for n in reader.rows.columns if n in always or (n not in never and query.reads(n))]
 
 
-def _read_grid(reader: Reader, query: Query, grid: Array) -> Data:
+def _read_grid(reader: Reader, grid: Array, names: list[str]) -> Data:
     """The rows at a grid's positions, and blank ones where it has -1."""
     schema, places = reader.rows.schema, np.flatnonzero(grid >= 0)
-    data = reader.rows_at(grid.ravel()[places], [*_names(reader, query), schema.reward])
+    data = reader.rows_at(grid.ravel()[places], names)
     grids: Data = shaped(schema.spread(data, places, grid.size), *grid.shape)
     return grids

@@ -3,7 +3,7 @@
 import itertools
 import weakref
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,9 +18,10 @@ from ..selection.quota import Mass
 from ..store import ITEMS, STATE, Commit, Part, Query, Sample, Updates
 from ..table import Items, Table
 from . import read, spaces, state
+from .chunk_reader import scan_chunks, steps_by_episode
 from .chunk_writer import ChunkWriter
-from .chunks import EpisodeChunk
-from .draw import Windows, draw_windows
+from .chunks import AgentSteps, EpisodeChunk
+from .draw import Windows, WindowSource
 from .episodes import Episodes
 from .joint import Team, described
 from .links import ENDING, MOST, OWNER, NewOwners, NewRows, Owners, Runs
@@ -92,6 +93,11 @@ class Trajectories:
     def held_agents(self) -> list[Hashable]:
         return [agent for agent in self.owners.numbers if agent != STATE]
 
+    @property
+    def layouts(self) -> dict[Hashable, bytes]:
+        """What other stores need as `Query.layouts`."""
+        return {a: own for a, own in self._layouts.items() if a != STATE or STATE in self.runs}
+
     def groups_of(self, agent: Hashable) -> list[Hashable]:
         """The groups that may hold an agent's rows. It is empty if the agent has none."""
         return self.owners.groups.get(agent, [])
@@ -135,8 +141,10 @@ class Trajectories:
         return self.runs[group] if group in self.runs else Runs(self.factory, self.label(group))
 
     def with_state_apart(self, chunk: EpisodeChunk) -> EpisodeChunk:
-        key = self._state_key
-        return chunk if key is None else state.with_state_apart(chunk, key, self.factory.schema)
+        """`chunk` as it is stored. One that has the steps of `STATE` is like that already."""
+        if (key := self._state_key) is None or any(own.group == STATE for own in chunk.agents):
+            return chunk
+        return state.with_state_apart(chunk, key, self.factory.schema)
 
     def append(
         self, count: int, new: Mapping[Hashable, NewRows], owners: NewOwners,
@@ -201,44 +209,37 @@ class Trajectories:
 
     def mass(self, query: Query) -> Mass:
         if query.window == "episode":
-            selector = self.episodes.whole()
-        elif query.layout == "rows" and (groups := self._groups(query)):
-            selector = next(iter(groups.values())).group.selector
-        elif query.agents is not None and not self._groups(query):
-            return Mass()
-        else:
+            whole = self.episodes.whole()
+            return Mass(len(whole), len(whole), 0, *whole.mass()) if len(whole) else Mass()
+        if query.layout == "joint":
             return self.table.mass(query)._replace(fresh=0)
-        return Mass(len(selector), len(selector), 0, *selector.mass()) if len(selector) else Mass()
+        return self._windows(groups, query).mass() if (groups := self._groups(query)) else Mass()
 
     def sample(self, rng: np.random.Generator, count: int, beta: float, query: Query) -> Sample:
-        """A group without a window in the sample has no part. A team always has one."""
+        """A group without a window in the sample has no part, unless `count` is 0 in a share.
+
+        A team always has one. The exception is a sample of whole episodes, if there are none.
+        """
         if query.layout == "joint":
             return self._sample_joint(rng, count, beta, query)
         table, groups, parts = self.table, self._groups(query), {}
         if not groups:
-            return Sample(NO_SLOTS, np.empty(0), {})
-        is_dense = self.synchronized and len(groups) == len(self.runs) - (STATE in self.runs)
-        owners = self.owners.marked(query.agents)
-        draw, found = draw_windows(table, groups, is_dense, owners, rng, count, beta, query)
-        ids, weights = draw
-        by_rows, selector = query.layout == "rows", table.selector
-        if by_rows:
-            (runs,) = groups.values()
-            selector, ids = (
-                runs.group.selector,
-                runs.env_steps_at(ids) if self.synchronized else ids,
-            )
+            return Sample.of_nothing()
+        source, by_rows = self._windows(groups, query), query.layout == "rows"
+        (ids, weights), found, steps = source.draw(rng, count, beta)
+        if by_rows and self.synchronized:
+            ids = next(iter(groups.values())).env_steps_at(ids)
         for key, windows in found.items():
             reader = self._reader(key)
             if query.stack > 1:
                 reader = read.StackReader(reader, query.stack)
                 windows = windows.where(reader.has_stacks(windows.firsts))
-            if len(windows.firsts):
+            if len(windows.firsts) or not (count or query.misses == "redraw"):
                 part = parts[key] = self._read(reader, windows, ids, query, rng)
                 table.sampled_rows[key] += part.total_steps
         if parts and not by_rows:
             table.count_sample(count)
-        return Sample(ids, weights, parts, least=selector.least)
+        return Sample(ids, weights, parts, steps, least=source.selector.least)
 
     def stage_update(self, updates: Updates) -> Commit:
         set_priorities = self.table.stage_update(updates)
@@ -279,6 +280,14 @@ class Trajectories:
             windows = Windows(entries, rows)
             parts[key] = self._read(self._reader(key), windows, ids, query, unused, False)
         return Sample(ids, np.ones(len(ids)), parts)
+
+    def read_runs(self, ids: Array) -> dict[int, list[AgentSteps]]:
+        """The agents' steps in the held env steps `ids`, by the numbers of their episodes."""
+        return steps_by_episode(self, ids, self._reader, as_stored=False)
+
+    def scan(self, blocks: int, name: str) -> Iterator[list[EpisodeChunk]]:
+        """`scan_chunks`, for storing the steps elsewhere."""
+        return scan_chunks(self, blocks, name)
 
     # Saving.
 
@@ -388,6 +397,10 @@ class Trajectories:
             wanted = {key for a in query.agents for key in self.groups_of(a) if key in wanted}
         return {key: self.runs[key] for key in self.held_groups if key in wanted}
 
+    def _windows(self, groups: dict[Hashable, Runs], query: Query) -> WindowSource:
+        is_dense = self.synchronized and len(groups) == len(self.runs) - (STATE in self.runs)
+        return WindowSource(self.table, groups, is_dense, self.owners.marked(query.agents), query)
+
     def _reader(self, key: Hashable) -> read.Reader:
         if self._state_key is None:
             return read.Reader(self.runs[key])
@@ -415,7 +428,11 @@ class Trajectories:
         return part._replace(counts=counts, ids=ids, agents=self.owners.agents.take(part.agents))
 
     def _team(self, agents: Sequence[Hashable], query: Query) -> Team:
-        return Team(agents, self.runs, self.owners, self._layouts, self.factory.schema, query)
+        layouts = dict(query.layouts) | self._layouts if query.layouts else self._layouts
+        return Team(agents, self.runs, self.owners, layouts, self.factory.schema, query)
+
+    def _has_state(self, query: Query) -> bool:
+        return STATE in self.runs or STATE in dict(query.layouts)
 
     def _sample_joint(
         self, rng: np.random.Generator, count: int, beta: float, query: Query
@@ -439,10 +456,10 @@ class Trajectories:
             ids = grid[:, 0].copy()
             table.selector.sample_age = table.ids.stop - 1 - ids.sum() / max(1, count)
         else:
-            raise ValueError("no finished episode is wholly held yet; wait, or give a length")
+            return Sample.of_nothing()
         step_ids = read.marked(grid[:, :-1], burn_ins, lengths)
         parts = {name: team.sequences(grid, lengths, step_ids) for name, team in teams.items()}
-        if STATE in self.runs:
+        if self._has_state(query):
             states = self._team([STATE], query).sequences(grid, lengths, step_ids).data
             parts[STATE] = Part(select(states, np.s_[:, :, 0]), step_ids=step_ids)
         table.count_sample(int(lengths.sum()))
@@ -452,7 +469,7 @@ class Trajectories:
         self, ids: Array, weights: Array, query: Query, rng: np.random.Generator
     ) -> Sample:
         parts = {name: self._team(team, query).transitions(ids, rng) for name, team in query.teams}
-        if STATE in self.runs:  # The next state is that after the longest of the agents' returns.
+        if self._has_state(query):  # The next state follows the longest of the agents' returns.
             longest = np.max([np.ones_like(ids), *(p.lengths.max(1) for p in parts.values())], 0)
             parts[STATE] = self._team([STATE], query).states(ids, longest)
         return Sample(ids, weights, parts, least=self.table.selector.least)
