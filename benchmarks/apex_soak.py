@@ -1,6 +1,7 @@
-"""Memory and object-store use over ten minutes of Ape-X, from when the shards are full."""
+"""Memory and object-store use over ten minutes of Ape-X or R2D2, from when the shards are full."""
 
 from examples import local_ray
+from examples.r2d2_cartpole import r2d2_config
 
 import argparse
 import collections
@@ -36,11 +37,13 @@ def megabytes() -> dict[str, float]:
     return {role: size / 1e6 for role, size in used.items()}
 
 
-def plot(minutes: np.ndarray, series: dict[str, np.ndarray], path: Path) -> None:
+def plot(minutes: np.ndarray, series: dict[str, np.ndarray], name: str, path: Path) -> None:
     figure, (processes, store) = plt.subplots(2, sharex=True, figsize=(7, 5), height_ratios=(2, 1))
     for role, values in series.items():
         (store if role == STORE else processes).plot(minutes, values, label=role)
-    processes.set(ylabel="private memory, MB", ylim=0, title="Ape-X on CartPole, with full shards")
+    processes.set(
+        ylabel="private memory, MB", ylim=0, title=f"{name} on CartPole, with full shards"
+    )
     processes.legend(loc="center left", bbox_to_anchor=(1, 0.5))
     store.set(ylabel="object store, MB", ylim=0, xlabel="minutes")
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -50,11 +53,13 @@ def plot(minutes: np.ndarray, series: dict[str, np.ndarray], path: Path) -> None
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", type=float, default=10)
-    parser.add_argument("--plot", type=Path, default=PLOTS / "apex_soak.png")
+    parser.add_argument("--r2d2", action="store_true", help="with the settings of its example")
+    parser.add_argument("--plot", type=Path, help="by default among the docs' plots")
     args = parser.parse_args()
     print_machine()
     local_ray.start(num_cpus=NUM_CPUS, log_to_driver=False)
-    algorithm = ApexDQNConfig().update_from_dict(CARTPOLE).debugging(seed=0).build_algo()
+    config = r2d2_config() if args.r2d2 else ApexDQNConfig().update_from_dict(CARTPOLE)
+    algorithm = config.debugging(seed=0).build_algo()
     while (
         algorithm.train()["replay_buffer"]["num_entries"] < algorithm.local_replay_buffer.capacity
     ):
@@ -66,7 +71,8 @@ def main() -> None:
         readings.append(megabytes())
     algorithm.stop()
     series = {role: np.array([reading[role] for reading in readings]) for role in readings[0]}
-    plot(np.array(minutes), series, args.plot)
+    name, file = ("R2D2", "r2d2_soak.png") if args.r2d2 else ("Ape-X", "apex_soak.png")
+    plot(np.array(minutes), series, name, args.plot or PLOTS / file)
     print("{:,} steps sampled, {:,} trained\n".format(*steps(result)))
     print_table(
         ["MB, mean", "first third", "second third", "last third", "peak"],

@@ -8,7 +8,6 @@ Ray 2.8.1 needs an environment of its own, which docs/benchmarks.md sets up. Pas
 from examples import local_ray
 
 import argparse
-import contextlib
 import json
 import subprocess
 import sys
@@ -18,18 +17,9 @@ from pathlib import Path
 import ray  # Ray 2.8.1 brings its own psutil, so this comes first.
 
 from benchmarks.apex_settings import CARTPOLE, NUM_CPUS, steps
-from benchmarks.measure import Ratio, print_machine, print_table, psutil
+from benchmarks.measure import Ratio, cpu_seconds, print_machine, print_table
 
 MARK = "rates: "
-
-
-def cpu_seconds() -> float:
-    """Of this process and all of Ray's."""
-    total, own = 0.0, psutil.Process()
-    for process in (own, *own.children(recursive=True)):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            total += sum(process.cpu_times()[:2])
-    return total
 
 
 def measure(seconds: float) -> list[float]:

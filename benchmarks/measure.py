@@ -43,6 +43,15 @@ def resident() -> int:
     return psutil.Process().memory_info().rss
 
 
+def cpu_seconds() -> float:
+    """Of this process and all that it has started, such as Ray's."""
+    total, own = 0.0, psutil.Process()
+    for process in (own, *own.children(recursive=True)):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            total += sum(process.cpu_times()[:2])
+    return total
+
+
 def in_new_process(function: Callable[..., Any], *args: Any) -> Any:
     """The result of a call that has a process to itself."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:

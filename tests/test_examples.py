@@ -19,6 +19,7 @@ SHORT = {
     "plain_dqn": ("--steps 4000", RETURN),
     "qmix_foraging": ("--steps 1400 --checkpoint saved", RETURN),
     "qmix_spread": ("--iterations 2", RETURN),
+    "r2d2_cartpole": ("--steps 3000", RETURN),
     "simple_spread": ("--iterations 2", RETURN),
     "tic_tac_toe": ("--games 150", r"150 games  wins +\d"),
     "tune_from_yaml": ("search.yaml --results results", RETURN),

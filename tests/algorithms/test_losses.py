@@ -16,7 +16,7 @@ from ray.rllib.algorithms.sac.torch.default_sac_torch_rl_module import DefaultSA
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from scipy.optimize import brentq
 
-from rllib_mabuffers import ApexDQNConfig, DQNConfig, SACConfig
+from rllib_mabuffers import ApexDQNConfig, DQNConfig, R2D2Config, SACConfig
 from rllib_mabuffers.algorithms.returns import rescaled, unscaled
 from rllib_mabuffers.compat.learners import take_td_errors
 from rllib_mabuffers.compat.versions import RAY
@@ -182,14 +182,14 @@ class PlainDQN:
             yield piece.weight * loss, error.item()
 
 
-def check_dqn(config, on):
+def check_dqn(config, on, pieces=PIECES):
     n = 3 if "n_step" in on else 1
     config.training(double_q="double" in on, dueling="dueling" in on, n_step=n, v_min=-4, v_max=4)
     config.training(num_atoms=5 if "atoms" in on else 1, value_rescaling="rescaled" in on)
     config.training(td_error_loss_fn="mse" if "mse" in on else "huber")
     config.rl_module(model_config=LSTM if "recurrent" in on else SMALL)
     learner = learner_of(config, MASKED if "masked" in on else PLAIN)
-    pieces = [Piece("masked" in on, *own) for own in PIECES]
+    pieces = [Piece("masked" in on, *own) for own in pieces]
     rows = stacked([p.sequence() for p in pieces]) if "recurrent" in on else transitions(pieces, n)
     loss, errors, gradients = outcome(learner, rows)
     if "recurrent" in on:
@@ -228,6 +228,20 @@ def test_rescaling_is_undone_to_the_precision_of_its_floats():
 @options("atoms", "masked")
 def test_apex(on):
     check_dqn(ApexDQNConfig(), on | {"double", "dueling", "n_step"})
+
+
+@options("masked")
+def test_r2d2(on):
+    on |= {"double", "dueling", "n_step", "recurrent", "rescaled", "mse"}
+    check_dqn(R2D2Config().training(burn_in_len=2), on)
+
+
+@pytest.mark.parametrize("burn_ins", [(0, 0, 0), (2, 2, 0), (1, 0, 1), (4, 0, 0)])
+def test_padding_that_is_skipped_changes_no_loss(burn_ins):
+    """With many short sequences, only the long ones are read to their end."""
+    pieces = [(*own[:4], burn_in, own[5]) for own, burn_in in zip(PIECES, burn_ins, strict=True)]
+    on = {"double", "dueling", "n_step", "recurrent", "masked"}
+    check_dqn(DQNConfig(), on, [pieces[2], pieces[0], *[pieces[2]] * 3, pieces[1]])
 
 
 @options("double", "atoms")

@@ -19,7 +19,7 @@ from ray.rllib.core.rl_module.rl_module import RLModule, RLModuleSpec
 from ray.rllib.examples.envs.classes.multi_agent import MultiAgentCartPole
 from ray.tune.schedulers import PopulationBasedTraining
 
-from rllib_mabuffers import ApexDQNConfig, DQNConfig, EpisodeReplayBuffer, SACConfig
+from rllib_mabuffers import ApexDQNConfig, DQNConfig, EpisodeReplayBuffer, R2D2Config, SACConfig
 from rllib_mabuffers.compat.versions import RAY
 from rllib_mabuffers.core import Buffer
 
@@ -70,13 +70,17 @@ def qmix_on_episodes():
     return in_episodes(whole(squad(tau=0.1, **settings)))
 
 
-def apex():
-    config = whole(ApexDQNConfig(), "CartPole-v1").resources(resource_timeout_s=120)
+def apex(kind=ApexDQNConfig):
+    config = whole(kind(), "CartPole-v1").resources(resource_timeout_s=120)
     config.training(optimizer={"num_replay_buffer_shards": 1}, training_intensity=6, lr=FALLING)
     return config.training(target_network_update_freq=100, replay_buffer_config={"capacity": 999})
 
 
-SLOW_APEX = pytest.param(apex, marks=pytest.mark.slow)
+def r2d2():
+    return apex(R2D2Config).rl_module(model_config=LSTM).training(burn_in_len=1)
+
+
+SHARDED = [pytest.param(config, marks=pytest.mark.slow) for config in (apex, r2d2)]
 
 
 @contextlib.contextmanager
@@ -130,13 +134,13 @@ def check_resumes(config, path, ways):
         check(new)
 
 
-@pytest.mark.parametrize("config", [dqn, recurrent_dqn, sac, qmix, qmix_on_episodes, SLOW_APEX])
+@pytest.mark.parametrize("config", [dqn, recurrent_dqn, sac, qmix, qmix_on_episodes, *SHARDED])
 def test_the_same_batches_give_the_same_learner_after_a_restore(config, tmp_path):
     check_resumes(config(), tmp_path, ["set_state", "restore_from_path", "set_state"])
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("config", [recurrent_dqn, sac, qmix, qmix_on_episodes, apex])
+@pytest.mark.parametrize("config", [recurrent_dqn, sac, qmix, qmix_on_episodes, apex, r2d2])
 def test_two_learners_resume_and_stay_alike(config, tmp_path):
     config = config().learners(num_learners=2).debugging(seed=None)
     check_resumes(config, tmp_path, ["set_state", "restore_from_path"])
@@ -161,6 +165,8 @@ NOT_RESTORED = {
     r"\._writing_\w+$|\._opt_called$": "flags within a save or an update",
     r"\._is_stateful$|\._flat_weight|\.accessed_keys": "RLlib's and torch's caches",
     r"\._(feeders|prefetcher|fed_at|probed_at|replay|transitions)\b": "Ape-X's work in flight",
+    r"env_runner\._priorities\b": "the recurrent states of the episodes under way",
+    r"env_runner\._horizons\b": "they come with the next weights",
 }
 WALKED = ("rllib_mabuffers", "ray.rllib", "torch")
 
@@ -212,7 +218,7 @@ def forgotten(config, path):
     return sorted(name for name in lost if not re.search("|".join(NOT_RESTORED), name))
 
 
-@pytest.mark.parametrize("config", [dqn, recurrent_dqn, sac, qmix, qmix_on_episodes, SLOW_APEX])
+@pytest.mark.parametrize("config", [dqn, recurrent_dqn, sac, qmix, qmix_on_episodes, *SHARDED])
 def test_no_attribute_that_training_changes_is_forgotten(config, tmp_path):
     assert forgotten(config(), tmp_path) == []
 

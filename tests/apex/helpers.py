@@ -2,13 +2,13 @@ import time
 
 from ray.rllib.examples.envs.classes.multi_agent import MultiAgentCartPole
 
-from rllib_mabuffers import ApexDQNConfig
+from rllib_mabuffers import ApexDQNConfig, R2D2Config
 
 
-def small(runners=0, shards=1, **replay):
+def small(runners=0, shards=1, kind=ApexDQNConfig, **replay):
     """CartPole, with small networks and short iterations."""
     return (
-        ApexDQNConfig()
+        kind()
         .environment("CartPole-v1")
         .env_runners(num_env_runners=runners, rollout_fragment_length=20)
         .training(
@@ -23,6 +23,12 @@ def small(runners=0, shards=1, **replay):
         .resources(resource_timeout_s=120)
         .debugging(seed=0, log_sys_usage=False)
     )
+
+
+def recurrent(runners=0, shards=1, **replay):
+    config = small(runners, shards, R2D2Config, **replay).training(burn_in_len=2)
+    model = {"fcnet_hiddens": [8], "head_fcnet_hiddens": [8], "lstm_cell_size": 4, "max_seq_len": 6}
+    return config.rl_module(model_config=model)
 
 
 def two_agents(config):

@@ -1,7 +1,10 @@
 """The contract of a `Store`, for those in one process. The shards' tests have the fourth kind."""
 
+import collections
+
 import numpy as np
 import pytest
+from scipy.stats import chi2_contingency
 
 from rllib_mabuffers.compat.columns import SCHEMA
 from rllib_mabuffers.core import Mixture, Query, backend_of
@@ -78,3 +81,35 @@ def test_a_mixture_by_mass_pads_sequences_and_routes_their_errors(query):
         {P: receipt.update(np.where(counted, seen[:, :-1] // np.float64(10), np.nan))}
     )()
     assert [buffer.priorities().tolist() for buffer in buffers] == [[2] * 2, [4] * 4]
+
+
+SEQUENCE = Query(window="sequence", length=4, burn_in=1)
+SMALL_SAMPLES = {
+    "sequences from the draw": SEQUENCE._replace(groups=["m0"], layout="rows"),
+    "even sequences": SEQUENCE._replace(groups=["m0"], layout="rows", placement="even"),
+    "a module that few steps have": Query(["m1"]),
+    "its sequences": SEQUENCE._replace(groups=["m1"]),
+}
+
+
+@pytest.mark.parametrize("rare", [False, True], ids=["rejecting", "listing"])
+@pytest.mark.parametrize("name", SMALL_SAMPLES)
+def test_small_samples_from_uneven_stores_are_those_of_one_store(name, rare):
+    """A store that made up for its misses, or rounded its share up, would be drawn too often."""
+    query, rng = SMALL_SAMPLES[name], np.random.default_rng(0)
+    whole, *parts = (episodes.prioritized(500, replay_mode="synchronized") for _ in range(3))
+    lives = [(0, [6, 6], 1), (1, [2, 2], 2), (1, [5, 3], 1), *[(1, [1], 9 if rare else 0.1)] * 90]
+    for n, (part, own, weight) in enumerate(lives):
+        for buffer in (whole, parts[part]):
+            buffer.add(episodes.team(own, base=1000 * n), weight=weight)
+    stores = [backend_of(buffer).trajectories for buffer in parts]
+
+    def drawn(store):
+        samples = [store.sample(rng, 6, 1.0, query).parts.get(query.groups[0]) for _ in range(300)]
+        seen = (part.data["obs"] for part in samples if part)
+        return collections.Counter(np.ravel(own)[0] // 1000 for rows in seen for own in rows)
+
+    one, many = drawn(backend_of(whole).trajectories), drawn(Mixture(stores, SCHEMA))
+    assert many.total() == pytest.approx(one.total(), rel=0.1)
+    counts = [[own[0], own[1], own.total() - own[0] - own[1]] for own in (one, many)]
+    assert chi2_contingency(counts)[1] > 1e-3

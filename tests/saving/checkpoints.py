@@ -12,7 +12,7 @@ import tempfile
 
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
-from rllib_mabuffers import ApexDQNConfig, DQNConfig, SACConfig
+from rllib_mabuffers import ApexDQNConfig, DQNConfig, R2D2Config, SACConfig
 from rllib_mabuffers.core.snapshot import FORMAT_VERSION
 
 from ..algorithms.helpers import Strict, Turns, brief, old_stack, trained
@@ -62,6 +62,12 @@ CONFIGS = {
         tiny(ApexDQNConfig(), Turns)
         .env_runners(num_env_runners=0, rollout_fragment_length=10)
         .training(optimizer={"num_replay_buffer_shards": 1})
+    ),
+    "r2d2": lambda: (
+        tiny(R2D2Config(), Turns)
+        .env_runners(num_env_runners=0, rollout_fragment_length=10)
+        .rl_module(model_config={"fcnet_hiddens": [4], "lstm_cell_size": 2, "max_seq_len": 3})
+        .training(optimizer={"num_replay_buffer_shards": 1}, burn_in_len=1)
     ),
 }
 

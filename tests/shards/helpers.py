@@ -13,6 +13,10 @@ def sharded(num_shards=2, capacity=100, **options):
     return ShardedReplay(EXACT | {"capacity": capacity} | options, num_shards)
 
 
+def sharded_episodes(num_shards=2, capacity=100, **options):
+    return sharded(num_shards, capacity, **{"type": "PrioritizedEpisodeReplayBuffer"} | options)
+
+
 def ranked(first, last):
     """Steps whose observation is their priority."""
     values = np.arange(first, last, dtype=float)
