@@ -73,6 +73,8 @@ def assert_no_keyword_is_swallowed(specimen, tmp_path):
         buffer = None
     for owner in [buffer, *getattr(buffer, "replay_buffers", {}).values()]:
         for name in open_ended(owner):
+            if (specimen.name, name) == ("sharded", "sample_batch"):  # It is refused altogether.
+                continue
             assert_named(
                 getattr(owner, name), *ARGUMENTS[name], **needed if name == "for_env" else {}
             )

@@ -16,12 +16,12 @@ from ray.util import placement_group, remove_placement_group
 from ..compat.learners import ask_learner, batch_arguments, can_skip_connector, module_spaces
 from ..compat.metrics import aggregate_runners
 from ..compat.modules import StoredModules
-from ..core import backend_of, options
+from ..core import backend_of
 from ..shards.placement import this_node
 from ..shards.replay import ShardedReplay
 from .apex_flow import Feeders, Prefetcher
-from .apex_runner import HORIZONS
-from .apex_settings import NO_CONNECTORS, ApexSettings, replay_flag, shard_config
+from .apex_runner import HORIZONS, horizons_of
+from .apex_settings import NO_CONNECTORS, ApexSettings, replay_flag
 from .draws import Draw
 from .pace import Pace
 from .reporting import report_replay
@@ -193,7 +193,7 @@ class ApexDQN(Run, DQN):
         self._replay_changes = ReplayChanges(config.replay_buffer_config)
         colocated = replay_flag(config, "replay_buffer_shards_colocated_with_driver")
         placement = {"scheduling_strategy": this_node()} if colocated else {}
-        options = shard_config(config)
+        options = config.shard_config()
         if not config.holds_episodes:  # Without this, a mix-in buffer gives short batches.
             options.setdefault("min_sample_size", config.total_train_batch_size)
         return ShardedReplay(options, config.num_shards, actor_options=placement)
@@ -209,9 +209,11 @@ class ApexDQN(Run, DQN):
         self.env_runner_group.foreach_env_runner(lambda runner: runner.forget_episodes())
 
     def _weights_for_runners(self) -> dict[str, Any]:
-        configs = {key: self.config.get_config_for_module(key) for key in self._draws}
-        horizons = {k: (options.integer("n_step", c.n_step), c.gamma) for k, c in configs.items()}
-        return self._learner_weights() | {HORIZONS: horizons}
+        return self._learner_weights() | {HORIZONS: self._horizons}
+
+    @functools.cached_property
+    def _horizons(self) -> dict[Hashable, tuple[int, float]]:
+        return ask_learner(self.learner_group, horizons_of)
 
     def _timesteps(self) -> dict[str, Any]:
         return super()._timesteps() | {keys.NUM_ENV_STEPS_TRAINED_LIFETIME: self._trained_steps}
@@ -231,6 +233,7 @@ class ApexDQN(Run, DQN):
             self._feeders.weights_changed()
 
     def _modules_changed(self) -> None:
+        self.__dict__.pop("_horizons", None)
         super()._modules_changed()
         self._prefetcher.draw_for(self._trained_draws())
         self._feeders.weights_changed(urgently=True)

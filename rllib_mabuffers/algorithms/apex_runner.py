@@ -13,7 +13,7 @@ from ..compat.modules import StoredModules
 from ..compat.runners import SelectivelyReporting, device_of, force_weights, modules_of
 from ..compat.sample_batches import make_batch
 from ..compat.task_events import UnrecordedCalls, unrecorded
-from ..core import Array, chunks
+from ..core import Array, chunks, options
 from ..shards.replay import ShardedReplay
 from .apex_priorities import Critic, RunPriorities
 from .apex_transitions import ApexTransitions
@@ -24,6 +24,11 @@ Chunks = list[chunks.EpisodeChunk]
 
 HORIZONS = "horizons"
 """Beside the weights that `feed` gets: each module's `n_step` and `gamma`."""
+
+
+def horizons_of(learner: Any) -> dict[Hashable, tuple[int, float]]:
+    configs = {key: learner.config.get_config_for_module(key) for key, _ in learner.module.items()}
+    return {key: (options.integer("n_step", c.n_step), c.gamma) for key, c in configs.items()}
 
 
 def epsilon_of(index: int, count: int) -> float:

@@ -89,14 +89,22 @@ class ApexSettings(LossSettings, DQNConfig):
     @property
     def prioritizes_on_runners(self) -> bool:
         """Whether new steps get the runners' TD errors as priorities."""
-        kinds = MultiAgentPrioritizedReplayBuffer, MultiAgentPrioritizedEpisodeReplayBuffer
-        wanted = replay_flag(self, "worker_side_prioritization")
-        return wanted and issubclass(self._buffer_class(), kinds)
+        return replay_flag(self, "worker_side_prioritization") and self._is_prioritized()
 
     @property
     def holds_episodes(self) -> bool:
         """Whether the shards hold episodes, and not transitions that the runners have made."""
         return issubclass(self._buffer_class(), MultiAgentEpisodeReplayBuffer)
+
+    def shard_config(self) -> dict[str, Any]:
+        """`replay_buffer_config`, less what the runners apply, and defaults that do not fit it."""
+        left_out, defaults = set(StoredModules._fields), self._defaults().replay_buffer_config
+        given = self.replay_buffer_config
+        if not self._is_prioritized():
+            left_out |= {
+                k for k in defaults if "prioritized_replay" in k and given.get(k) == defaults[k]
+            }
+        return {key: value for key, value in given.items() if key not in left_out}
 
     def validate(self) -> None:
         if not (self.enable_rl_module_and_learner and self.enable_env_runner_and_connector_v2):
@@ -156,11 +164,15 @@ class ApexSettings(LossSettings, DQNConfig):
     def _buffer_class(self) -> Any:
         return shard_class(self.replay_buffer_config.setdefault("type", _REPLAY["type"]))
 
+    def _is_prioritized(self) -> bool:
+        kinds = MultiAgentPrioritizedReplayBuffer, MultiAgentPrioritizedEpisodeReplayBuffer
+        return issubclass(self._buffer_class(), kinds)
+
     def _validate_replay(self) -> None:
         StoredModules.parse(self.replay_buffer_config)
-        given = shard_config(self) | {"num_shards": self.num_shards, "seed": 0}
         if self.holds_episodes:  # `ShardedReplay` checks the options of those.
             return
+        given = self.shard_config() | {"num_shards": self.num_shards, "seed": 0}
         settings = backend_of(self._buffer_class()(**given)).settings
         unit = (settings.replay_mode, settings.storage_unit, settings.replay_sequence_length)
         if unit != ("independent", "timesteps", 1):
@@ -172,9 +184,3 @@ class ApexSettings(LossSettings, DQNConfig):
 
 def replay_flag(config: ApexSettings, name: str) -> bool:
     return options.flag(name, config.replay_buffer_config.get(name, _REPLAY[name]))
-
-
-def shard_config(config: ApexSettings) -> dict[str, Any]:
-    """`replay_buffer_config`, less the options that the runners apply."""
-    given = config.replay_buffer_config
-    return {key: value for key, value in given.items() if key not in StoredModules._fields}

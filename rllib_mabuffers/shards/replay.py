@@ -129,17 +129,25 @@ class ShardedReplay(Buffer[ShardBackend]):
         """
         return self._backend.sample(num_items, policy_id, beta, kwargs)
 
-    def sample_batch(self, *args: Any, **kwargs: Any) -> MultiAgentBatch:
+    def sample_batch(self, num_items: int | None = None, **kwargs: Any) -> MultiAgentBatch:
         """As an episode buffer's."""
-        return self._call("sample_batch", *args, **kwargs)
+        return self._call("sample_batch", num_items, **kwargs)
 
-    def sample_joint(self, *args: Any, **kwargs: Any) -> Data:
+    def sample_joint(
+        self, batch_size: int, n_step: int = 1, gamma: float = 0.99,
+        *, agents: Any = None, beta: Any = None, device: Any = None,
+    ) -> Data:  # fmt: skip
         """As an episode buffer's."""
-        return dict(self._call("sample_joint", *args, **kwargs))
+        keywords = {"agents": agents, "beta": beta, "device": device}
+        return dict(self._call("sample_joint", batch_size, n_step, gamma, **keywords))
 
-    def sample_sequences(self, *args: Any, **kwargs: Any) -> Data:
+    def sample_sequences(
+        self, batch_size: int, length: int | None = None, burn_in: int = 0,
+        *, agents: Any = None, beta: Any = None, device: Any = None,
+    ) -> Data:  # fmt: skip
         """As an episode buffer's."""
-        return dict(self._call("sample_sequences", *args, **kwargs))
+        keywords = {"agents": agents, "beta": beta, "device": device}
+        return dict(self._call("sample_sequences", batch_size, length, burn_in, **keywords))
 
     def update_priorities(self, prio_dict: Any, module_id: Any = None) -> None:
         """Set priorities from ``{policy_id: (batch_indexes, td_errors)}``.

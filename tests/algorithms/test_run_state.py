@@ -166,7 +166,7 @@ NOT_RESTORED = {
     r"\._is_stateful$|\._flat_weight|\.accessed_keys": "RLlib's and torch's caches",
     r"\._(feeders|prefetcher|fed_at|probed_at|replay|transitions)\b": "Ape-X's work in flight",
     r"env_runner\._priorities\b": "the recurrent states of the episodes under way",
-    r"env_runner\._horizons\b": "they come with the next weights",
+    r"\._horizons\b": "a cache of the config, which comes to runners with the next weights",
 }
 WALKED = ("rllib_mabuffers", "ray.rllib", "torch")
 

@@ -41,7 +41,8 @@ def batch_calls(buffer, turn):
 
 def episode_calls(buffer, turn):
     if turn and hasattr(buffer, "update_priorities"):  # For the sample of the turn before.
-        count = len(buffer._backend.history.latest("default_policy").ids)
+        backend = getattr(buffer._backend, "_front_backend", buffer._backend)
+        count = len(backend.history.latest("default_policy").ids)
         buffer.update_priorities(np.arange(count) + turn, "default_policy")
     finished = team([2, 1], base=turn)
     finished.id_ = f"team {turn}"
@@ -164,7 +165,7 @@ class Specimen:
 
     def new(self):
         kind = getattr(rllib_mabuffers, self.kind)
-        return kind(**self.options) if self is SHARDED else kind(**self.options, seed=5)
+        return kind(**self.options, **{} if self.kind == "ShardedReplay" else {"seed": 5})
 
     def used(self):
         buffer = self.new()
@@ -235,7 +236,20 @@ SHARDED = Specimen(
     {"replay_buffer_config": {"capacity": 26, "seed": 5}, "num_shards": 2},
     batch_calls,
 )
-WITH_FIXTURES = [*SPECIMENS, SHARDED]
+SHARDED_EPISODES = Specimen(
+    "sharded_episodes",
+    "ShardedReplay",
+    {
+        "replay_buffer_config": {
+            "type": "PrioritizedEpisodeReplayBuffer",
+            "capacity": 34,
+            "seed": 5,
+        },
+        "num_shards": 2,
+    },
+    episode_calls,
+)
+WITH_FIXTURES = [*SPECIMENS, SHARDED, SHARDED_EPISODES]
 
 
 def as_plain(results):
@@ -253,7 +267,7 @@ def write_fixtures():
         if not path.with_suffix(".zip").exists():
             buffer.save(path.with_suffix(".zip"))
         _write_once(path.with_suffix(".state"), pickle.dumps(buffer.get_state()))
-        if specimen is not SHARDED:  # Its pickle only refers to running actors.
+        if specimen.kind != "ShardedReplay":  # Its pickle only refers to running actors.
             _write_once(path.with_suffix(".pickle"), pickle.dumps(buffer))
         results = json.dumps(as_plain(specimen.further(buffer)))
         _write_once(path.with_suffix(".json"), results.encode())

@@ -7,20 +7,21 @@ import pytest
 from rllib_mabuffers import ShardedReplay
 
 from ..batches.helpers import P, steps
-from ..saving.specimens import SHARDED
+from ..saving.specimens import SHARDED, SHARDED_EPISODES
 from ..saving.test_released import assert_opens, each_fixture
 from ..test_settings import assert_no_keyword_is_swallowed
 
 pytestmark = pytest.mark.usefixtures("warm")
 
 
-@each_fixture("v*/sharded.zip", "v*/sharded.state")
+@each_fixture("v*/sharded*.zip", "v*/sharded*.state")
 def test_released_snapshots_and_states_open(path):
     assert_opens(path)
 
 
-def test_no_unknown_keyword_is_swallowed(tmp_path):
-    assert_no_keyword_is_swallowed(SHARDED, tmp_path)
+@pytest.mark.parametrize("specimen", [SHARDED, SHARDED_EPISODES], ids=lambda own: own.name)
+def test_no_unknown_keyword_is_swallowed(specimen, tmp_path):
+    assert_no_keyword_is_swallowed(specimen, tmp_path)
 
 
 def test_an_info_that_cannot_be_sent_is_left_out():
