@@ -13,7 +13,7 @@ from ray.rllib.examples.envs.classes.multi_agent import MultiAgentPendulum
 from ray.rllib.policy.sample_batch import MultiAgentBatch
 from ray.rllib.utils.metrics import NUM_ENV_STEPS_SAMPLED_LIFETIME as SAMPLED
 
-from rllib_mabuffers import ApexDQNConfig, DQNConfig, SACConfig
+from rllib_mabuffers import ApexDQN, ApexDQNConfig, DQNConfig, SACConfig
 from rllib_mabuffers.compat.learners import batch_arguments, episode_arguments, take_td_errors
 from rllib_mabuffers.compat.versions import RAY
 
@@ -264,7 +264,8 @@ def test_self_play_learns_from_both_sides(config):
         add(algo, "late", new_agent_to_module_mapping_fn=seated("p0", "late"))
         assert algo.train()["replay_buffer"]["policies"].keys() == {"p0"}
         buffer = algo.local_replay_buffer
-        rows = getattr(buffer, "sample_batch", buffer.sample)(9999, beta=0)["p0"]
+        sample = buffer.sample if isinstance(algo, ApexDQN) else buffer.sample_batch
+        rows = sample(9999, beta=0)["p0"]
         assert {0, 1} == set(rows["obs"].ravel() % 2)
 
 

@@ -84,7 +84,7 @@ def test_shards_get_no_path_and_no_actor_options_from_the_snapshot(tmp_path, mon
 
     (path := tmp_path / "buffer").write_bytes((FIXTURES / "v2" / "sharded.zip").read_bytes())
     rewrite(path, change)
-    monkeypatch.setattr(sharded, "ShardBackend", start)
+    monkeypatch.setattr(sharded, "BatchShardBackend", start)
     with pytest.warns(UserWarning, match="saved storage_dir"), pytest.raises(ConnectionError):
         load(path)
     assert started == [(None, {})]

@@ -108,7 +108,7 @@ def test_a_refusal_changes_no_shard():
     [
         ({"capacity": 1}, 2, "at least num_shards"),
         ({}, 0, "num_shards"),
-        ({"type": "PrioritizedEpisodeReplayBuffer"}, 2, "type must be one of"),
+        ({"type": "StepReplay"}, 2, "type must be one of"),
     ],
 )
 def test_bad_options_are_refused_at_once(config, count, message):
