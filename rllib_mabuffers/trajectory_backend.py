@@ -79,7 +79,7 @@ class TrajectoryBackend(ExportingBackend, Generic[S]):
 
     store: Store
     holders: Sequence[Holder]
-    """What `store` draws from: the `sources`, unless `draw_from` has replaced them."""
+    """What `store` draws from: the `sources`, except within `drawing_from`."""
     _agents: list[Hashable] | None = None
     """All agents, in a buffer that is told them beforehand."""
     _has_rllib_actions = False
@@ -94,9 +94,15 @@ class TrajectoryBackend(ExportingBackend, Generic[S]):
 
     # Sampling and updating.
 
-    def draw_from(self, holder: Holder) -> None:
-        """From now on, sample and update `holder` in the place of our own steps."""
-        self.store, self.holders = holder, [holder]
+    @contextlib.contextmanager
+    def drawing_from(self, holder: Holder) -> Iterator[None]:
+        """Within the block, sample and update `holder` in the place of our own steps."""
+        before = self.store, self.holders
+        try:
+            self.store, self.holders = holder, [holder]
+            yield
+        finally:
+            self.store, self.holders = before
 
     def sample_joint(self, count: int, query: Query, agents: Any, beta: Any) -> Data:
         """A joint sample as users get it. `agents` and `beta` are still unchecked."""

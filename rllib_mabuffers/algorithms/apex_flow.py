@@ -126,9 +126,7 @@ class Prefetcher:
                 count = max(count, int((ids[module_id] >= 0).sum()))
             else:
                 rows["weights"], count = np.ones(len(rows), np.float32), max(count, len(rows))
-        return MultiAgentBatch(batches, count), ids if backend_of(
-            self._replay
-        ).is_prioritized else {}
+        return MultiAgentBatch(batches, count), ids
 
     def _sample(self, beta: Any) -> dict[Hashable, Any]:
         replay, config = self._replay, self._config
@@ -139,7 +137,8 @@ class Prefetcher:
 
     def report(self, ids: dict[Hashable, Array], errors: dict[Hashable, Array]) -> None:
         """Send the learner's errors back to the shards."""
-        if updates := {key: (ids[key], errors[key]) for key in ids if key in errors}:
+        updates = {key: (ids[key], errors[key]) for key in ids if key in errors}
+        if updates and backend_of(self._replay).takes_updates:
             self._updates.append(self._thread.submit(self._replay.update_priorities, updates))
 
     def drain(self) -> None:

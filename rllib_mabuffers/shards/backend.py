@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from ray import cloudpickle
 
-from ..core import Backend, Data, Dump, backend_of, dumps, refusals, snapshots
+from ..core import Backend, Data, Dump, backend_of, dumps, refusals, snapshots, subclasses
 from . import saving
 from .client import ShardClient
 from .input_checks import InputChecks
@@ -23,14 +23,9 @@ from .server import ShardServer, Status
 from .store import ShardStore
 
 _SHARED = (
-    "class_name",
-    "options",
-    "functions",
-    "settings",
-    "client",
-    "for_learner",
-    "own_keywords",
-)
+    "class_name", "options", "functions", "settings", "client", "for_learner", "own_keywords",
+    "takes_updates",
+)  # fmt: skip
 _SUMMED_STATS = ("added_count", "sampled_count", "est_size_bytes", "num_entries", "dropped_updates")
 
 
@@ -58,6 +53,7 @@ class ShardBackend(Backend):
         config |= {"type": model.class_name, "capacity": self.settings.capacity * count}
         super().__init__(kind, {"replay_buffer_config": config, "num_shards": count}, seed)
         self.functions = model.functions
+        self.takes_updates = hasattr(subclasses.own_class(shard_class), "update_priorities")
         self.own_keywords: list[str] | None = None
         """The arguments that a subclass's own `add` names. None if `add` is this package's."""
         recipe = functools.partial(self._server, shard_class, given, int(self.rng.integers(2**62)))
@@ -79,8 +75,8 @@ class ShardBackend(Backend):
         return int(self.options["replay_buffer_config"]["capacity"])
 
     @property
-    def is_prioritized(self) -> bool:
-        return "Prioritized" in self.options["replay_buffer_config"]["type"]
+    def has_priorities(self) -> bool:
+        return self.takes_updates
 
     def count_items(self) -> int:
         with self.guard:

@@ -41,6 +41,11 @@ class BatchShardBackend(ShardBackend):
         if subclasses.overrides(shard_class, "add"):
             self.own_keywords = list(inspect.signature(shard_class.add).parameters)[2:]
 
+    @property
+    def has_priorities(self) -> bool:
+        """`underlying_buffer_config` decides it, and not the class."""
+        return self.settings.priority_rule is not None
+
     def add(self, given: Any, keywords: dict[str, Any]) -> None:
         batch = as_multi_agent(given)
 
@@ -102,11 +107,13 @@ class BatchShardBackend(ShardBackend):
             self.client.call_all("discard", policy_id)
 
     def _new_checks(self) -> InputChecks:
+        warn = self._warn  # A cycle through `self` would keep a dropped buffer's actors alive.
+
         def read(policy_id: Hashable, batch: Any) -> Data | None:
-            found = read_policy_rows(make_multi_agent({policy_id: batch}, batch.count), self._warn)
+            found = read_policy_rows(make_multi_agent({policy_id: batch}, batch.count), warn)
             return found[policy_id].data if found else None
 
-        return InputChecks(self.client, self._warn, label, read)
+        return InputChecks(self.client, warn, label, read)
 
     def _new_dealer(self) -> Dealer:
         """Each table's items go to the shards round-robin, so all get as many, of like ages."""

@@ -110,8 +110,8 @@ class EpisodeShardBackend(ShardBackend):
         """The result of one of the front's methods. If a shard is lost, it starts over."""
         with self.guard:
             while True:
-                self._front_backend.draw_from(self.store(in_detail=method != "sample_batch"))
-                with contextlib.suppress(ShardLost):
+                store = self.store(in_detail=method != "sample_batch")
+                with self._front_backend.drawing_from(store), contextlib.suppress(ShardLost):
                     return getattr(self._front, method)(*args, **kwargs)
 
     @functools.cached_property
@@ -178,7 +178,7 @@ class EpisodeShardBackend(ShardBackend):
 
     def _stage_contents(self, dump: Dump) -> Callable[[], None]:
         commit_shards, front = super()._stage_contents(dump), self._front_backend
-        history = front.history.restored(dump["history"] if self.is_prioritized else [])
+        history = front.history.restored(dump["history"] if self.has_priorities else [])
 
         def commit() -> None:
             front.history = history

@@ -102,7 +102,7 @@ class ShardedReplay(Buffer[ShardBackend]):
         if batch is None:
             return
         keywords = {} if backend.own_keywords is None else kwargs
-        if weight is not None and not backend.is_prioritized:
+        if weight is not None and not backend.has_priorities:
             warn_of_idle_weight("ShardedReplay")
         elif weight is not None:
             keywords["weight"] = without_tensors(weight)
@@ -156,7 +156,7 @@ class ShardedReplay(Buffer[ShardBackend]):
         that were evicted, or lost with their shard, are dropped and counted. If anything is wrong
         a `ValueError` says what, and no priority changes in any shard.
         """
-        if not self._backend.is_prioritized:
+        if not self._backend.takes_updates:
             raise ValueError("the shards are not prioritized, so there are no priorities to set")
         self._backend.update(prio_dict, module_id)
 
