@@ -1,7 +1,7 @@
 """R2D2 on CartPole without velocities, beside Ape-X and with two of its parts switched off."""
 
 from examples import local_ray
-from examples.r2d2_cartpole import GOAL, r2d2_config, without_velocities
+from examples.r2d2_cartpole import GOAL, STEPS, r2d2_config, without_velocities
 
 import argparse
 import time
@@ -122,7 +122,7 @@ def plot(runs: dict[str, list[np.ndarray]], random: float, path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=300_000, help="for each run")
+    parser.add_argument("--steps", type=int, default=STEPS, help="for each run")
     parser.add_argument("--plot", type=Path, default=PLOTS / "r2d2_memory.png")
     args = parser.parse_args()
     print_machine()

@@ -14,6 +14,7 @@ from rllib_mabuffers import R2D2Config
 
 GOAL = 475
 BATCH = 640
+STEPS = 400_000
 
 
 def without_velocities() -> gym.Env:
@@ -36,8 +37,8 @@ def r2d2_config() -> R2D2Config:
             burn_in_len=4,
             train_batch_size=BATCH,
             training_intensity=8,
-            target_network_update_freq=50 * BATCH,
-            lr=1e-3,
+            target_network_update_freq=25 * BATCH,
+            lr=[[0, 2e-3], [STEPS, 5e-5]],
             num_steps_sampled_before_learning_starts=2000,
             replay_buffer_config={"capacity": 100_000},
             optimizer={"num_replay_buffer_shards": 2},
@@ -48,7 +49,7 @@ def r2d2_config() -> R2D2Config:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--steps", type=int, default=1_000_000, help="the most to sample")
+    parser.add_argument("--steps", type=int, default=STEPS, help="the most to sample")
     most = parser.parse_args().steps
     local_ray.start(num_cpus=3)
     config = r2d2_config().reporting(min_sample_timesteps_per_iteration=min(most, 20_000))
