@@ -85,10 +85,15 @@ class ApexDQN(Run, DQN):
 
     def _prepare(self) -> None:
         super()._prepare()
-        if any(own.length for own in self._draws.values()) and not self.config.holds_episodes:
+        length = max((own.length for own in self._draws.values()), default=0)
+        if length and not self.config.holds_episodes:
             raise ValueError(
                 "shards of single transitions cannot train recurrent modules. Use R2D2Config, "
                 "whose replay_buffer_config has an episode buffer as its type"
+            )
+        if length * self.config.num_shards > self.local_replay_buffer.capacity:
+            raise ValueError(
+                f"each shard's share of the capacity must hold max_seq_len={length} steps"
             )
         if not ask_learner(self.learner_group, can_skip_connector):
             raise ValueError(NO_CONNECTORS)
@@ -133,7 +138,7 @@ class ApexDQN(Run, DQN):
             torch.set_num_threads(threads)
         if self.env_runner is not None:  # `get_module` returns the local runner's copy.
             self.env_runner.set_state(self._learner_weights())
-        stats = self.local_replay_buffer.stats()
+        stats = self.local_replay_buffer.stats(debug=True)
         totals = {name: value for name, value in stats.items() if not isinstance(value, dict)}
         results[keys.REPLAY_BUFFER_RESULTS] = totals
         report_replay(results, stats)

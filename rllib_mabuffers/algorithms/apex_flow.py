@@ -131,7 +131,7 @@ class Prefetcher:
     def _sample(self, beta: Any) -> dict[Hashable, Any]:
         replay, config = self._replay, self._config
         if config.holds_episodes:
-            return LearnerSampler(replay, self._draws, config, beta).columns()
+            return LearnerSampler(replay, self._draws, config, beta, is_trimmed=True).columns()
         with backend_of(replay).for_learner(Query(list(self._draws))):
             return dict(replay.sample(config.total_train_batch_size, beta=beta).policy_batches)
 

@@ -50,6 +50,7 @@ class LearnerSampler(NamedTuple):
     config: Any
     beta: Any
     stack: int = 1
+    is_trimmed: bool = False
 
     def episodes(self) -> list[Any]:
         return [episode for own in self._samples(self.buffer.sample) for episode in own]
@@ -68,8 +69,9 @@ class LearnerSampler(NamedTuple):
         for module, draw in self.draws.items():
             alike.setdefault(draw, []).append(module)
         backend, samples = backend_of(self.buffer), []
+        query = Query(placement="even", stack=self.stack, is_trimmed=self.is_trimmed)
         for draw, group in alike.items():
-            with backend.for_learner(Query(group, placement="even", stack=self.stack)):
+            with backend.for_learner(query._replace(groups=group)):
                 samples.append(sample(**self._arguments(draw)))
         return samples
 

@@ -32,6 +32,12 @@ class R2D2Config(ApexDQNConfig):
         self.train_batch_size, self.target_network_update_freq = _BATCH, 2500 * _BATCH
         self.rollout_fragment_length = 40
 
+    def _check_settings(self) -> None:
+        super()._check_settings()
+        for name in ("lstm_use_prev_action", "lstm_use_prev_reward"):
+            if self._rl_module_spec is None and self.model_config.get(name):
+                self._warn_of_ignored(name, "Put the action or reward into the observation.")
+
     @property
     def _model_config_auto_includes(self) -> dict[str, Any]:
         return super()._model_config_auto_includes | {"use_lstm": True, "max_seq_len": _LENGTH}

@@ -28,8 +28,8 @@ from .store import Query
 class LearnerScope(threading.local):
     """What a learner needs of the samples that it draws through a buffer's public methods.
 
-    Within ``with scope(query):``, this thread's samples take the query's `groups`, `placement` and
-    `stack`. They are not arguments because a user's subclass may have spelled out RLlib's.
+    Within ``with scope(query):``, this thread's samples take the query's `groups`, `placement`,
+    `stack` and `is_trimmed`. They are not arguments, as a user's subclass may spell out RLlib's.
     """
 
     query: Query | None = None

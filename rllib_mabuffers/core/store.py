@@ -65,6 +65,8 @@ class Query(NamedTuple):
     length: int = 0
     """The most steps in a sequence, burn-in included."""
     burn_in: int = 0
+    is_trimmed: bool = False
+    """Users get sequences padded to the longest in the sample, and not to `length`."""
     placement: Literal["start", "even"] = "start"
     """A sequence has the drawn step at its "start", or lies so that losses are spread "even"ly:
     as `draw.py` tiles an agent's run, or in the joint layout, at a random offset from the draw."""
@@ -85,6 +87,11 @@ class Query(NamedTuple):
     would miss from its mass, in O(items held). In the last two cases, a count is one of draws."""
     layouts: Sequence[tuple[Hashable, bytes]] = ()
     """The `described` columns of the agents, and of the state, that other stores have had."""
+
+    @property
+    def width(self) -> int:
+        """The steps to which users' sequences are padded, or 0 for those of the longest."""
+        return 0 if self.is_trimmed else self.length
 
     @property
     def steps_per_draw(self) -> int:

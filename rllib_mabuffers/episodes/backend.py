@@ -116,7 +116,7 @@ class EpisodeBackend(TrajectoryBackend[EpisodeSettings]):
         self.metrics.count(parts, self.demonstrations is not None)
         self.samples += 1
         if self._prioritized:
-            receipts = {m: sample.receipt(m, width=query.length) for m, sample in samples.items()}
+            receipts = {m: sample.receipt(m, width=query.width) for m, sample in samples.items()}
             if learner is None and num_learners > 1:
                 receipts = dealt_receipts(receipts, num_learners)
             self.history.keep_groups(self.spaces)
@@ -127,9 +127,10 @@ class EpisodeBackend(TrajectoryBackend[EpisodeSettings]):
     def sample_columns(self, request: Request) -> Samples:
         """As `sample`, for `to_batch`. Of a sequence's states, a learner needs only the first."""
         if (query := request.query).window == "sequence":
-            unread = () if self.for_learner.query is None else (STATE_OUT,)
-            columns = tuple(name for name in query.columns if name not in unread)
-            request.query = query._replace(columns=columns, leading=(STATE_OUT,))
+            if (learner := self.for_learner.query) is not None:
+                columns = tuple(name for name in query.columns if name != STATE_OUT)
+                query = query._replace(columns=columns, is_trimmed=learner.is_trimmed)
+            request.query = query._replace(leading=(STATE_OUT,))
         return self.sample(request, 1)
 
     def update(self, updates: Mapping[Hashable, Any]) -> None:

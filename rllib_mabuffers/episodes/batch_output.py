@@ -20,7 +20,7 @@ def to_batch(samples: Mapping[Hashable, Sample], request: Request) -> MultiAgent
         part, weights = sample.parts[module], sample.for_rows(module, sample.weights)
         batch = batches[module] = make_batch(_columns(part, weights, request), part.total_steps)
         if query.length:
-            batch.zero_padded, batch.max_seq_len = True, query.length
+            batch.zero_padded, batch.max_seq_len = True, query.width or part.step_ids.shape[1]
     if query.layout == "steps" and batches and not query.length:
         return MultiAgentBatch(batches, request.count)
     return MultiAgentBatch(batches, sum(map(len, batches.values())))
@@ -42,7 +42,8 @@ def _columns(part: Part, weights: Array, request: Request) -> Data:
 
 def _padded(part: Part, weights: Array, query: Query) -> tuple[Data, Data]:
     """A sample of sequences, zero-padded: the stored columns, and those that sampling adds."""
-    first, longest, offsets = query.lookback, part.lengths.max(), np.arange(query.length)
+    first, longest = query.lookback, part.step_ids.shape[1]
+    offsets = np.arange(query.width or longest)
     real = offsets < part.lengths[:, None]
     last = offsets == part.lengths[:, None] - 1
 

@@ -26,7 +26,11 @@ _SHARED = (
     "class_name", "options", "functions", "settings", "client", "for_learner", "own_keywords",
     "takes_updates",
 )  # fmt: skip
-_SUMMED_STATS = ("added_count", "sampled_count", "est_size_bytes", "num_entries", "dropped_updates")
+_SUMMED_STATS = (
+    "added_count", "sampled_count", "est_size_bytes", "num_entries", "dropped_updates",
+    "mean_sample_age",  # Each shard has about its share of the items that are newer.
+)  # fmt: skip
+_SPREAD_STATS = ("num_entries", "priority_min", "priority_mean", "priority_max", "priority_std")
 
 
 class ShardBackend(Backend):
@@ -204,4 +208,13 @@ class ShardBackend(Backend):
 def _summed(figures: list[dict[str, Any]], shards: int) -> dict[str, Any]:
     """One table's statistics over all `shards`. Those that are missing count as empty."""
     totals = {name: sum(stats[name] for stats in figures) for name in _SUMMED_STATS}
-    return totals | {"fill": sum(stats["fill"] / shards for stats in figures)}
+    totals["fill"] = sum(stats["fill"] / shards for stats in figures)
+    if spreads := [stats for stats in figures if "priority_mean" in stats]:
+        counts, lows, means, highs, deviations = (
+            np.array([stats[name] for stats in spreads]) for name in _SPREAD_STATS
+        )
+        mean = np.average(means, weights=counts)
+        variance = np.average(deviations**2 + (means - mean) ** 2, weights=counts)
+        spread = lows.min(), mean, highs.max(), np.sqrt(variance)
+        totals |= zip(_SPREAD_STATS[1:], map(float, spread), strict=True)
+    return totals

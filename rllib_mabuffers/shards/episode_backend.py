@@ -9,11 +9,8 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-import uuid
 from collections.abc import Callable, Hashable
 from typing import Any
-
-import numpy as np
 
 from ..compat.buffer_types import buffer_class
 from ..compat.chunks import read_chunks
@@ -22,7 +19,8 @@ from ..episodes.backend import EpisodeBackend, group_label
 from ..episodes.uniform import MultiAgentEpisodeReplayBuffer
 from . import columns
 from .backend import ShardBackend
-from .episode_server import DEALT, Dealt, EpisodeServer
+from .episode_dealing import Homes, episode_dealer, scanned
+from .episode_server import EpisodeServer
 from .input_checks import InputChecks
 from .routing import Delivery, home_of
 from .saving import Dealer
@@ -65,33 +63,20 @@ class EpisodeShardBackend(ShardBackend):
         super().__init__(kind, shard_class, given | {"capacity": capacity // count}, count, *args)
 
     def add(self, given: Any, keywords: dict[str, Any]) -> None:
-        front = self._front_backend
-        found = map(front.trajectories.with_state_apart, read_chunks(given, front.stored))
-        episodes = [chunk._replace(agents=list(chunk.agents)) for chunk in found]
-        places = [(c.agents, i) for c in episodes for i, steps in enumerate(c.agents) if steps.rows]
-
-        def deliver(checked: list[Data]) -> None:
-            for (agents, i), data in zip(places, checked, strict=True):
-                agents[i] = self._with_data(agents[i], data)
-            by_home: dict[int, list[chunks.EpisodeChunk]] = {}
-            for chunk in episodes:
-                by_home.setdefault(home_of(chunk.episode, len(self.client)), []).append(chunk)
-            self._sender.send([Delivery(own, home) for home, own in by_home.items()], keywords)
-
-        steps = [agents[i] for agents, i in places]
-        self._admit([(front.stored.home_of(own.group), own.data) for own in steps], deliver)
+        count = len(self.client)
+        episodes = read_chunks(given, self._front_backend.stored)
+        self._send(episodes, lambda chunk: home_of(chunk.episode, count), keywords)
 
     def add_dataset(self, source: Any, **keywords: Any) -> None:
         """The data set is read whole first, so that a refusal of it changes no shard."""
-        buffer = self._new_buffer()
+        buffer, homes = self._new_buffer(), Homes(len(self.client), self.settings.capacity)
         buffer.add_dataset(source, **keywords)
         staged = backend_of(buffer).trajectories
         has_priorities = any((buffer.priorities(key) != 1).any() for key in staged.held_groups)
-        blocks = 1 + staged.stats(False)["est_size_bytes"] // CHUNK_BYTES
-        for block in staged.scan(blocks, str(uuid.uuid4())):
+        for block in scanned(staged, 1 + staged.stats(False)["est_size_bytes"] // CHUNK_BYTES):
             for steps in () if has_priorities else (own for c in block for own in c.agents):
                 steps.data.pop(chunks.PRIORITY, None)
-            self.add(block, {})
+            self._send(block, homes, {})
 
     def store(self, in_detail: bool = True) -> EpisodeShardStore:
         fetch = functools.partial(self._fetch_statuses, in_detail)
@@ -139,6 +124,26 @@ class EpisodeShardBackend(ShardBackend):
         settings: dict[str, Any] = dataclasses.asdict(self.settings) | {"capacity": self.capacity}
         return kind(**settings, **self.functions, seed=0)
 
+    def _send(
+        self, given: list[chunks.EpisodeChunk], home: Callable[[chunks.EpisodeChunk], int],
+        keywords: dict[str, Any],
+    ) -> None:  # fmt: skip
+        front = self._front_backend
+        found = map(front.trajectories.with_state_apart, given)
+        episodes = [chunk._replace(agents=list(chunk.agents)) for chunk in found]
+        places = [(c.agents, i) for c in episodes for i, steps in enumerate(c.agents) if steps.rows]
+
+        def deliver(checked: list[Data]) -> None:
+            for (agents, i), data in zip(places, checked, strict=True):
+                agents[i] = self._with_data(agents[i], data)
+            by_home: dict[int, list[chunks.EpisodeChunk]] = {}
+            for chunk in episodes:
+                by_home.setdefault(home(chunk), []).append(chunk)
+            self._sender.send([Delivery(own, index) for index, own in by_home.items()], keywords)
+
+        steps = [agents[i] for agents, i in places]
+        self._admit([(front.stored.home_of(own.group), own.data) for own in steps], deliver)
+
     def _with_data(self, steps: chunks.AgentSteps, data: Data) -> chunks.AgentSteps:
         """`steps` with the checked `data`, and an end that is treated alike."""
         label = group_label(steps.group)
@@ -151,27 +156,7 @@ class EpisodeShardBackend(ShardBackend):
         return InputChecks(self.client, self._warn, group_label, lambda _, data: data)
 
     def _new_dealer(self) -> Dealer:
-        """A finished episode goes to the emptiest shard, and another to where its rest will."""
-        dealt, homes = np.zeros(len(self.client), np.int64), dict[Hashable, int]()
-
-        def deal(blocks: list[Dealt]) -> dict[int, Dealt]:
-            largest: dict[Hashable, float] = {}
-            shares: dict[int, Dealt] = {index: ([], largest) for index in range(len(dealt))}
-            for found, priorities in blocks:
-                largest |= {key: max(own, largest.get(key, own)) for key, own in priorities.items()}
-                for chunk in found:
-                    episode = chunk.episode
-                    if isinstance(episode, tuple) and str(episode[0]).startswith(DEALT):
-                        home = homes.pop(episode, int(dealt.argmin()))
-                    else:
-                        home = home_of(episode, len(dealt))
-                    if not chunk.done:
-                        homes[episode] = home
-                    shares[home][0].append(chunk)
-                    dealt[home] += chunk.steps
-            return shares
-
-        return deal
+        return episode_dealer(len(self.client), self.settings.capacity)
 
     def _dump_contents(self) -> Dump:
         return super()._dump_contents() | {"history": self._front_backend.history.dump()}

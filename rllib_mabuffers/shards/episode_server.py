@@ -1,20 +1,13 @@
 """A shard that holds an episode buffer."""
 
-import uuid
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
-from ..core import Data, Dump, Mass, Query, Sample, Table, Trajectories, chunks, nests
+from ..core import Data, Mass, Query, Sample, Table
 from ..episodes.backend import EpisodeBackend
 from .actors import ShardCounts
+from .episode_dealing import StagedEpisodes
 from .server import Requests, ShardServer, Status, Updates
-from .transfer import StagedContents
-
-DEALT = nests.PRIVATE + "dealt"
-"""The id of a finished episode that is being dealt is a pair, whose name starts with this."""
-
-Dealt = tuple[list[chunks.EpisodeChunk], Mapping[Hashable, float]]
-"""Chunks, and the largest priority that each module has had."""
 
 
 class Holdings(NamedTuple):
@@ -24,30 +17,6 @@ class Holdings(NamedTuple):
     held_agents: list[Hashable]
     spaces: dict[Hashable, tuple[Any, Any]]
     layouts: dict[Hashable, bytes]
-
-
-class StagedEpisodes(StagedContents[EpisodeBackend]):
-    """It deals chunks."""
-
-    def __init__(self, new_buffer: Callable[..., Any]) -> None:
-        super().__init__(new_buffer)
-        self._saved: list[Trajectories] = []
-        self._scans: list[Iterator[list[chunks.EpisodeChunk]]] = []
-
-    def deal(self, blocks: int) -> list[Dealt]:
-        self._scans = self._scans or [s.scan(blocks, f"{DEALT}{uuid.uuid4()}") for s in self._saved]
-        pairs = zip(self._saved, self._scans, strict=True)
-        return [(next(scan), saved.table.largest_priorities) for saved, scan in pairs]
-
-    def take(self, dealt: Dealt) -> None:
-        trajectories = self.backend.trajectories
-        counted = trajectories.steps_added  # The saved shards' counts include these steps.
-        trajectories.chunk_writer.add(dealt[0])
-        trajectories.steps_added, trajectories.table.largest_priorities = counted, dealt[1]
-
-    def _keep_for_dealing(self, dump: Dump) -> None:
-        self._saved.append(self._restored(dump).trajectories)
-        self.backend.trajectories.steps_added += self._saved[-1].steps_added
 
 
 class EpisodeServer(ShardServer[EpisodeBackend]):

@@ -9,7 +9,7 @@ from ray.rllib.policy.sample_batch import MultiAgentBatch
 from ..batches.uniform import MultiAgentReplayBuffer
 from ..compat.buffer_types import buffer_class
 from ..compat.replay_options import warn_of_idle_weight
-from ..core import Buffer, Data, Dump, backend_of, options, refusals, snapshots
+from ..core import Array, Buffer, Data, Dump, backend_of, nests, options, refusals, snapshots
 from ..episodes.uniform import MultiAgentEpisodeReplayBuffer
 from .backend import ShardBackend
 from .batch_backend import BatchShardBackend
@@ -158,6 +158,11 @@ class ShardedReplay(Buffer[ShardBackend]):
         """
         if not self._backend.takes_updates:
             raise ValueError("the shards are not prioritized, so there are no priorities to set")
+        for ids in _given_ids(prio_dict, module_id):
+            if ids.dtype.kind in "iu" and ids.dtype.itemsize < 8:
+                raise ValueError(
+                    f"batch_indexes lose their shard as {ids.dtype}; keep them as int64"
+                )
         self._backend.update(prio_dict, module_id)
 
     def stats(self, debug: bool = False) -> dict[str, Any]:
@@ -198,6 +203,15 @@ class ShardedReplay(Buffer[ShardBackend]):
                 "as 'MultiAgentPrioritizedEpisodeReplayBuffer'"
             )
         return self._backend
+
+
+def _given_ids(first: Any, second: Any) -> list[Array]:
+    """The arrays of ids among the arguments of `update_priorities`, as far as it can tell."""
+    if isinstance(first, Mapping):
+        found = [own[0] for own in first.values() if isinstance(own, tuple | list) and own]
+    else:
+        found = [first] if isinstance(second, list) or getattr(second, "shape", ()) else []
+    return [nests.as_array(ids) for ids in found if hasattr(ids, "dtype")]
 
 
 def sharded_from_dump(dump: Dump, changes: Mapping[str, Any]) -> ShardedReplay:

@@ -54,11 +54,18 @@ def test_what_cannot_be_rescaled_is_refused(config, message):
 
 
 @pytest.mark.usefixtures("ray_running")
-def test_a_model_config_that_drops_the_memory_is_refused():
+def test_a_run_that_could_not_learn_to_remember_is_refused():
     with pytest.raises(ValueError, match="DefaultModelConfig replaces"):
         recurrent().rl_module(model_config=DefaultModelConfig(lstm_cell_size=4)).build_algo()
     with pytest.raises(ValueError, match="Use R2D2Config"):
         recurrent(type="MultiAgentPrioritizedReplayBuffer").build_algo()
+    with pytest.raises(ValueError, match="must hold max_seq_len=6 steps"):
+        recurrent(capacity=5).build_algo()
+
+
+def test_inputs_that_the_default_module_lacks_give_a_warning():
+    with pytest.warns(UserWarning, match="ignores lstm_use_prev_reward"):
+        recurrent().rl_module(model_config={"lstm_use_prev_reward": True}).validate()
 
 
 def stepped(module, episode):
@@ -149,6 +156,7 @@ def test_training_keeps_its_intensity(config):
         assert -64 <= 2 * (sampled - 100) - learnt <= 3 * 32 + 2 * 2 * 20
         figures = [own for name, own in result["learners"].items() if "qf_loss" in own]
         assert figures
+        assert all(own["priority_max"] > 0 for own in result["replay_buffer"]["policies"].values())
         assert all(np.isfinite(own["qf_loss"]) for own in figures)
 
 

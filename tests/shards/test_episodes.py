@@ -75,6 +75,38 @@ def test_uneven_shards_give_the_samples_and_weights_of_one_buffer(mode):
         assert chi2_contingency([[own[k] for k in one] for own in (one, many)])[1] > 1e-3, name
 
 
+def test_a_small_sample_of_sequences_is_whole_whichever_draws_are_cut_off():
+    _, replay = uneven()
+    for _ in range(40):
+        rows = replay.sample_batch(7, batch_length_T=6, modules_to_sample="m0")["m0"]
+        assert rows["seq_lens"][:-1].sum() < 7 <= rows["seq_lens"].sum()
+        assert ((rows["batch_indexes"] >= 0) == (rows["new_obs"] == rows["obs"] + 1)).all()
+
+
+def test_a_learners_sequences_are_no_wider_than_the_longest():
+    _, replay = uneven()
+    with backend_of(replay).for_learner(Query(["m1"], placement="even", is_trimmed=True)):
+        rows = replay.sample_batch(900, batch_length_T=120, lookback=1)["m1"]
+    assert rows["obs"].shape[1] == rows["seq_lens"].max() == 9
+    assert ("state_in" in rows, "state_out" in rows) == (True, False)
+    replay.update_priorities({"m1": (rows["batch_indexes"], np.full(rows["obs"].shape, 5))})
+    assert {weight for (weight,) in table(replay, "weights", module="m1")} == {1}
+
+
+def test_statistics_are_those_of_one_buffer():
+    one, many = (buffer.stats(debug=True)["policy_m0"] for buffer in uneven())
+    for name in ("num_entries", "fill", *(name for name in one if name.startswith("priority"))):
+        assert many[name] == pytest.approx(one[name]), name
+
+
+def test_ids_that_have_lost_their_shard_are_refused():
+    _, replay = uneven(replay_mode="synchronized")
+    update = replay.sample_joint(9)["batch_indexes"].astype(np.int32), np.ones(9)
+    for arguments in (update, [{"m0": update}]):
+        with pytest.raises(ValueError, match="keep them as int64"):
+            replay.update_priorities(*arguments)
+
+
 def test_a_sample_of_episodes_has_its_spaces_and_takes_errors_in_order():
     one, many = uneven()
     for buffer in (one, many):
@@ -190,7 +222,8 @@ def test_the_oldest_steps_leave_and_a_smaller_buffer_takes_the_newest():
         replay.add([chunk(start, start + 2, id_, base=100 * id_) for id_ in (1, 2)])
     assert table(replay, "obs") == [(100 * id_ + t,) for id_ in (1, 2) for t in range(4, 10)]
     smaller = sharded_episodes(3, 12)
-    smaller.set_state(replay.get_state())
+    with pytest.warns(UserWarning, match="more than the 4 steps that it holds"):
+        smaller.set_state(replay.get_state())
     smaller.add(chunk(10, 11, 1, base=100))
     expected = [(107, 4), (108, 3), (109, 2), (110, 1), (206, 4), (207, 3), (208, 2), (209, 1)]
     assert (table(smaller, "obs", "n_step", n_step=9), smaller.num_added) == (expected, 21)
@@ -227,12 +260,14 @@ def test_columns_are_cast_and_refused_as_in_one_buffer():
 
 
 def test_a_data_set_is_stored_whole_or_not_at_all():
-    replay, steps = sharded_episodes(), np.arange(40.0)
+    replay, steps = sharded_episodes(capacity=40), np.arange(40.0)
     data = {"obs": steps, "new_obs": steps + 1, "actions": steps, "rewards": steps}
     with pytest.raises(ValueError, match="40"):
         replay.add_dataset(data | {"terminateds": [False] * 39})
     replay.add_dataset(data | {"terminateds": steps % 4 == 3})
     assert table(replay, "obs", "new_obs", n_step=9) == [(t, t // 4 * 4 + 4) for t in steps]
+    with pytest.warns(UserWarning, match="more than the 20 steps that it holds"):
+        replay.add_dataset(data | {"terminateds": steps == 39})
 
 
 def test_options_that_shape_rows_take_effect():
