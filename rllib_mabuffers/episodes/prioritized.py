@@ -49,11 +49,16 @@ class MultiAgentPrioritizedEpisodeReplayBuffer(
         with self._backend.guard:
             if isinstance(priorities, Mapping):
                 self._backend.update(priorities)
-            elif isinstance(module_id, list) or (hasattr(module_id, "ndim") and module_id.ndim):
+            elif are_errors(module_id):
                 self._backend.check_synchronized()
                 self._backend.update_joint(priorities, module_id)
             else:
                 self._backend.update_latest(module_id, priorities)
+
+
+def are_errors(second: Any) -> bool:
+    """Whether the second argument of `update_priorities` is a joint sample's errors."""
+    return isinstance(second, list) or (hasattr(second, "ndim") and second.ndim > 0)
 
 
 PrioritizedEpisodeReplayBuffer = MultiAgentPrioritizedEpisodeReplayBuffer

@@ -10,6 +10,7 @@ from ..batches.uniform import MultiAgentReplayBuffer
 from ..compat.buffer_types import buffer_class
 from ..compat.replay_options import warn_of_idle_weight
 from ..core import Array, Buffer, Data, Dump, backend_of, nests, options, refusals, snapshots
+from ..episodes.prioritized import are_errors
 from ..episodes.uniform import MultiAgentEpisodeReplayBuffer
 from .backend import ShardBackend
 from .batch_backend import BatchShardBackend
@@ -210,7 +211,7 @@ def _given_ids(first: Any, second: Any) -> list[Array]:
     if isinstance(first, Mapping):
         found = [own[0] for own in first.values() if isinstance(own, tuple | list) and own]
     else:
-        found = [first] if isinstance(second, list) or getattr(second, "shape", ()) else []
+        found = [first] if are_errors(second) else []
     return [nests.as_array(ids) for ids in found if hasattr(ids, "dtype")]
 
 
