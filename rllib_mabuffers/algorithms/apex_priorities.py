@@ -17,6 +17,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ..compat.chunks import STATE_OUT, column
 from ..compat.columns import BURN_IN
+from ..compat.tensors import as_tensors
 from ..core import Array, Data, Receipt, chunks, nests
 from .actions import first_action
 from .returns import Batch, n_step_returns, of_actions
@@ -29,7 +30,7 @@ class Critic(NamedTuple):
     n_step: int
     gamma: float
     rescales_values: bool
-    device: Any
+    device: torch.device
 
     def of_transitions(self, rows: Data) -> Array:
         """Each transition's absolute TD error."""
@@ -43,7 +44,7 @@ class Critic(NamedTuple):
 
         A recurrent module's run counts as one sequence, whose steps share their combined error.
         """
-        seen = self._padded([nests.map_leaves(_joined, r.data["obs"], r.end["obs"]) for r in runs])
+        seen = self._padded([run.with_end("obs") for run in runs])
         batch = self._padded([{n: run.data[n] for n in ("actions", "rewards")} for run in runs])
         lengths = np.array([[run.rows] for run in runs])
         steps = np.arange(lengths.max())
@@ -78,16 +79,11 @@ class Critic(NamedTuple):
         return errors.nan_to_num(0.0, 0.0, 0.0).abs().numpy(force=True).astype(np.float64)
 
     def _tensors(self, values: Any) -> Any:
-        def tensor(leaf: Array) -> Tensor:
-            own = torch.as_tensor(leaf, device=self.device)
-            return own.float() if own.is_floating_point() else own
-
-        return tree.map_structure(tensor, values)
+        return as_tensors(values, self.device)
 
     def _padded(self, sequences: list[Any]) -> Any:
-        return tree.map_structure(
-            lambda *own: pad_sequence(list(own), True), *self._tensors(sequences)
-        )
+        tensors = map(self._tensors, sequences)
+        return tree.map_structure(lambda *own: pad_sequence(list(own), batch_first=True), *tensors)
 
 
 class RunPriorities:
@@ -112,7 +108,3 @@ class RunPriorities:
             runs, before = zip(*pairs, strict=True)
             for run, priorities in zip(runs, critics[module_id].of_runs(runs, before), strict=True):
                 run.data[chunks.PRIORITY] = priorities
-
-
-def _joined(earlier: Array, later: Array) -> Array:
-    return nests.join([earlier, later])

@@ -4,6 +4,7 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from ray.rllib.core.rl_module.apis import QNetAPI
 from ray.rllib.policy.sample_batch import MultiAgentBatch
 from ray.rllib.utils.schedules.scheduler import Scheduler
@@ -63,10 +64,8 @@ class ApexRunner(UnrecordedCalls, SelectivelyReporting):
         super().__init__(config=config, **kwargs)
         self._replay: ShardedReplay | None = None
         self._stored = StoredModules.parse(config.replay_buffer_config)
-        self._prioritizes, self._sends_episodes = (
-            config.prioritizes_on_runners,
-            config.holds_episodes,
-        )
+        self._prioritizes = config.prioritizes_on_runners
+        self._sends_episodes = config.holds_episodes
         self._horizons: dict[Hashable, tuple[int, float]] = {}
         self.forget_episodes()
 
@@ -86,7 +85,7 @@ class ApexRunner(UnrecordedCalls, SelectivelyReporting):
                 module.epsilon_schedule = self._epsilon
             if isinstance(module, QNetAPI):  # The rows of a scripted module are of no use.
                 settings = *self._horizon_of(module_id), self.config.rescales_values
-                critics[module_id] = Critic(module, *settings, device_of(self))
+                critics[module_id] = Critic(module, *settings, torch.device(device_of(self)))
         samples = collect(self)
         found = self._stored.rehomed(read_chunks(samples, self._stored))
         for data in (steps.data for chunk in found for steps in chunk.agents if steps.rows):

@@ -94,10 +94,14 @@ class Query(NamedTuple):
         return 0 if self.is_trimmed else self.length
 
     @property
+    def starts_at_draw(self) -> bool:
+        """Whether it asks for single agents' sequences, each from its drawn step on."""
+        return self.window == "sequence" and self.placement == "start" and self.layout != "joint"
+
+    @property
     def steps_per_draw(self) -> int:
         """The most that one draw gives toward a sample's count."""
-        is_from_draw = self.window == "sequence" and self.placement == "start"
-        return self.length if is_from_draw and self.layout != "joint" else 1
+        return self.length if self.starts_at_draw else 1
 
     def reads(self, column: str) -> bool:
         return _matches(column, self.columns)
@@ -347,10 +351,11 @@ def _padded(part: Part, width: int) -> dict[str, Any]:
         padding = np.zeros((len(leaf), missing, *leaf.shape[2:]), leaf.dtype)
         return np.concatenate([leaf, padding + blank if blank else padding], axis=1)
 
+    fields = _filled(part)
     if not (part.has_sequences and missing):
-        return _filled(part)
-    return _filled(part) | {
+        return fields
+    return fields | {
         name: map_leaves(functools.partial(pad, PADDING if name == "step_ids" else 0), values)
-        for name, values in _filled(part).items()
+        for name, values in fields.items()
         if name != "earlier"
     }

@@ -75,7 +75,8 @@ class ShardStore(Mixture):
                 asked[index][key] = request
             # A sample's columns and dtypes must not depend on which shards it came from. So a shard
             # whose columns differ from those of all that were asked is asked for no items.
-            covered, query = {self.statuses[index].columns for index in by_shard}, request[1]
+            covered = {self.statuses[index].columns for index in by_shard}
+            _, query = next(iter(by_shard.values()))
             if any(status.columns not in covered for status in self.statuses.values()):
                 for index in self._masses(query):
                     if self.statuses[index].columns not in covered:

@@ -92,7 +92,7 @@ def errors_of(learner, rows):
 def test_no_masked_actions_value_reaches_a_target(config, head):
     learner = learner_of(config().training(v_min=-3, v_max=3, **head))
     module, rows = learner.module[P], transitions([1, 0, 1, 0])
-    critic = Critic(module, 1, 0.9, False, "cpu")
+    critic = Critic(module, 1, 0.9, False, torch.device("cpu"))
     before = errors_of(learner, rows), critic.of_transitions(rows)
     for network in (module.af, module._target_af):
         *_, bias = network.parameters()

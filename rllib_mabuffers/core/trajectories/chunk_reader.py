@@ -27,7 +27,8 @@ def scan_chunks(store: "Trajectories", blocks: int, name: str) -> Iterator[list[
     for block in range(blocks):
         part = held[len(held) * block // blocks : len(held) * (block + 1) // blocks]
         ids = np.arange(part.start, part.stop)
-        ending = set(store.episodes.numbers_of(ids[np.isin(ids, lasts)]).tolist()) - open_ids.keys()
+        own_lasts = lasts[slice(*lasts.searchsorted([part.start, part.stop]))]
+        ending = set(store.episodes.numbers_of(own_lasts).tolist()) - open_ids.keys()
         by_episode = steps_by_episode(store, ids, lambda key: Reader(store.runs[key]), True)
         found = []
         for number, agents in by_episode.items():

@@ -41,6 +41,10 @@ class AgentSteps(NamedTuple):
     def ending(self) -> int:
         return TERMINATED * self.terminated + TRUNCATED * self.truncated
 
+    def with_end(self, name: str) -> Any:
+        """A column with one more row: its value after the last step."""
+        return map_leaves(_joined, self.data[name], self.end[name])
+
 
 class EpisodeChunk(NamedTuple):
     """Consecutive env steps of one episode. It may still refer to the caller's arrays."""
@@ -122,8 +126,7 @@ class TransitionStream:
         key, schema = (chunk.episode, steps.agent), self._schema
         run = earlier = self._waiting.pop(key, None)
         if steps.rows:
-            name = schema.observation
-            seen = map_leaves(_joined, steps.data[name], steps.end[name])
+            seen = steps.with_end(schema.observation)
             columns = seen, steps.data[schema.action], steps.data[schema.reward]
             run = _Waiting(steps.group, steps.t_started + steps.rows, *columns)
             if earlier is not None:

@@ -51,13 +51,12 @@ class WindowSource:
         query: Query,
     ) -> None:  # fmt: skip
         self._groups, self._owners, self._query = groups, owners, query
-        self._by_rows = by_rows = query.layout == "rows"
+        by_rows = query.layout == "rows"
         self.selector = next(iter(groups.values())).group.selector if by_rows else table.selector
-        self._from_draw = query.window == "sequence" and query.placement == "start"
         is_dense = (
             is_dense or by_rows or any(len(r.group.spans) == len(table) for r in groups.values())
         )
-        self._may_miss = self._from_draw or owners is not None or not is_dense
+        self._may_miss = query.starts_at_draw or owners is not None or not is_dense
 
     def mass(self) -> Mass:
         items, (total, least) = len(self.selector), self.selector.mass()
@@ -84,17 +83,13 @@ class WindowSource:
             hits = (steps := self._steps_of(ids)) > 0
             draw, steps = Draw(ids[hits], weights[hits]), steps[hits]
         found = self._place(draw.ids)
-        if query.window == "sequence" and not self._from_draw:
+        if query.window == "sequence" and not query.starts_at_draw:
             found = _tiled(self._groups, found, len(draw.ids), query, rng)
         return draw, found, steps
 
     def _place(self, ids: Array) -> dict[Hashable, Windows]:
-        groups, query, by_rows, from_draw = (
-            self._groups,
-            self._query,
-            self._by_rows,
-            self._from_draw,
-        )
+        groups, query = self._groups, self._query
+        by_rows, from_draw = query.layout == "rows", query.starts_at_draw
         if by_rows and not from_draw:
             return dict.fromkeys(groups, Windows(np.arange(len(ids)), ids))
         starts = _common_starts(groups.values(), ids, query) if from_draw and not by_rows else ids
