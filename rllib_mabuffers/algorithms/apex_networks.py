@@ -18,11 +18,6 @@ class ApexLearner(UnrecordedCalls, DQNLearner):
     def update(self, *args: Any, **kwargs: Any) -> Any:
         return super().update(*args, **kwargs)
 
-    def configure_optimizers_for_module(self, module_id: Any, config: Any = None) -> None:
-        super().configure_optimizers_for_module(module_id, config)
-        for group in self.get_optimizer(module_id).param_groups:
-            group["eps"] = config.adam_epsilon
-
 
 class ApexModule(DQNModule):
     """Checkpoints of Ape-X name their modules by this class."""

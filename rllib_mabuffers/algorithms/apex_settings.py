@@ -146,7 +146,7 @@ class ApexSettings(LossSettings, DQNConfig):
         }
         if vars(self)["env_runner_cls"] in (None, *self._runners):
             ignored["output"] = "Ape-X's runners do not record episodes."
-        for name in ("adam_epsilon", "clip_rewards", "optimizer"):
+        for name in ("clip_rewards", "optimizer"):
             del ignored[name]
         return ignored
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 import torch
 import tree
@@ -18,7 +17,7 @@ from ..compat.columns import BURN_IN
 from ..compat.layers import StaysInTrainingMode, apply_head, encode
 from ..core import Array, kernel
 from .model_versions import is_first_version, versioned
-from .observations import MASK, STATE, OwnInput, has_goals
+from .observations import MASK, STATE, OwnInput, has_goals, needs_own_input
 from .returns import Batch
 from .unrolling import BY_STEP, unrolled
 
@@ -50,8 +49,8 @@ class DQNModule(StaysInTrainingMode, DefaultDQNTorchRLModule):
         self.finds_masks = catalog_class in (None, DQNCatalog, MaskedCatalog)
         if self.finds_masks:
             space = kwargs.get("observation_space")
-            is_for_rllib = isinstance(space, gym.spaces.Box) and not self._takes_any_observation
-            catalog_class = DQNCatalog if is_for_rllib or space is None else MaskedCatalog
+            is_own = needs_own_input(space) or (space is not None and self._takes_any_observation)
+            catalog_class = MaskedCatalog if is_own else DQNCatalog
         kwargs["model_config"] = versioned(kwargs.get("model_config"))
         super().__init__(*args, catalog_class=catalog_class, **kwargs)
 

@@ -182,6 +182,11 @@ class OffPolicyLearner(LeanDQNLearner):
 class DQNLearner(OffPolicyLearner):
     """Checkpoints name this class by this module's path."""
 
+    def configure_optimizers_for_module(self, module_id: Any, config: Any = None) -> None:
+        super().configure_optimizers_for_module(module_id, config)
+        for group in self.get_optimizer(module_id).param_groups:
+            group["eps"] = config.adam_epsilon
+
     def compute_loss_for_module(
         self, *, module_id: Hashable, config: Any, batch: Batch, fwd_out: Batch
     ) -> torch.Tensor:

@@ -14,6 +14,8 @@ from ray.rllib.core.models.catalog import Catalog
 from ray.rllib.models.utils import get_filter_config
 from ray.rllib.utils.spaces.space_utils import get_base_struct_from_space
 
+from .model_versions import is_first_version
+
 MASK, STATE = "action_mask", "state"
 _FLAT = (gym.spaces.Box, gym.spaces.MultiBinary)
 _ONE_HOT = (gym.spaces.Discrete, gym.spaces.MultiDiscrete)
@@ -34,6 +36,17 @@ def members_of(observation: Any) -> dict[str, Any]:
     return dict(observation) if isinstance(observation, Mapping) else {"obs": observation}
 
 
+def has_bytes(space: Any) -> bool:
+    """Whether `space` has uint8 values up to 255, as images do."""
+    return isinstance(space, gym.spaces.Box) and space.dtype == np.uint8 and space.high.min() == 255
+
+
+def needs_own_input(space: Any) -> bool:
+    """Whether RLlib's networks, which take only floats, could not read `space`."""
+    has_floats = isinstance(space, gym.spaces.Box) and np.issubdtype(space.dtype, np.floating)
+    return space is not None and not has_floats
+
+
 def has_goals(space: Any) -> bool:
     return has_member(space, "achieved_goal") and has_member(space, "desired_goal")
 
@@ -41,10 +54,12 @@ def has_goals(space: Any) -> bool:
 class Flattener:
     """Joins the members of a value of `space` into one vector. Discrete ones become one-hot.
 
-    Of a Dict, it leaves out the members `unseen`.
+    Of a Dict, it leaves out the members `unseen`. With `scales_bytes`, bytes come out in [0, 1].
     """
 
-    def __init__(self, space: Any, unseen: tuple[str, ...] = (MASK, STATE)) -> None:
+    def __init__(
+        self, space: Any, unseen: tuple[str, ...] = (MASK, STATE), scales_bytes: bool = False
+    ) -> None:
         is_dict = isinstance(space, gym.spaces.Dict)
         self._names = [name for name in space if name not in unseen] if is_dict else None
         self.leaves = self._leaves_of(get_base_struct_from_space(space))
@@ -56,14 +71,16 @@ class Flattener:
                 f"MultiDiscrete or MultiBinary members, but it is {space}"
             )
         self.width = sum(map(gym.spaces.flatdim, self.leaves))
+        self.scaled = [scales_bytes and has_bytes(leaf) for leaf in self.leaves]
 
     def __call__(self, given: Any) -> Any:
         """`given` has any leading axes. Arrays give an array, and tensors a tensor."""
         leaves, parts = self._leaves_of(given), list[Any]()
         are_arrays = all(isinstance(leaf, np.ndarray) for leaf in leaves)
-        for space, leaf in zip(self.leaves, leaves, strict=True):
+        for space, leaf, is_scaled in zip(self.leaves, leaves, self.scaled, strict=True):
             batch = leaf.shape[: leaf.ndim - len(space.shape)]
             values = leaf.reshape(*batch, math.prod(space.shape))
+            values = values / np.float32(255) if is_scaled else values
             parts += _one_hot(space, values) if isinstance(space, _ONE_HOT) else [values]
         if are_arrays:
             return np.concatenate(parts, -1, dtype=np.float32)
@@ -78,19 +95,26 @@ class Flattener:
 class NetworkInput:
     """An observation, less its members `unseen`, as one array or tensor of floats.
 
-    An image that is the only member stays one, if there are convolutions for it.
+    An image that is the only member stays one, if there are convolutions for it. They take its
+    channels last, so a stack of frames of bytes is turned if its first axis is its shortest.
     """
 
-    def __init__(self, space: Any, unseen: tuple[str, ...], conv_filters: Any) -> None:
-        self._flatten = Flattener(space, unseen)
-        first, *others = self._flatten.leaves
-        is_image = not others and _is_image(first, conv_filters)
-        shape = first.shape if is_image else (self._flatten.width,)
+    def __init__(self, space: Any, unseen: tuple[str, ...], model_config: Any) -> None:
+        self.flatten = Flattener(space, unseen, scales_bytes=not is_first_version(model_config))
+        first, *others = self.flatten.leaves
+        shape = self._shape = () if others or not isinstance(first, gym.spaces.Box) else first.shape
+        self._turns = self.flatten.scaled[0] and len(shape) == 3 and shape[0] < min(shape[1:])
+        if self._turns:
+            shape = (*shape[1:], shape[0])
+        if not _has_convolutions(shape, model_config.get("conv_filters")):
+            shape = self._shape = (self.flatten.width,)
+            self._turns = False
         self.space = gym.spaces.Box(-np.inf, np.inf, shape)
 
     def __call__(self, observations: Any) -> Any:
-        flat = self._flatten(observations)
-        return flat.reshape(*flat.shape[:-1], *self.space.shape)
+        flat = self.flatten(observations)
+        values = flat.reshape(*flat.shape[:-1], *self._shape)
+        return values.swapaxes(-3, -2).swapaxes(-2, -1) if self._turns else values
 
 
 class OwnInput(Catalog):
@@ -103,7 +127,7 @@ class OwnInput(Catalog):
         if self.has_mask:
             _check_mask(observation_space[MASK], action_space)
         unseen = self.unseen(observation_space, config)
-        self.network_input = NetworkInput(observation_space, unseen, config.get("conv_filters"))
+        self.network_input = NetworkInput(observation_space, unseen, config)
         super().__init__(self.network_input.space, action_space, model_config_dict)
 
     @staticmethod
@@ -123,11 +147,9 @@ def _check_mask(mask: Any, actions: Any) -> None:
         )
 
 
-def _is_image(space: Any, conv_filters: Any) -> bool:
-    if not isinstance(space, gym.spaces.Box) or len(space.shape) != 3:
-        return False
+def _has_convolutions(shape: tuple[int, ...], conv_filters: Any) -> bool:
     try:
-        return bool(conv_filters or get_filter_config(space.shape))
+        return len(shape) == 3 and bool(conv_filters or get_filter_config(shape))
     except ValueError:  # RLlib has no default for this size, as for most boards.
         return False
 

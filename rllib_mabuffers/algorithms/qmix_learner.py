@@ -11,7 +11,7 @@ from ray.rllib.core.rl_module.apis import TargetNetworkAPI
 from torch import Tensor
 
 from .dqn_loss import TD_LOSSES, unmasked, value_figures
-from .learner import OffPolicyLearner
+from .learner import DQNLearner
 from .mixer import MIXER
 from .returns import Loss, of_actions
 from .team_returns import lambda_returns
@@ -21,7 +21,7 @@ _TARGET_LAG = 50
 """The updates by which the targets trail, whatever `tau` is."""
 
 
-class QMIXLearner(OffPolicyLearner):
+class QMIXLearner(DQNLearner):
     """Trains all modules on one loss. `team_batches.py` describes the batch.
 
     The loss is in the batch's units. Errors and the other figures are in those of the rewards.

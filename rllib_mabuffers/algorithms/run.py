@@ -13,8 +13,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import tree
 from ray.rllib.core import COMPONENT_METRICS_LOGGER
 from ray.rllib.utils import metrics as names
+from ray.rllib.utils.spaces.space_utils import get_base_struct_from_space
 
 from ..compat.algorithms import (
     connectors_of,
@@ -30,8 +32,8 @@ from .checkpoints import ReplayFile, locate
 from .connector_checks import spoiled_members
 from .learner import OffPolicyLearner
 from .loop import Loop
-from .model_versions import MODEL_VERSION, depends_on_version, versioned
-from .observations import MASK
+from .model_versions import MODEL_VERSION, versioned
+from .observations import MASK, STATE, has_bytes, has_member
 
 _RUN, _REPLAY = "run", "replay_buffer"
 _MODEL_OF_EARLIER_RELEASES = {MODEL_VERSION: 1, "value_rescaling": False}
@@ -209,7 +211,7 @@ class Run(Loop):
         self._prepare_once()
         saved = _MODEL_OF_EARLIER_RELEASES | saved
         differs = (version := saved[MODEL_VERSION]) != self.config.model_config[MODEL_VERSION]
-        if differs and ask_learner(self.learner_group, depends_on_version):
+        if differs and ask_learner(self.learner_group, _depends_on_version):
             rebuild(self, self.config.with_model_version(version))
         for name, own in self._model().items():
             if name != MODEL_VERSION and saved.get(name, own) != own:
@@ -267,3 +269,19 @@ def _finds_masks(learner: Any) -> bool:
 def _infer_run_state(timesteps: dict[str, Any], results: dict[Any, Any], learner: Any) -> None:
     if isinstance(learner, OffPolicyLearner):
         learner.infer_run_state(timesteps, results)
+
+
+def _depends_on_version(learner: Any) -> bool:
+    """Whether another version would give any of the learner's modules other networks."""
+
+    def depends(module_id: Any, module: Any) -> bool:
+        model, seen = module.model_config or {}, module.observation_space
+        return bool(
+            (has_member(seen, MASK) and has_member(seen, STATE) and not model.get("hides_state"))
+            or any(map(has_bytes, tree.flatten(get_base_struct_from_space(seen))))
+            or (model.get("dueling") and model.get("num_atoms", 1) > 1)
+            or not model.get("normalize_actions", True)
+            or learner.config.model_overrides(module_id)
+        )
+
+    return learner.config.trains_one_team or any(depends(*item) for item in learner.module.items())

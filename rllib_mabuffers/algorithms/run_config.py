@@ -73,6 +73,13 @@ class RunConfig(CheckedConfig):
         super().environment(env, **kwargs)
         return self
 
+    def multi_agent(self, **kwargs: Any) -> Self:
+        """As RLlib's. A set of `policies` is sorted: their order decides their first weights."""
+        if isinstance(kwargs.get("policies"), set):
+            kwargs["policies"] = sorted(kwargs["policies"], key=str)
+        super().multi_agent(**kwargs)
+        return self
+
     def get_default_learner_class(self) -> Any:
         super().get_default_learner_class()  # Refuses other frameworks than torch.
         return self._learner

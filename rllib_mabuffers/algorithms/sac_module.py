@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import gymnasium as gym
@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from ..compat.layers import StaysInTrainingMode, apply_head, encode, weights_of
 from .model_versions import is_first_version, versioned
-from .observations import OwnInput
+from .observations import OwnInput, needs_own_input
 from .returns import Batch
 from .sac_loss import ALLOWED, NEXT_ALLOWED
 
@@ -29,7 +29,7 @@ _MASKED_LOGIT = -1e9  # Its probability is exactly 0, and unlike -inf it gives n
 
 
 class GoalCatalog(OwnInput, SACCatalog):
-    """Builds the networks for a Dict observation with goals or an action mask."""
+    """Builds the networks for any observation but an array of floats, such as one with goals."""
 
 
 class SquashedGaussian(rllib.TorchSquashedGaussian):
@@ -89,8 +89,7 @@ class SACModule(StaysInTrainingMode, DefaultSACTorchRLModule):
     def __init__(self, *args: Any, catalog_class: Any = None, **kwargs: Any) -> None:
         is_ours = catalog_class in (None, SACCatalog, GoalCatalog)
         self.finds_masks = is_ours and isinstance(kwargs.get("action_space"), gym.spaces.Discrete)
-        space = kwargs.get("observation_space")
-        if is_ours and isinstance(space, gym.spaces.Dict):
+        if is_ours and needs_own_input(kwargs.get("observation_space")):
             catalog_class = GoalCatalog
         kwargs["model_config"] = versioned(kwargs.get("model_config"))
         super().__init__(*args, catalog_class=catalog_class, **kwargs)
@@ -193,7 +192,7 @@ class SACModule(StaysInTrainingMode, DefaultSACTorchRLModule):
                 weights.requires_grad_(True)
 
     def _flat(self, batch: Batch) -> Batch:
-        if not (isinstance(self.catalog, OwnInput) and isinstance(batch[OBS], Mapping)):
+        if not isinstance(self.catalog, OwnInput):
             return batch
         return {**batch, OBS: torch.as_tensor(self.catalog.network_input(batch[OBS]))}
 

@@ -49,7 +49,6 @@ ON_THE_DEFAULT_STACK = {
     "_fake_gpus": "",
     "_use_beta_distribution": "",
     "action_mask_key": "Name the mask 'action_mask' in the observation.",
-    "adam_epsilon": "Override configure_optimizers_for_module in a learner class.",
     "before_learn_on_batch": "Use a learner connector.",
     "categorical_distribution_temperature": "",
     "clip_rewards": "Clip rewards in the env.",

@@ -163,10 +163,33 @@ def test_a_modules_model_config_is_laid_over_the_common_one():
     assert spec["p1"].model_config["head_fcnet_hiddens"] == [8]
 
 
-@pytest.mark.parametrize("name", ["gama", "twin_q", "adam_epsilon"])
+@pytest.mark.parametrize("name", ["gama", "twin_q"])
 def test_an_override_that_nothing_reads_is_named(name):
     with pytest.warns(UserWarning, match=name):
         overriding(pair(), **{name: 1}).validate()
+
+
+@pytest.mark.parametrize(
+    "config", [brief(DQNConfig(), "CartPole-v1"), squad()], ids=["DQN", "QMIX"]
+)
+def test_adam_epsilon_reaches_every_optimizer(config):
+    with trained(config.training(adam_epsilon=1e-3)) as (algo, _):
+        optimizers = algo.learner_group._learner._named_optimizers.values()
+        assert {group["eps"] for own in optimizers for group in own.param_groups} == {1e-3}
+
+
+def test_a_seeded_run_does_not_depend_on_the_order_of_a_set():
+    """Another process, with another PYTHONHASHSEED, walks a set of strings in another order."""
+
+    def weights(order):
+        class Walked(set):
+            def __iter__(self):
+                return iter(order)
+
+        with trained(pair().multi_agent(policies=Walked(order))) as (algo, _):
+            return algo.learner_group.get_weights()
+
+    np.testing.assert_equal(weights(["p0", "p1"]), weights(["p1", "p0"]))
 
 
 def flattened(config, multi_agent=False):

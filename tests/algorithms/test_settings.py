@@ -117,7 +117,6 @@ def test_the_defaults_give_no_warning_also_after_json(config, recwarn):
         (ApexDQNConfig, "timeout_s_replay_manager", 1, ""),
         (ApexDQNConfig, "optimizer", {"num_replay_shards": 1}, "num_replay_buffer_shards"),
         (ApexDQNConfig, "replay_buffer_config", {"no_local_replay_buffer": False}, "shards"),
-        (DQNConfig, "adam_epsilon", 1e-3, "learner class"),
         (DQNConfig, "noisy", True, ""),
         (DQNConfig, "clip_rewards", True, "env"),
         (DQNConfig, "buffer_size", 10, "capacity"),

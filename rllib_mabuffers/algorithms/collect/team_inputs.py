@@ -84,11 +84,8 @@ def refuse_images(learner: Any) -> None:
     """Beside the added members, our networks would flatten an image instead of convolving it."""
     for module_id, wrapped in learner.module.items():
         if getattr(module := wrapped.unwrapped(), "finds_masks", False):
-            unseen, filters = (
-                (MASK, STATE, AGENT_ID, LAST_ACTION),
-                module.model_config.get("conv_filters"),
-            )
-            if len(NetworkInput(module.observation_space, unseen, filters).space.shape) > 1:
+            seen, unseen = module.observation_space, (MASK, STATE, AGENT_ID, LAST_ACTION)
+            if len(NetworkInput(seen, unseen, module.model_config).space.shape) > 1:
                 raise ValueError(
                     f"{module_id!r} convolves an image, beside which it cannot take agent_ids or "
                     "last_actions. Draw them into the image, or use a catalog of your own"
