@@ -14,7 +14,6 @@ setup: .venv/.installed
 
 demo: setup
 	$(BIN)/python -m examples.demo
-	$(BIN)/python -m benchmarks.side_by_side
 
 test: setup
 	$(BIN)/pytest $(PARALLEL) -m 'not slow'
@@ -39,4 +38,4 @@ lint: setup
 # The peers are installed here, since they may need a compiler.
 bench: setup
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
-	$(BIN)/python -m benchmarks.operations
+	$(BIN)/python -m benchmarks.whole_runs

@@ -1,1 +1,3 @@
-"""Measurements beside peers. Run them from the repository root with `python -m`."""
+"""Measurements beside peers. `python -m benchmarks` lists them, from the repository's root."""
+
+from examples import local_ray  # noqa: F401

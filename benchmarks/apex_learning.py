@@ -2,14 +2,14 @@
 
 from examples import local_ray
 
-import argparse
 import time
 
 from ray.rllib.examples.envs.classes.multi_agent import MultiAgentCartPole
 
-from benchmarks.apex_settings import CARTPOLE, NUM_CPUS, steps
-from benchmarks.measure import print_machine, print_table
 from rllib_mabuffers import ApexDQNConfig
+
+from .common.apex import CARTPOLE, NUM_CPUS, steps
+from .common.report import begin, print_table
 
 GOAL = 150  # For each agent.
 
@@ -33,12 +33,12 @@ def learn(agents: int, seed: int, limit: int) -> list:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, nargs="*", default=[0, 1, 2])
-    parser.add_argument("--multi-agent-seeds", type=int, nargs="*", default=[0])
-    parser.add_argument("--steps", type=int, default=250_000, help="the most for each run")
-    args = parser.parse_args()
-    print_machine()
+    args = begin(
+        __doc__,
+        seeds={"type": int, "nargs": "*", "default": [0, 1, 2]},
+        multi_agent_seeds={"type": int, "nargs": "*", "default": [0]},
+        steps={"type": int, "default": 250_000, "help": "the most for each run"},
+    )
     local_ray.start(num_cpus=NUM_CPUS, log_to_driver=False)
     runs = [(1, seed) for seed in args.seeds] + [(2, seed) for seed in args.multi_agent_seeds]
     print_table(

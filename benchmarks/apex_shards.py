@@ -14,8 +14,9 @@ import numpy as np
 import ray
 from ray.rllib.policy.sample_batch import SampleBatch
 
-from benchmarks.measure import print_machine, print_table
 from rllib_mabuffers import ShardedReplay
+
+from .common.report import begin, print_table
 
 FRAGMENT, BATCH = 50, 512
 PAPER_TRANSITIONS, LEARNER_BATCHES = 12_500, 19
@@ -66,7 +67,7 @@ def measure(shape: tuple[int, ...], dtype: type) -> list[float]:
 
 
 def main() -> None:
-    print_machine()
+    begin(__doc__)
     local_ray.start(num_cpus=2)
     print_table(
         [

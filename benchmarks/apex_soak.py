@@ -3,20 +3,19 @@
 from examples import local_ray
 from examples.r2d2_cartpole import r2d2_config
 
-import argparse
 import collections
 import time
-from pathlib import Path
 
-import matplotlib.pyplot as plt
 import numpy as np
 import psutil
 import ray
 from ray._private.internal_api import get_memory_info_reply, get_state_from_address
 
-from benchmarks.apex_settings import CARTPOLE, NUM_CPUS, steps
-from benchmarks.measure import PLOTS, print_machine, print_table
 from rllib_mabuffers import ApexDQNConfig
+
+from .common.apex import CARTPOLE, NUM_CPUS, steps
+from .common.plots import plot
+from .common.report import begin, print_table
 
 ROLES = {"ray::Shard": "shards", "ray::Apex": "runners"}
 STORE = "object store"
@@ -37,26 +36,19 @@ def megabytes() -> dict[str, float]:
     return {role: size / 1e6 for role, size in used.items()}
 
 
-def plot(minutes: np.ndarray, series: dict[str, np.ndarray], name: str, path: Path) -> None:
-    figure, (processes, store) = plt.subplots(2, sharex=True, figsize=(7, 5), height_ratios=(2, 1))
-    for role, values in series.items():
-        (store if role == STORE else processes).plot(minutes, values, label=role)
-    processes.set(
-        ylabel="private memory, MB", ylim=0, title=f"{name} on CartPole, with full shards"
-    )
-    processes.legend(loc="center left", bbox_to_anchor=(1, 0.5))
-    store.set(ylabel="object store, MB", ylim=0, xlabel="minutes")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(path, dpi=100, bbox_inches="tight")
+def draw(minutes: np.ndarray, series: dict[str, np.ndarray], name: str, file: str) -> None:
+    with plot(file, (8, 4.5), f"{name} on CartPole, with full shards") as figure:
+        processes, store = figure.subplots(2, sharex=True, height_ratios=(2, 1))
+        for role, values in series.items():
+            (store if role == STORE else processes).plot(minutes, values, label=role)
+        processes.set(ylabel="private memory, MB", ylim=0)
+        processes.legend(loc="center left", bbox_to_anchor=(1, 0.5))
+        store.set(ylabel="object store, MB", ylim=0, xlabel="minutes")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--minutes", type=float, default=10)
-    parser.add_argument("--r2d2", action="store_true", help="with the settings of its example")
-    parser.add_argument("--plot", type=Path, help="by default among the docs' plots")
-    args = parser.parse_args()
-    print_machine()
+    r2d2 = {"action": "store_true", "default": False, "help": "with the settings of its example"}
+    args = begin(__doc__, minutes={"type": float, "default": 10}, r2d2=r2d2)
     local_ray.start(num_cpus=NUM_CPUS, log_to_driver=False)
     config = r2d2_config() if args.r2d2 else ApexDQNConfig().update_from_dict(CARTPOLE)
     algorithm = config.debugging(seed=0).build_algo()
@@ -71,8 +63,8 @@ def main() -> None:
         readings.append(megabytes())
     algorithm.stop()
     series = {role: np.array([reading[role] for reading in readings]) for role in readings[0]}
-    name, file = ("R2D2", "r2d2_soak.png") if args.r2d2 else ("Ape-X", "apex_soak.png")
-    plot(np.array(minutes), series, name, args.plot or PLOTS / file)
+    names = ("R2D2", "r2d2_soak") if args.r2d2 else ("Ape-X", "apex_soak")
+    draw(np.array(minutes), series, *names)
     print("{:,} steps sampled, {:,} trained\n".format(*steps(result)))
     print_table(
         ["MB, mean", "first third", "second third", "last third", "peak"],

@@ -1,4 +1,4 @@
-"""Steps a second of this Ape-X and of Ray 2.8.1's, in turn, on the tuned CartPole settings.
+"""Steps a second of this Ape-X and of Ray 2.8.1's, in turn.
 
 Ray 2.8.1 needs an environment of its own, which docs/benchmarks.md sets up. Pass its interpreter:
 
@@ -7,7 +7,6 @@ Ray 2.8.1 needs an environment of its own, which docs/benchmarks.md sets up. Pas
 
 from examples import local_ray
 
-import argparse
 import json
 import subprocess
 import sys
@@ -16,8 +15,11 @@ from pathlib import Path
 
 import ray  # Ray 2.8.1 brings its own psutil, so this comes first.
 
-from benchmarks.apex_settings import CARTPOLE, NUM_CPUS, steps
-from benchmarks.measure import Ratio, cpu_seconds, print_machine, print_table
+from .common.apex import CARTPOLE, NUM_CPUS, steps
+from .common.measure import (
+    cpu_seconds,
+)
+from .common.report import Ratio, begin, print_table
 
 MARK = "rates: "
 
@@ -45,7 +47,8 @@ def measure(seconds: float) -> list[float]:
 
 
 def run(python: str, seconds: float) -> list[float]:
-    command = [python, "-m", __spec__.name, "--measure", "--seconds", str(seconds)]
+    program = f"from {__spec__.name} import measure; print({MARK!r}, measure({seconds}))"
+    command = [python, "-u", "-c", program]
     done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
     if done.returncode:
         sys.exit(done.stderr)
@@ -53,15 +56,11 @@ def run(python: str, seconds: float) -> list[float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("old_python", nargs="?", help="the interpreter that has Ray 2.8.1")
-    parser.add_argument("--seconds", type=float, default=40, help="timed, for each")
-    parser.add_argument("--measure", action="store_true", help=argparse.SUPPRESS)
-    args = parser.parse_args()
-    if args.measure:
-        print(MARK + json.dumps(measure(args.seconds)), flush=True)
-        return
-    print_machine()
+    args = begin(
+        __doc__,
+        old_python={"nargs": "?", "help": "the interpreter that has Ray 2.8.1"},
+        seconds={"type": float, "default": 40, "help": "timed, for each"},
+    )
     ours = run(sys.executable, args.seconds)
     rows = [[f"rllib_mabuffers on Ray {ray.__version__}", *ours]]
     if args.old_python:

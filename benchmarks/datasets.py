@@ -15,7 +15,12 @@ import pandas as pd
 
 from rllib_mabuffers import StepReplay
 
-from .measure import Ratio, in_new_process, in_turn, print_machine, print_table, resident
+from .common.measure import (
+    in_new_process,
+    in_turn,
+    resident,
+)
+from .common.report import Ratio, begin, print_table
 
 STEPS = 10**6
 
@@ -164,7 +169,7 @@ def exporting(path: Path) -> list[float]:
 
 
 def main() -> None:
-    print_machine()
+    begin(__doc__)
     with tempfile.TemporaryDirectory() as directory:
         figures = in_new_process(exporting, Path(directory, "rows.parquet"))
         print_table(["buffer, GB", "export, s", "extra memory at the peak, %"], [figures])

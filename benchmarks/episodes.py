@@ -1,6 +1,6 @@
 """The prioritized episode buffer beside RLlib's: adding one-step chunks, sampling, updating."""
 
-from examples import local_ray
+from examples import demo, local_ray
 
 import itertools
 import statistics
@@ -15,8 +15,10 @@ from ray.rllib.utils import replay_buffers as rllib
 
 import rllib_mabuffers
 
-from .measure import Ratio, in_turn, print_machine, print_table
-from .setups import multi_agent_cartpole
+from .common.measure import (
+    in_turn,
+)
+from .common.report import Ratio, begin, print_table
 
 AGENTS, LENGTH = range(4), 100
 
@@ -76,7 +78,7 @@ def report(title: str, times: dict[str, float]) -> None:
 
 
 def main() -> None:
-    print_machine()
+    begin(__doc__)
     small, large = (filled(rllib_mabuffers, capacity) for capacity in (10**4, 10**6))
     theirs = filled(rllib, 10**4)
     errors = itertools.cycle(np.random.default_rng(0).random((1009, 256)))
@@ -103,7 +105,7 @@ def main() -> None:
     buffers = {"RLlib, 10^4": theirs, "ours, 10^4": small, "ours, 10^6": large}
     report("add a step: 4 agents, no spaces", adding(chunks(1), buffers))
     local_ray.start()
-    config = multi_agent_cartpole("RLlib", 3, 10**4)
+    config = demo.cartpoles("RLlib", 3, 10**4)
     report(
         "add a step: CartPole, 3 agents",
         adding_from_runner(config, rllib.MultiAgentPrioritizedEpisodeReplayBuffer),

@@ -1,8 +1,5 @@
 """`frame_stack=4` on 84x84x4 uint8 observations, with and without `compress`."""
 
-from examples import local_ray  # noqa: F401
-
-import argparse
 import functools
 import tempfile
 import warnings
@@ -14,17 +11,9 @@ from ray.rllib.policy.sample_batch import SampleBatch
 
 from rllib_mabuffers import MultiAgentPrioritizedReplayBuffer
 
-from . import atari
-from .measure import (
-    RUNS,
-    in_new_process,
-    in_turn,
-    in_two_processes,
-    print_machine,
-    print_table,
-    resident,
-    span,
-)
+from .common import atari
+from .common.measure import RUNS, in_new_process, in_turn, in_two_processes, resident
+from .common.report import begin, print_table, some_of, span
 
 STEPS = {
     "pong": 10**6,
@@ -83,12 +72,9 @@ def measure(recording: Path | None, capacity: int) -> list[object]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
     default = Path(tempfile.gettempdir(), "atari")
-    parser.add_argument("--recordings", type=Path, default=default, help="made if missing; 23 GB")
-    parser.add_argument("--games", nargs="+", choices=STEPS, default=list(STEPS))
-    args = parser.parse_args()
-    print_machine()
+    recordings = {"type": Path, "default": default, "help": "made if missing; 23 GB"}
+    args = begin(__doc__, recordings=recordings, games=some_of(STEPS))
     args.recordings.mkdir(exist_ok=True)
     paths = {game: args.recordings / game for game in args.games if game != "noise"}
     in_two_processes(atari.record, [(g, path, STEPS[g] + 10_000) for g, path in paths.items()])

@@ -1,6 +1,5 @@
 """MuZero replay: sampling beside the plain reference, and the server's throughput."""
 
-import argparse
 import functools
 import itertools
 
@@ -12,7 +11,8 @@ from rllib_mabuffers.games.grpc import protocol, wire
 from tests.games import reference
 from tests.games.helpers import make_game, server_process
 
-from .measure import Ratio, in_turn, print_machine, print_table
+from .common.measure import in_turn
+from .common.report import Ratio, begin, print_table
 
 GAMES, MOVES, ACTIONS, OBSERVATION = 1000, 200, 4, 16
 BATCH = 1024
@@ -73,10 +73,7 @@ def served(games: list[Game], rounds: int) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=9)
-    rounds = parser.parse_args().rounds
-    print_machine()
+    rounds = begin(__doc__, rounds={"type": int, "default": 9}).rounds
     print(f"{GAMES} games of {MOVES} moves, {ACTIONS} actions, {OBSERVATION} floats, {RULE}\n")
     games = [make_game(MOVES, seed, ACTIONS, (OBSERVATION,)) for seed in range(GAMES)]
     in_process(games, rounds)

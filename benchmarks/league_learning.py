@@ -6,9 +6,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from matplotlib.figure import Figure
+import numpy as np
 
-from .measure import PLOTS, print_machine, print_table
+from .common.plots import draw_random_play, draw_seeds, plot
+from .common.report import begin, print_table
 
 SEEDS, ITERATIONS, GAMES = range(3), 24, 400
 
@@ -27,7 +28,7 @@ def run(seed: int) -> list[tuple[float, float, float, float]]:
 
 
 def main() -> None:
-    print_machine()
+    begin(__doc__)
     local_ray.start()
     curves = {f"league, seed {seed}": run(seed) for seed in SEEDS}
     control = league.against_random(league.random_move, 10 * GAMES)
@@ -44,15 +45,16 @@ def main() -> None:
     ]
     print_table(header, [*rows, ["random", None, None, *control]])
 
-    figure = Figure(figsize=(10, 3.6), layout="constrained")
-    for index, (axes, name) in enumerate(zip(figure.subplots(1, 2), ("won", "lost"), strict=True)):
-        for label, curve in curves.items():
-            axes.plot([p[0] for p in curve], [100 * p[2 + index] for p in curve], label=label)
-        axes.axhline(100 * control[index], color="gray", linestyle="--", label="random play")
-        axes.set(xlabel="moves played in training", ylabel=f"% of games {name}", ylim=(0, 100))
-    axes.legend()
-    figure.suptitle("Tic-tac-toe against a random legal player, moving first in half of the games")
-    figure.savefig(PLOTS / "league.png", dpi=110)
+    title = "Tic-tac-toe against a random legal player, moving first in half of the games"
+    points = np.array(list(curves.values()))
+    with plot("league", (10, 3.6), title) as figure:
+        for index, (axes, name) in enumerate(
+            zip(figure.subplots(1, 2), ("won", "lost"), strict=True)
+        ):
+            draw_seeds(axes, points[..., 0], 100 * points[..., 2 + index], 0, "the league")
+            draw_random_play(axes, 100 * control[index])
+            axes.set(xlabel="moves played in training", ylabel=f"% of games {name}", ylim=(0, 100))
+        axes.legend(frameon=False)
 
 
 if __name__ == "__main__":

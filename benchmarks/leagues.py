@@ -1,7 +1,5 @@
 """Whether time, memory and disk follow what is held, however many modules and agents there are."""
 
-from examples import local_ray  # noqa: F401
-
 import itertools
 import statistics
 import tempfile
@@ -16,7 +14,12 @@ from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 
 from rllib_mabuffers import MultiAgentPrioritizedEpisodeReplayBuffer as Buffer
 
-from .measure import Ratio, in_new_process, in_turn, print_machine, print_table, resident
+from .common.measure import (
+    in_new_process,
+    in_turn,
+    resident,
+)
+from .common.report import Ratio, begin, print_table
 
 CAPACITY, LENGTH, TURNS = 20_000, 100, 200
 OBS = np.random.default_rng(0).random((LENGTH + 1, 128), np.float32)
@@ -101,7 +104,7 @@ def reporting(agents: int) -> Any:
 
 
 def main() -> None:
-    print_machine()
+    begin(__doc__)
     modules_table("each fills the buffer in turn", CAPACITY // LENGTH)
     modules_table("each adds one episode in turn", 1)
     calls = {f"update {n:,} policies one by one": updating(n) for n in (100, 1000)}

@@ -3,9 +3,6 @@
 Run it under a cap: systemd-run --user --scope -p MemoryMax=1500M python -m benchmarks.memory_cap
 """
 
-from examples import local_ray  # noqa: F401
-
-import argparse
 import tempfile
 import time
 
@@ -15,16 +12,14 @@ from ray.rllib.policy.sample_batch import DEFAULT_POLICY_ID, SampleBatch
 from rllib_mabuffers import MultiAgentPrioritizedReplayBuffer
 from rllib_mabuffers.core.common.memory import memory_limit
 
-from .measure import in_turn, print_machine, print_table
+from .common.measure import in_turn
+from .common.report import begin, print_table
 
 WIDTH = 7056
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--directory", default=".", help="on a disk, not in memory")
-    parent = parser.parse_args().directory
-    print_machine()
+    parent = begin(__doc__, directory={"default": ".", "help": "not in memory"}).directory
     cap = memory_limit()
     capacity = -(-2 * cap // (4 * WIDTH))
     with tempfile.TemporaryDirectory(dir=parent) as directory:

@@ -6,13 +6,13 @@ import time
 
 from ray.rllib.algorithms.dqn import DQNConfig
 
-from .measure import print_machine
+from .common.report import begin
 
 TARGET, STEP_LIMIT = 150, 100_000
 
 
 def main() -> None:
-    print_machine()
+    begin(__doc__)
     local_ray.start()
     algo = (
         DQNConfig()

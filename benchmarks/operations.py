@@ -1,14 +1,20 @@
 """Add, sample and update on full prioritized buffers: ours beside its peers, in turn."""
 
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from matplotlib.figure import Figure
 
-from .measure import PLOTS, Ratio, in_new_process, in_turn, print_machine, print_table, resident
-from .peers import PEERS, filled, make_rows
+from .common.measure import (
+    bytes_per_step,
+    in_new_process,
+    in_turn,
+)
+from .common.peers import PEERS, filled, make_rows
+from .common.plots import plot
+from .common.report import Ratio, begin, print_table
 
 CAPACITY = 2**20
 
@@ -41,29 +47,26 @@ def operations(peer: Any) -> dict[str, Callable[[], object]]:
     }
 
 
-def bytes_per_row(name: str, capacity: int) -> float:
-    filled(name, 256)  # Imports and compiled code are not the rows' memory.
-    before = resident()
-    peer = filled(name, capacity)
-    return (resident() - before) / peer.capacity
+def bytes_per_row(name: str) -> float:
+    peer, size = bytes_per_step(functools.partial(filled, name), CAPACITY)
+    return size * CAPACITY / peer.capacity  # RLlib's is smaller than asked for.
 
 
-def plot(figures: dict[str, dict[str, float]]) -> None:
-    figure = Figure(figsize=(9, 3.8), layout="constrained")
-    axes = figure.subplots()
-    for offset, name in enumerate(PEERS):
-        heights = [values.get(name, np.nan) for values in figures.values()]
-        axes.bar(np.arange(len(figures)) + 0.16 * (offset - 2), heights, 0.16, label=name)
-    axes.set_xticks(range(len(figures)), list(figures))
-    axes.set(yscale="log", ylabel="microseconds a call (lower is better)")
-    axes.legend(ncols=len(PEERS), loc="upper left", frameon=False)
-    axes.margins(y=0.12)
-    figure.savefig(PLOTS / "operations.png", dpi=110)
+def draw(figures: dict[str, dict[str, float]]) -> None:
+    with plot("operations", (9, 3.8)) as figure:
+        axes = figure.subplots()
+        for offset, name in enumerate(PEERS):
+            heights = [values.get(name, np.nan) for values in figures.values()]
+            axes.bar(np.arange(len(figures)) + 0.16 * (offset - 2), heights, 0.16, label=name)
+        axes.set_xticks(range(len(figures)), list(figures))
+        axes.set(yscale="log", ylabel="microseconds a call (lower is better)")
+        axes.legend(ncols=len(PEERS), loc="upper left", frameon=False)
+        axes.margins(y=0.12)
 
 
 def main() -> None:
-    print_machine()
-    memory = {name: in_new_process(bytes_per_row, name, CAPACITY) for name in PEERS}
+    begin(__doc__)
+    memory = {name: in_new_process(bytes_per_row, name) for name in PEERS}
     calls = {name: operations(filled(name, CAPACITY)) for name in PEERS}
     figures = {op: in_turn({name: calls[name][op] for name in PEERS}) for op in calls["ours"]}
     for op in ("update 32", "update 256"):
@@ -77,7 +80,7 @@ def main() -> None:
         for name in list(PEERS)[1:]
     }
     print_table(["", *figures], [[name, *values] for name, values in ratios.items()])
-    plot({op: values for op, values in figures.items() if values is not memory})
+    draw({op: values for op, values in figures.items() if values is not memory})
 
 
 if __name__ == "__main__":

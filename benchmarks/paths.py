@@ -6,7 +6,10 @@ import numpy as np
 
 from rllib_mabuffers import EnsembleReplayBuffer, PathReplayBuffer
 
-from .measure import Ratio, in_turn, print_machine, print_table
+from .common.measure import (
+    in_turn,
+)
+from .common.report import Ratio, begin, print_table
 
 CAPACITY = 1_000_000
 STEPS = 1_000
@@ -69,7 +72,7 @@ def make_path() -> dict[str, Any]:
 
 
 def main() -> None:
-    print_machine()
+    begin(__doc__)
     path = make_path()
     step = [column[0] for column in columns(path)]
     sizes = (CAPACITY, OBSERVATION_DIM, ACTION_DIM)

@@ -4,7 +4,7 @@ from examples import plain_dqn
 
 import time
 
-from .measure import print_machine, print_table
+from .common.report import begin, print_table
 
 GOAL, SECONDS = 400, 300
 
@@ -20,7 +20,7 @@ def run(seed: int, steps: int, learns: bool) -> list[float]:
 
 
 def main() -> None:
-    print_machine()
+    begin(__doc__)
     rows = [[f"DQN, seed {seed}", *run(seed, 10**7, True)] for seed in range(3)]
     rows.append(["random play", *run(0, 100_000, False)])
     print_table(["", "seconds", "env steps", "mean return"], rows)

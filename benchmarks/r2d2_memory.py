@@ -3,21 +3,23 @@
 from examples import local_ray
 from examples.r2d2_cartpole import GOAL, STEPS, r2d2_config, without_velocities
 
-import argparse
 import time
-from pathlib import Path
 
-import gymnasium as gym
-import matplotlib.pyplot as plt
 import numpy as np
 import torch
 import tree
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
-from benchmarks.apex_settings import steps
-from benchmarks.measure import PLOTS, cpu_seconds, print_machine, print_table
 from rllib_mabuffers import ApexDQNConfig
 from rllib_mabuffers.algorithms.apex_networks import ApexModule
+
+from .common.apex import steps
+from .common.measure import (
+    cpu_seconds,
+)
+from .common.plots import draw_random_play, plot
+from .common.report import begin, print_table
+from .common.returns import mean_return
 
 EPISODES = 50
 SHARED_WITH_APEX = (
@@ -62,23 +64,17 @@ CONFIGS = {
 }
 
 
-def mean_return(module=None) -> float:
-    """Of greedy play, or without a module of random play, from the same starts every time."""
-    envs = gym.vector.SyncVectorEnv([without_velocities] * EPISODES)
-    seen, returns, playing = envs.reset(seed=0)[0], np.zeros(EPISODES), np.ones(EPISODES, bool)
-    envs.action_space.seed(0)
-    state = module.get_initial_state() if module else {}
-    state = {name: own.expand(EPISODES, *own.shape) for name, own in state.items()}
-    while playing.any():
-        actions, batch = envs.action_space.sample(), {"obs": torch.tensor(seen)}
-        if module:
-            batch = {"obs": batch["obs"][:, None], "state_in": state} if state else batch
-            out = module.forward_inference(batch)
-            actions, state = out["actions"].numpy().ravel(), out.get("state_out")
-        seen, rewards, terminated, truncated, _ = envs.step(actions)
-        returns += rewards * playing
-        playing &= ~(terminated | truncated)
-    return returns.mean()
+def greedy_return(module) -> float:
+    state = {name: own.expand(EPISODES, -1, -1) for name, own in module.get_initial_state().items()}
+
+    def act(seen: np.ndarray) -> np.ndarray:
+        obs = torch.tensor(seen)
+        batch = {"obs": obs[:, None], "state_in": state} if state else {"obs": obs}
+        out = module.forward_inference(batch)
+        state.update(out.get("state_out", {}))
+        return out["actions"].numpy().ravel()
+
+    return mean_return(without_velocities, EPISODES, 0, act)
 
 
 def run(name: str, seed: int, most: int) -> np.ndarray:
@@ -88,7 +84,7 @@ def run(name: str, seed: int, most: int) -> np.ndarray:
         start, cpu = time.perf_counter(), cpu_seconds()
         counts = steps(algorithm.train())
         spent = time.perf_counter() - start, cpu_seconds() - cpu
-        rows.append([*counts, *spent, mean_return(algorithm.get_module())])
+        rows.append([*counts, *spent, greedy_return(algorithm.get_module())])
     algorithm.stop()
     print(name, seed, [round(row[-1]) for row in rows], flush=True)
     return np.array(rows)
@@ -106,29 +102,25 @@ def summary(runs: list[np.ndarray]) -> list:
     ]
 
 
-def plot(runs: dict[str, list[np.ndarray]], random: float, path: Path) -> None:
-    figure, axes = plt.subplots(1, len(runs), sharey=True, figsize=(11, 3))
-    for own, (name, seeds) in zip(axes, runs.items(), strict=True):
-        for seed, rows in enumerate(seeds):
-            own.plot(rows[:, 0] / 1000, rows[:, -1], label=f"seed {seed}")
-        own.axhline(GOAL, color="black", linestyle="--", linewidth=1, label="solved")
-        own.axhline(random, color="gray", linestyle=":", label="random play")
-        own.set(title=name, xlabel="thousand env steps", xlim=0, ylim=(0, 520))
-    axes[0].set(ylabel=f"mean return of {EPISODES} greedy episodes")
-    axes[-1].legend(loc="center")
-    figure.savefig(path, dpi=100, bbox_inches="tight")
+def draw(runs: dict[str, list[np.ndarray]], random: float) -> None:
+    with plot("r2d2_memory", (10, 3)) as figure:
+        panels = figure.subplots(1, len(runs), sharey=True)
+        for axes, (name, seeds) in zip(panels, runs.items(), strict=True):
+            for seed, rows in enumerate(seeds):
+                axes.plot(rows[:, 0] / 1000, rows[:, -1], label=f"seed {seed}")
+            axes.axhline(GOAL, color="black", linestyle=":", linewidth=1, label="solved")
+            draw_random_play(axes, random)
+            axes.set(title=name, xlabel="thousand env steps", xlim=0, ylim=(0, 520))
+        panels[0].set(ylabel=f"mean return of {EPISODES} greedy episodes")
+        panels[-1].legend(loc="center")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=STEPS, help="for each run")
-    parser.add_argument("--plot", type=Path, default=PLOTS / "r2d2_memory.png")
-    args = parser.parse_args()
-    print_machine()
+    most = {"type": int, "default": STEPS, "help": "for each run"}
+    args = begin(__doc__, seeds={"type": int, "default": 3}, steps=most)
     local_ray.start(num_cpus=3, log_to_driver=False)
     runs = {name: [run(name, seed, args.steps) for seed in range(args.seeds)] for name in CONFIGS}
-    plot(runs, random := mean_return(), args.plot)
+    draw(runs, random := mean_return(without_velocities, EPISODES, 0))
     header = [f"thousand steps to {GOAL}", "return in the last 5 iterations", "sampled steps/s"]
     header += ["trained steps/s", "CPU ms a sampled step"]
     print_table(["", *header], [[name, *summary(own)] for name, own in runs.items()])

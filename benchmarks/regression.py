@@ -3,25 +3,28 @@
 It uses public names only. What the earlier commit lacks is left blank.
 """
 
-from examples import local_ray  # noqa: F401
-
-import argparse
 import contextlib
 import ctypes
 import functools
-import gc
+import importlib
 import itertools
 import statistics
+import subprocess
+import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import rllib_mabuffers
 
-from . import episodes, frames, operations, peers, steps, team_sampling
-from .measure import Ratio, imported_commit, print_machine, print_table, resident
+from . import episodes, frames, operations, steps, team_sampling
+from .common import peers
+from .common.measure import bytes_per_step
+from .common.report import Ratio, begin, print_table, some_of
 
 ROUNDS, TURN_SECONDS = 75, 0.008
 
@@ -118,19 +121,19 @@ CASES = {
 }
 
 
+@contextlib.contextmanager
+def imported_commit(commit: str) -> Iterator[Any]:
+    """The package as of `commit`. Its imports are all relative, so it can be called `earlier`."""
+    archive = ["git", "archive", "--prefix=earlier/", f"{commit}:rllib_mabuffers"]
+    files = subprocess.check_output(archive, cwd=Path(__file__).parents[1])
+    with tempfile.TemporaryDirectory() as directory:
+        subprocess.run(["tar", "-x", "-C", directory], input=files, check=True)
+        sys.path.append(directory)
+        yield importlib.import_module("earlier")
+
+
 def filled(case: Case, package: Any) -> tuple[Operations, float]:
-    """A full buffer's operations, and the resident bytes that it takes for each step."""
-    case.fill(package, 1024)  # Imports and compiled code are not the steps' memory.
-    before, calls = resident_in_use(), case.fill(package, case.capacity)
-    return calls, (resident_in_use() - before) / case.capacity
-
-
-def resident_in_use() -> int:
-    """Resident bytes, without freed memory that the next buffer could take unseen."""
-    gc.collect()
-    with contextlib.suppress(AttributeError):  # Only glibc has it.
-        ctypes.CDLL(None).malloc_trim(0)
-    return resident()
+    return bytes_per_step(functools.partial(case.fill, package), case.capacity)
 
 
 def keep_freed_memory() -> None:
@@ -177,11 +180,7 @@ def compared(label: str, before: float | None, now: float) -> list[object]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("commit")
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    args = parser.parse_args()
-    print_machine()
+    args = begin(__doc__, commit={}, cases=some_of(CASES))
     keep_freed_memory()
     times, memory = [], []
     with imported_commit(args.commit) as earlier:

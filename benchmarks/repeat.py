@@ -6,7 +6,10 @@ import statistics
 import subprocess
 import sys
 
-from .measure import RUNS, cell, span
+from .common.measure import (
+    RUNS,
+)
+from .common.report import cell, span
 
 FIGURE = re.compile(r"(-?[\d,.]+(?:e[+-]\d+)?)(x?)")
 

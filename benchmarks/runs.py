@@ -1,8 +1,7 @@
-"""Whole runs of our DQN and SAC, each beside its controls. Two run at a time."""
+"""Discrete SAC, C51, recurrent DQN and a SAC that is killed, each beside its controls."""
 
 from examples import local_ray
 
-import argparse
 import json
 import multiprocessing
 import os
@@ -13,12 +12,16 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from matplotlib.figure import Figure
 from ray.rllib.algorithms.algorithm import Algorithm
 
 from rllib_mabuffers import DQNConfig, SACConfig
 
-from .measure import PLOTS, in_two_processes, print_machine, print_table
+from .common.measure import (
+    in_two_processes,
+)
+from .common.plots import draw_random_play, draw_seeds, plot
+from .common.report import begin, print_table
+from .common.returns import mean_return
 
 SEEDS, ITERATION, LIFE = range(3), 1000, 2000
 NETWORK = {"fcnet_hiddens": [64], "fcnet_activation": "relu", "head_fcnet_hiddens": [64]}
@@ -142,43 +145,25 @@ def curve(task: str, method: str, seed: int) -> list[tuple[float, float]]:
     return points
 
 
-def random_play(task: str, seed: int, episodes: int = 200) -> float:
-    env = gym.make(env) if isinstance(env := TASKS[task][0], str) else env()
-    env.reset(seed=seed)
-    env.action_space.seed(seed)
-    total = 0.0
-    for _ in range(episodes):
-        env.reset()
-        ended = False
-        while not ended:
-            _, reward, terminated, truncated, _ = env.step(env.action_space.sample())
-            total, ended = total + float(reward), terminated or truncated
-    return total / episodes
-
-
 def main() -> None:
-    argparse.ArgumentParser(description=__doc__).parse_args()
-    print_machine()
+    begin(__doc__)
     cases = [(task, name, seed) for task in TASKS for name in TASKS[task][3] for seed in SEEDS]
     runs, rows = in_two_processes(curve, cases), []
-    figure = Figure(figsize=(11, 7), layout="constrained")
-    *panels, temperatures = figure.subplots(2, 2).flat
-    for axes, (task, (*_, methods)) in zip(panels, TASKS.items(), strict=True):
-        for index, method in enumerate(methods):
-            points = np.array([runs[task, method, seed] for seed in SEEDS])
-            steps = ITERATION * np.arange(1, points.shape[1] + 1)
-            for column, panel in enumerate([axes, temperatures][: 1 + (task == "Pendulum")]):
-                panel.plot(steps, points[..., column].T, f"C{index}", linewidth=0.6, alpha=0.5)
-                panel.plot(steps, points[..., column].mean(0), f"C{index}", label=method)
-            rows.append([task, method, *points[:, -3:, 0].mean(1), points[..., 0].mean()])
-        random = [random_play(task, seed) for seed in SEEDS]
-        rows.append([task, "random play", *random, np.mean(random)])
-        axes.axhline(np.mean(random), color="grey", linestyle="--", label="random play")
-        axes.set(title=task, xlabel="env steps", ylabel="greedy return")
-        axes.legend(frameon=False)
-    temperatures.set(title="Pendulum", xlabel="env steps", ylabel="temperature", yscale="log")
-    figure.suptitle("Three seeds each, and their mean")
-    figure.savefig(PLOTS / "runs.png", dpi=100)
+    with plot("runs", (10, 6.4), "Three seeds each, and their mean") as figure:
+        *panels, temperatures = figure.subplots(2, 2).flat
+        for axes, (task, (env, *_, methods)) in zip(panels, TASKS.items(), strict=True):
+            for index, method in enumerate(methods):
+                points = np.array([runs[task, method, seed] for seed in SEEDS])
+                steps = ITERATION * np.ones(points.shape[:2]).cumsum(1)
+                for column, panel in enumerate([axes, temperatures][: 1 + (task == "Pendulum")]):
+                    draw_seeds(panel, steps, points[..., column], index, method)
+                rows.append([task, method, *points[:, -3:, 0].mean(1), points[..., 0].mean()])
+            random = [mean_return(env, 200, 200 * seed) for seed in SEEDS]
+            rows.append([task, "random play", *random, np.mean(random)])
+            draw_random_play(axes, np.mean(random))
+            axes.set(title=task, xlabel="env steps", ylabel="greedy return")
+            axes.legend(frameon=False)
+        temperatures.set(title="Pendulum", xlabel="env steps", ylabel="temperature", yscale="log")
     print_table(["task", "method", *(f"seed {seed}" for seed in SEEDS), "mean over the run"], rows)
 
 

@@ -1,7 +1,9 @@
 """How cost grows: with capacity, with the shape of the batches, and in a new process."""
 
-from examples import local_ray  # noqa: F401
+from examples import local_ray
 
+import os
+import tempfile
 import time
 from collections.abc import Callable
 from typing import Any
@@ -12,8 +14,13 @@ from ray.rllib.utils import replay_buffers as rllib
 
 import rllib_mabuffers
 
-from .measure import Ratio, in_new_process, in_turn, print_machine, print_table, resident
-from .peers import filled, make_rows
+from .common.measure import (
+    bytes_per_step,
+    in_new_process,
+    in_turn,
+)
+from .common.peers import filled, make_rows
+from .common.report import Ratio, begin, print_table
 
 SHAPES = {
     "12 columns": (1, {}),
@@ -24,12 +31,9 @@ SHAPES = {
 
 
 def capacities() -> None:
-    filled("ours", 256)
     peers, memory = {}, {}
     for capacity in (10**6, 10**7):
-        before = resident()
-        peers[capacity] = filled("ours", capacity)
-        memory[capacity] = (resident() - before) / capacity
+        peers[capacity], memory[capacity] = bytes_per_step(lambda n: filled("ours", n), capacity)
     times = in_turn({str(n): lambda peer=peer: peer.sample(256) for n, peer in peers.items()})
     rows = [[f"{n:,}", times[str(n)] / 256 * 1000, memory[n]] for n in peers]
     print_table(["capacity", "nanoseconds a sampled row", "resident bytes a row"], rows)
@@ -71,20 +75,23 @@ def shapes() -> None:
     print_table(["batches", *header], rows)
 
 
-def first_calls() -> float:
-    batch, start = rllib_batch(1), time.perf_counter()
-    buffer = rllib_mabuffers.MultiAgentPrioritizedReplayBuffer(10**6)
-    buffer.add(batch)
-    buffer.sample(32)
-    return time.perf_counter() - start
+def first_update() -> float:
+    """CPU seconds until our DQN has made its first update, beyond importing and starting Ray."""
+    local_ray.start()
+    start, config = time.process_time(), rllib_mabuffers.DQNConfig().environment("CartPole-v1")
+    config.training(num_steps_sampled_before_learning_starts=8)
+    config.reporting(min_sample_timesteps_per_iteration=16, min_time_s_per_iteration=0)
+    config.build_algo().train()
+    return time.process_time() - start
 
 
 def main() -> None:
-    print_machine()
+    begin(__doc__)
     in_new_process(capacities)
     shapes()
-    first = "import, first add and first sample, beyond importing RLlib"
-    print_table(["in a new process", "seconds"], [[first, in_new_process(first_calls)]])
+    with tempfile.TemporaryDirectory() as os.environ["NUMBA_CACHE_DIR"]:
+        rows = [[kernels, in_new_process(first_update)] for kernels in ("compiled", "cached")]
+    print_table(["kernels", "CPU seconds until DQN's first update"], rows)
 
 
 if __name__ == "__main__":

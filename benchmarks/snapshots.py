@@ -1,7 +1,5 @@
 """Saving and loading a 2 GB buffer, beside writing and reading the same bytes raw."""
 
-from examples import local_ray  # noqa: F401
-
 import os
 import statistics
 import tempfile
@@ -15,8 +13,11 @@ import numpy as np
 
 import rllib_mabuffers
 
-from .measure import Ratio, print_machine, print_table, resident
-from .peers import filled
+from .common.measure import (
+    resident,
+)
+from .common.peers import filled
+from .common.report import Ratio, begin, print_table
 
 CAPACITY = 3_750_000
 
@@ -42,7 +43,7 @@ def watched(call: Callable[[], Any]) -> tuple[float, int]:
 
 
 def main() -> None:
-    print_machine()
+    begin(__doc__)
     buffer = filled("ours", CAPACITY).buffer
     with tempfile.TemporaryDirectory(dir=".") as directory:
         path, raw_path = Path(directory, "snapshot"), Path(directory, "raw")

@@ -9,11 +9,14 @@ import gymnasium as gym
 import numpy as np
 import torch
 import tree
-from matplotlib.figure import Figure
 
 from rllib_mabuffers import DQNConfig
 
-from .measure import PLOTS, in_two_processes, print_machine, print_table
+from .common.measure import (
+    in_two_processes,
+)
+from .common.plots import draw_seeds, plot
+from .common.report import begin, print_table
 
 SEEDS, BITS, SIDE = range(3), 15, 8
 ENVS, GAMES = 16, 100
@@ -147,23 +150,22 @@ def run(kind: type, is_on: bool, seed: int) -> list[tuple[int, float]]:
 
 
 def main() -> None:
-    print_machine()
+    begin(__doc__)
     tasks = {BitFlipping: "hindsight", Maze: "demonstrations"}
     curves = in_two_processes(run, itertools.product(tasks, (True, False), SEEDS))
-    figure, rows = Figure(figsize=(10, 3.6), layout="constrained"), []
-    for axes, (kind, feature) in zip(figure.subplots(1, 2), tasks.items(), strict=True):
-        for is_on, seed in itertools.product((True, False), SEEDS):
-            steps, shares = np.transpose(curves[kind, is_on, seed])
-            name = f"{'with' if is_on else 'without'} {feature}"
-            axes.plot(
-                steps, 100 * shares, f"C{not is_on:d}", alpha=0.7, label=None if seed else name
-            )
-            first = f"{steps[shares >= 0.9][0]:,.0f}" if shares.max() >= 0.9 else "never"
-            rows.append([f"{kind.__name__} {name}, seed {seed}", first, f"{shares[-1]:.0%}"])
-        axes.set(title=kind.__name__, xlabel="env steps", ylabel="% solved by greedy play")
-        axes.legend()
-    print_table(["", "env steps until 90% solved", "solved at the end"], rows)
-    figure.savefig(PLOTS / "sparse.png", dpi=110)
+    rows = []
+    with plot("sparse", (10, 3.6), "Three seeds each, and their mean") as figure:
+        for axes, (kind, feature) in zip(figure.subplots(1, 2), tasks.items(), strict=True):
+            for index, name in enumerate((f"with {feature}", f"without {feature}")):
+                points = np.array([curves[kind, not index, seed] for seed in SEEDS])
+                draw_seeds(axes, points[..., 0], 100 * points[..., 1], index, name)
+                solved = (own[own[:, 1] >= 0.9, 0] for own in points)
+                firsts = "; ".join(f"{own[0]:,.0f}" if len(own) else "never" for own in solved)
+                ends = "; ".join(f"{share:.0%}" for share in points[:, -1, 1])
+                rows.append([f"{kind.__name__} {name}", firsts, ends])
+            axes.set(title=kind.__name__, xlabel="env steps", ylabel="% solved by greedy play")
+            axes.legend(frameon=False)
+    print_table(["seeds 0, 1 and 2", "env steps until 90% solved", "solved at the end"], rows)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,5 @@
 """`StepReplay` beside cpprb and Tianshou: one step of all envs, sample 256 and update 256."""
 
-import argparse
-import importlib
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -10,16 +8,9 @@ import numpy as np
 
 import rllib_mabuffers
 
-from .measure import (
-    Ratio,
-    imported_commit,
-    in_new_process,
-    in_turn,
-    print_machine,
-    print_table,
-    resident,
-)
-from .peers import ALPHA, BETA, Cpprb, Rows, Tianshou, make_rows
+from .common.measure import bytes_per_step, in_new_process, in_turn
+from .common.peers import ALPHA, BETA, Cpprb, Rows, Tianshou, make_rows
+from .common.report import Ratio, begin, print_table
 
 EPISODE = 200
 CAPACITIES = {64: 2**20, 1: 2**17}
@@ -47,7 +38,6 @@ class Ours:
 
 PEERS: dict[str, Callable[[int, int], Any]] = {
     "ours": Ours,
-    "earlier": lambda capacity, envs: Ours(capacity, envs, importlib.import_module("earlier")),
     "cpprb": lambda capacity, _: Cpprb(capacity),
     "Tianshou": Tianshou,
 }
@@ -91,18 +81,17 @@ def fill(peer: Any, capacity: int, steps: list[Rows]) -> dict[str, Callable[[], 
     }
 
 
-def bytes_per_step(name: str, envs: int) -> float:
+def footprint(name: str, envs: int) -> float:
     steps = script(envs)
-    filled(name, 1024, steps)  # Imports and compiled code are not the steps' memory.
-    before, _held = resident(), filled(name, CAPACITIES[envs], steps)
-    return (resident() - before) / CAPACITIES[envs]
+    return bytes_per_step(lambda capacity: filled(name, capacity, steps), CAPACITIES[envs])[1]
 
 
-def compare(names: list[str]) -> None:
+def main() -> None:
+    begin(__doc__)
     for envs, capacity in CAPACITIES.items():
-        memory = {name: in_new_process(bytes_per_step, name, envs) for name in names}
-        calls = {name: filled(name, capacity, script(envs)) for name in names}
-        times = {op: in_turn({name: calls[name][op] for name in names}) for op in calls["ours"]}
+        memory = {name: in_new_process(footprint, name, envs) for name in PEERS}
+        calls = {name: filled(name, capacity, script(envs)) for name in PEERS}
+        times = {op: in_turn({name: calls[name][op] for name in PEERS}) for op in calls["ours"]}
         rows = [
             [
                 name,
@@ -110,24 +99,12 @@ def compare(names: list[str]) -> None:
                 Ratio(times["cycle"][name] / times["cycle"]["ours"]),
                 memory[name],
             ]
-            for name in names
+            for name in PEERS
         ]
         print_table(
             [f"num_envs={envs}", *(f"{op}, µs" for op in times), "cycle / ours", "bytes a step"],
             rows,
         )
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--earlier", metavar="COMMIT", help="also run ours as of this commit")
-    commit = parser.parse_args().earlier
-    print_machine()
-    if commit is None:
-        compare([name for name in PEERS if name != "earlier"])
-    else:
-        with imported_commit(commit):
-            compare(list(PEERS))
 
 
 if __name__ == "__main__":

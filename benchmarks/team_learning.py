@@ -1,8 +1,7 @@
-"""How QMIX learns on foraging and on simple_spread, beside its controls. Two runs at a time."""
+"""How QMIX learns on foraging and on simple_spread, beside its controls."""
 
 from examples import local_ray, qmix_foraging
 
-import argparse
 import json
 import tempfile
 from collections.abc import Callable
@@ -10,12 +9,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from matplotlib.figure import Figure
 from mpe2 import simple_spread_v4
 
 from rllib_mabuffers import DQNConfig, QMIXConfig
 
-from .measure import PLOTS, in_two_processes, print_machine, print_table
+from .common.measure import (
+    in_two_processes,
+)
+from .common.plots import draw_random_play, draw_seeds, plot
+from .common.report import begin, print_table, some_of
 
 SEEDS, LAST = range(3), 3
 """A run's result is the mean of its `LAST` evaluations."""
@@ -113,20 +115,17 @@ def run(kept: Path, name: str, method: str, seed: int) -> list[list[float]]:
     return rows
 
 
-def report(name: str, runs: dict[str, np.ndarray]) -> None:
+def report(task: Task, runs: dict[str, np.ndarray], figure: Any) -> None:
     """`runs` has each method's rows, seed by seed."""
-    task, figure = TASKS[name], Figure(figsize=(8, 4.2), layout="constrained")
     axes, rows, random = figure.subplots(), [], random_play(task)
     for index, (method, own) in enumerate(runs.items()):
-        steps, returns = own[0, :, 0], own[..., 1]
-        axes.plot(steps, returns.T, color=f"C{index}", linewidth=0.6, alpha=0.5)
-        axes.plot(steps, returns.mean(0), color=f"C{index}", linewidth=2, label=method)
+        draw_seeds(axes, own[..., 0], returns := own[..., 1], index, method)
         values = [None if np.isnan(mean) else mean for mean in own[:, -1, 2:].mean(0).tolist()]
         ends = returns[:, -LAST:].mean(1).tolist() + [None] * (len(SEEDS) - len(own))
         rows.append([method, *ends, *values])
     header = [task.title, *(f"seed {seed}" for seed in SEEDS), "mean value", "discounted return"]
     print_table(header, [*rows, ["random play", *[random] * len(SEEDS), None, None]])
-    axes.axhline(random, color="grey", linestyle=":", label="random play")
+    draw_random_play(axes, random)
     if task.published is not None:
         label = "Papoudakis et al., within 2 million steps"
         axes.axhline(task.published, color="black", linestyle="--", label=label)
@@ -137,17 +136,12 @@ def report(name: str, runs: dict[str, np.ndarray]) -> None:
     axes.set_ylim(
         max(low, random - 10 * margin), min(high, max(best, task.published or best) + margin)
     )
-    axes.set_title(f"{task.title}: each seed, and their mean")
     figure.legend(loc="outside lower center", ncols=3, frameon=False)
-    figure.savefig(PLOTS / f"teams_{name}.png", dpi=110)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
-    parser.add_argument("--keep", type=Path, help="a directory of finished runs, to go on from")
-    arguments = parser.parse_args()
-    print_machine()
+    keep = {"type": Path, "default": None, "help": "a directory of finished runs, to go on from"}
+    arguments = begin(__doc__, tasks=some_of(TASKS), keep=keep)
     with tempfile.TemporaryDirectory() as scratch:
         (kept := arguments.keep or Path(scratch)).mkdir(parents=True, exist_ok=True)
         cases = [
@@ -156,8 +150,10 @@ def main() -> None:
         found = in_two_processes(run, cases)
     local_ray.start()
     for name in arguments.tasks:
-        methods = TASKS[name].methods
-        report(name, {m: np.array([found[kept, name, m, s] for s in seeds_of(m)]) for m in methods})
+        task = TASKS[name]
+        runs = {m: np.array([found[kept, name, m, s] for s in seeds_of(m)]) for m in task.methods}
+        with plot(f"teams_{name}", (8, 4.2), f"{task.title}: each seed, and their mean") as figure:
+            report(task, runs, figure)
 
 
 if __name__ == "__main__":

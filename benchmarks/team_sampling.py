@@ -10,7 +10,11 @@ import numpy as np
 
 from rllib_mabuffers import StepReplay
 
-from .measure import Ratio, in_turn, print_machine, print_table, resident
+from .common.measure import (
+    in_turn,
+    resident,
+)
+from .common.report import Ratio, begin, print_table
 
 AGENTS, OBS, STATE, ACTIONS = 5, 80, 120, 11
 EPISODES, LONGEST, BATCH = 5000, 120, 32
@@ -110,7 +114,7 @@ PEERS = {"ours": ours, "NumPy gather": numpy_gather, "TorchRL": torchrl}
 
 
 def main() -> None:
-    print_machine()
+    begin(__doc__)
     calls, memory = {}, {}
     for name, make in PEERS.items():
         make(40)()  # Imports and compiled code are not the episodes' memory.

@@ -12,10 +12,9 @@ import torch
 
 from rllib_mabuffers import QMIXConfig
 
-from .measure import Ratio, print_machine, print_table
-from .plain_qmix import PlainQMIX
-from .trainers import Case, RLlibTrainer
-from .whole_runs import speeds
+from .common.plain_qmix import PlainQMIX
+from .common.report import Ratio, begin, print_table
+from .common.trainers import Case, RLlibTrainer, speeds
 
 PLAIN, STEPS = "a plain loop", 2000
 
@@ -26,7 +25,7 @@ def ours(envs: int, seed: int) -> RLlibTrainer:
 
 
 def main() -> None:
-    print_machine()
+    begin(__doc__)
     local_ray.start()
     torch.set_num_threads(1)
     trainers = {

@@ -1,6 +1,6 @@
 """Whole DQN training steps on full buffers, with RLlib's default models, beside RLlib's own."""
 
-from examples import local_ray
+from examples import demo, local_ray
 
 from typing import Any
 
@@ -9,8 +9,10 @@ from ray.rllib.utils import replay_buffers
 
 import rllib_mabuffers
 
-from .measure import Ratio, in_turn, print_machine, print_table
-from .setups import multi_agent_cartpole
+from .common.measure import (
+    in_turn,
+)
+from .common.report import Ratio, begin, print_table
 
 CAPACITY, BATCH = 5000, 256
 
@@ -50,10 +52,10 @@ def compare(title: str, configs: dict[str, Any]) -> None:
 
 
 def main() -> None:
-    print_machine()
+    begin(__doc__)
     local_ray.start()
     names = ("RLlib", "our buffer")
-    compare("3 policies", {name: multi_agent_cartpole(name, 3, CAPACITY) for name in names})
+    compare("3 policies", {name: demo.cartpoles(name, 3, CAPACITY) for name in names})
     configs = {"RLlib": dqn.DQNConfig(OldStackDQN), "our DQNConfig": rllib_mabuffers.DQNConfig()}
     compare("old stack, 1 policy", {name: old_stack(config) for name, config in configs.items()})
 

@@ -10,7 +10,10 @@ from ray.rllib.env.multi_agent_env import MultiAgentEnv
 
 from rllib_mabuffers import QMIXConfig
 
-from .measure import in_two_processes, print_machine, print_table
+from .common.measure import (
+    in_two_processes,
+)
+from .common.report import begin, print_table
 
 MIXERS, SEEDS, STEPS = ("qmix", "vdn"), range(5), 10_000
 PAYOFFS = {1: [[7, 7], [7, 7]], 2: [[0, 1], [1, 8]]}
@@ -79,7 +82,7 @@ def greedy_return(mixer: str, seed: int) -> float:
 
 
 def main() -> None:
-    print_machine()
+    begin(__doc__)
     returns = in_two_processes(greedy_return, itertools.product(MIXERS, SEEDS))
     rows = [[mixer, *(returns[mixer, seed] for seed in SEEDS)] for mixer in MIXERS]
     print_table(["greedy return", *(f"seed {seed}" for seed in SEEDS)], rows)

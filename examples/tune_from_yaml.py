@@ -19,11 +19,9 @@ from ray.rllib.algorithms.registry import ALGORITHMS
 from ray.tune.registry import get_trainable_cls
 
 import rllib_mabuffers
-from rllib_mabuffers.compat.algorithms import attribute_for
-from rllib_mabuffers.compat.buffer_types import buffer_class
 
 KEYS = ("run", "stop", "config", "env", "num_samples")
-NAMES = (*ALGORITHMS, "APEX", "mabuffers/DQN", "mabuffers/SAC")
+NAMES = (*ALGORITHMS, "APEX", "QMIX", "R2D2", "mabuffers/DQN", "mabuffers/SAC")
 # The top-level metrics that runs usually stop on. Tune never stops on one that is misspelled.
 METRICS = (
     "training_iteration", "time_total_s", "timesteps_total", "agent_timesteps_total",
@@ -130,7 +128,7 @@ def checked_config(run: str, config: Any, env: Any) -> dict[str, Any]:
     defaults = get_trainable_cls(run).get_default_config()
     known = {*dir(defaults), *defaults.to_dict(), "multiagent"}
     for key, value in config.items():
-        if attribute_for(defaults, key) not in known:
+        if key not in known and str(key) not in defaults:  # RLlib has other names for some.
             raise ValueError(f"{run} has no config key {key!r}.{hint(key, known)}")
         for each in choices(value):
             if isinstance(each, str) and re.match(f"{_NUMBER}|(true|false)$", each.lower()):
@@ -141,7 +139,8 @@ def checked_config(run: str, config: Any, env: Any) -> dict[str, Any]:
         if not isinstance(buffer, dict):
             raise ValueError(f"replay_buffer_config must hold keys and values, got {buffer!r}")
         for kind in choices(buffer["type"]) if "type" in buffer else ():
-            buffer_class(kind)
+            # This refuses a name that is no buffer's.
+            rllib_mabuffers.DQNConfig().training(replay_buffer_config={"type": str(kind)})
     return config
 
 

@@ -4,6 +4,8 @@ import re
 
 import pytest
 
+import rllib_mabuffers
+
 from .programs import ROOT, run_python
 
 RETURN = r"return +-?\d"
@@ -13,7 +15,6 @@ SHORT = {
     "atari": ("--steps 300 --warm-up 200", r"300 steps .* [\d,]+ bytes a step"),
     "bootstrapped_dqn": ("--steps 5000", r"\n +5,\d{3} +\d+"),
     "central_critic": ("--episodes 100", RETURN),
-    "demo": ("--steps 1600", r"p1: mean return \d"),
     "league": ("--iterations 1", r"won \d+%"),
     "muzero": ("--steps 40 --actors 1 --envs 8 --simulations 4 --replay grpc", r"times random"),
     "plain_dqn": ("--steps 4000", RETURN),
@@ -28,7 +29,7 @@ SHORT = {
 
 def test_no_example_is_left_out():
     names = {own.stem for own in (ROOT / "examples").iterdir() if own.suffix in ("", ".py")}
-    assert {name for name in names if name[0] != "_"} == {*SHORT, "local_ray"}
+    assert {name for name in names if name[0] != "_"} == {*SHORT, "demo", "local_ray"}
 
 
 @pytest.mark.slow
@@ -42,7 +43,17 @@ def test_an_example_runs(name, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_demos_second_half_runs(tmp_path):
-    table = run_python(["-m", "benchmarks.side_by_side"], tmp_path)
-    megabytes = dict(re.findall(r"^\| (RLlib|our buffer) \| (-?[\d.]+)", table, re.MULTILINE))
-    assert float(megabytes["our buffer"]) < float(megabytes["RLlib"]) / 2
+def test_the_demo_shows_the_gain(tmp_path):
+    printed = run_python(["-m", "examples.demo", "--steps", "1600"], tmp_path)
+    rows = re.findall(r"^(RLlib|our \w+) +\d+ +[\d,]+ +([\d,]+)$", printed, re.MULTILINE)
+    sizes = {setup: int(size.replace(",", "")) for setup, size in rows}
+    assert 0 < sizes["our buffer"] == sizes["our DQNConfig"] < sizes["RLlib"] / 2
+    assert (tmp_path / "demo.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_examples_use_only_public_names():
+    for path in (ROOT / "examples").rglob("*.py"):
+        text = path.read_text()
+        imported = re.findall(r"from rllib_mabuffers import (.*)", text)
+        names = re.findall(r"rllib_mabuffers\.(\w+)", text) + re.findall(r"\w+", " ".join(imported))
+        assert set(names) <= set(rllib_mabuffers.__all__), path

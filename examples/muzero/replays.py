@@ -36,7 +36,7 @@ def on_ray(options: dict[str, Any]) -> Iterator[Any]:
 @contextlib.contextmanager
 def on_server(options: dict[str, Any]) -> Iterator[Any]:
     """A client of a gRPC server in a process of its own, on a free loopback port."""
-    command = [sys.executable, "-m", "rllib_mabuffers.games.serve_command", "--port=0"]
+    command = [sys.executable, "-m", "rllib_mabuffers", "serve", "--port=0"]
     command += [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:

@@ -145,9 +145,3 @@ def _replay(settings: dict[str, Any], path: str | None) -> GameReplay:
     elif path:
         replay.save(path)  # A path that cannot be written shows now, with nothing to lose.
     return replay
-
-
-if __name__ == "__main__":
-    _parser = Parser(description=__doc__)
-    add_arguments(_parser)
-    sys.exit(run(_parser.parse_args()))

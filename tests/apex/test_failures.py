@@ -8,7 +8,7 @@ import pytest
 import ray
 from ray.cluster_utils import Cluster
 
-from benchmarks.apex_settings import steps
+from benchmarks.common.apex import steps
 from tests.apex.helpers import small, train_until
 
 MEMORY = {"object_store_memory": 100 * 2**20}

@@ -14,7 +14,7 @@ from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 from scipy.optimize import brentq
 
 import rllib_mabuffers
-from benchmarks.apex_settings import steps
+from benchmarks.common.apex import steps
 from rllib_mabuffers import (
     DQNConfig,
     PrioritizedEpisodeReplayBuffer,

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.apex_settings import steps
+from benchmarks.common.apex import steps
 from rllib_mabuffers import ApexDQN, ApexDQNConfig
 from tests.apex.helpers import small, train_until, two_agents
 from tests.helpers import assert_same

@@ -39,9 +39,9 @@ def wait_until(condition):
 
 
 @contextlib.contextmanager
-def server_process(*arguments, stderr=None, program=("-m", "rllib_mabuffers.games.serve_command")):
+def server_process(*arguments, stderr=None, program=("-m", "rllib_mabuffers")):
     """The serve command's process and its address."""
-    command = [sys.executable, *program, "--port=0", *arguments]
+    command = [sys.executable, *program, "serve", "--port=0", *arguments]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=stderr, text=True) as process:
         try:
             yield process, process.stdout.readline().split()[-1]

@@ -273,7 +273,7 @@ def save(replay, path):
     real_save(replay, path)
 
 saves, real_save, GameReplay.save = itertools.count(), GameReplay.save, save
-runpy.run_module("rllib_mabuffers.games.serve_command", run_name="__main__")
+runpy.run_module("rllib_mabuffers", run_name="__main__")
 """
 
 
@@ -293,9 +293,9 @@ def test_the_server_outlives_any_error_in_a_snapshot(tmp_path):
 def test_without_grpc_the_command_names_the_extra():
     script = (
         "import runpy, sys; sys.modules['grpc'] = None;"
-        "runpy.run_module('rllib_mabuffers.games.serve_command', run_name='__main__')"
+        "runpy.run_module('rllib_mabuffers', run_name='__main__')"
     )
-    command = [sys.executable, "-c", script, *ARGUMENTS, "--port=0"]
+    command = [sys.executable, "-c", script, "serve", *ARGUMENTS, "--port=0"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 1
     assert "install the grpc extra" in done.stderr

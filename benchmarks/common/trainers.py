@@ -4,9 +4,11 @@ All have the same networks, batch, learning rate and update ratio. Ours and RLli
 defaults of prioritized replay and double Q-learning, which Stable-Baselines3 does not have.
 """
 
-from examples import local_ray  # noqa: F401
+from examples import demo
 
 import functools
+import statistics
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -26,10 +28,9 @@ from stable_baselines3.common.utils import LinearSchedule
 
 import rllib_mabuffers
 
-from .setups import multi_agent_cartpole
-
 SB3 = "Stable-Baselines3"
 BATCH, LR, WARM_UP, EXPLORING = 64, 1e-3, 1000, 10_000
+ROUNDS, SECONDS = 7, 1.2
 TARGET_PERIOD = 400
 """In steps of each env, so every 100 updates."""
 LAYERS = [64, 64]
@@ -102,6 +103,26 @@ class Case(NamedTuple):
     """Each makes a trainer from a seed."""
 
 
+def speeds(case: Case) -> dict[str, float]:
+    """The median of some rounds, in each of which every trainer has a turn, after its warm-up."""
+    trainers = {name: make(0) for name, make in case.trainers.items()}
+    if len(set((sizes := {n: own.trained_weights() for n, own in trainers.items()}).values())) > 1:
+        raise RuntimeError(f"the networks of {case.title} differ in size: {sizes}")
+    rates: dict[str, list[float]] = {name: [] for name in trainers}
+    for trainer in trainers.values():
+        while trainer.steps <= WARM_UP:
+            trainer.train()
+    for _ in range(ROUNDS):
+        for name, trainer in trainers.items():
+            first, start = trainer.steps, time.process_time()
+            while (elapsed := time.process_time() - start) < SECONDS:
+                trainer.train()
+            rates[name].append((trainer.steps - first) / elapsed)
+    for trainer in trainers.values():
+        trainer.stop()
+    return {name: statistics.median(own) for name, own in rates.items()}
+
+
 def rllib_dqn(config: Any, env: Any, envs: int, model: dict[str, Any], capacity: int) -> Any:
     return (
         config.environment(env)
@@ -136,7 +157,7 @@ def sb3_dqn(env: Any, envs: int, seed: int, capacity: int, **policy: Any) -> Any
     )
 
 
-def cartpole(envs: int, package: Any = rllib_mabuffers, *, is_plain: bool = False) -> Case:
+def cartpole(envs: int, *, is_plain: bool = False) -> Case:
     """With `is_plain`, all run Stable-Baselines3's algorithm, and report every 250 updates."""
     steps = 1000 * envs if is_plain else 1000 + -1000 % (4 * envs)
 
@@ -152,7 +173,7 @@ def cartpole(envs: int, package: Any = rllib_mabuffers, *, is_plain: bool = Fals
         return SB3Trainer(sb3_dqn("CartPole-v1", envs, seed, 50_000, net_arch=LAYERS), steps)
 
     title = f"DQN on CartPole, {envs} env{'s' * (envs > 1)}"
-    trainers = {"ours": functools.partial(under, package.DQNConfig), SB3: peer}
+    trainers = {"ours": functools.partial(under, rllib_mabuffers.DQNConfig), SB3: peer}
     if is_plain:
         return Case(f"{title}, plain", trainers)
     return Case(title, trainers | {"RLlib": functools.partial(under, dqn.DQNConfig)})
@@ -175,7 +196,7 @@ class PlainCritics(SACCatalog):
         return JoinedInput(self.observation_space.shape[0] + self.action_space.shape[0])
 
 
-def pendulum(package: Any = rllib_mabuffers) -> Case:
+def pendulum() -> Case:
     def under(kind: type, seed: int) -> RLlibTrainer:
         config = (
             kind()
@@ -206,13 +227,13 @@ def pendulum(package: Any = rllib_mabuffers) -> Case:
         )
         return SB3Trainer(model, 200)
 
-    ours, theirs = (functools.partial(under, k) for k in (package.SACConfig, sac.SACConfig))
+    ours, theirs = (functools.partial(under, k) for k in (rllib_mabuffers.SACConfig, sac.SACConfig))
     return Case("SAC on Pendulum", {"ours": ours, SB3: peer, "RLlib": theirs})
 
 
 def three_policies() -> Case:
     def under(setup: str, seed: int) -> RLlibTrainer:
-        config = multi_agent_cartpole(setup, 3, 50_000)
+        config = demo.cartpoles(setup, 3)
         return RLlibTrainer(rllib_dqn(config, config.env, 1, MLP, 50_000), seed, 1000)
 
     ours, theirs = (functools.partial(under, setup) for setup in ("our DQNConfig", "RLlib"))

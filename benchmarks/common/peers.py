@@ -1,7 +1,5 @@
 """Each buffer behind one small interface, holding the same 526-byte rows."""
 
-from examples import local_ray  # noqa: F401
-
 from typing import Any
 
 import numpy as np

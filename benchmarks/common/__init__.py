@@ -1,0 +1,1 @@
+"""What the benchmarks share: their plumbing, their peers and their settings."""
