@@ -1,5 +1,6 @@
 from examples import local_ray
 
+import gc
 import inspect
 import random
 
@@ -13,9 +14,14 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-# Each of RLlib's connectors inspects the call stack. A parallel worker's stack starts in code that
-# has no file, for which `inspect` would search all modules every time.
-inspect.modulesbyfile["<string>"] = "__main__"
+# Each of RLlib's connectors calls `inspect.stack()`, which reads the source around every frame.
+# Where a frame has no file, as pytest's first ones, it searches all modules every time.
+inspect.stack.__defaults__ = (0,)
+inspect.modulesbyfile |= dict.fromkeys(["<string>", "<frozen runpy>"], "__main__")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Every full collection would otherwise walk all of torch's and Ray's objects.
 
 
 @pytest.fixture(autouse=True)

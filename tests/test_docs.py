@@ -1,16 +1,21 @@
 """The README and the docs: programs run, links lead somewhere, and no name is missing."""
 
+import contextlib
 import inspect
 import re
+import shlex
+import subprocess
 from pathlib import Path
 
 import pytest
 
 import rllib_mabuffers
 
-from .programs import ROOT, python_blocks, run_python
+from .games.helpers import make_game, server_process
+from .programs import ROOT, blocks_of, run_python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+RELEASE = "c6e9af0"
 STARTS_RAY = re.compile(r"build_algo|Tuner\(|ShardedReplay\(")
 
 
@@ -18,9 +23,50 @@ def name_of(page):
     return str(page.relative_to(ROOT))
 
 
-def program_of(page):
-    blocks = [block for block in python_blocks(page) if not re.match(r"# Not run: \w", block)]
-    return "\n".join(blocks)
+def commands_in(code, name):
+    """The arguments of each line that runs `rllib-mabuffers name`."""
+    lines = (shlex.split(line, comments=True) for line in code.splitlines())
+    return [own[1:] for own in lines if own[:2] == ["rllib-mabuffers", name]]
+
+
+def program_of(text):
+    """A page's Python, and its commands on the files that the Python writes."""
+    parts = []
+    for language, code in blocks_of(text):
+        if language == "python":
+            parts.append(code)
+        elif language == "sh":
+            for arguments in commands_in(code, "inspect") + commands_in(code, "export"):
+                parts.append(
+                    f"import rllib_mabuffers.cli as cli\nassert not cli.main({arguments})\n"
+                )
+    return "\n".join(parts)
+
+
+def run(program, directory):
+    """In an empty directory. One that starts Ray has a process of its own."""
+    if STARTS_RAY.search(program):
+        start = "from examples import local_ray\nlocal_ray.start(num_cpus=4)\n"
+        (directory / "page.py").write_text(start + program)
+        run_python(["page.py"], directory)
+    else:
+        with contextlib.chdir(directory):
+            exec(program, {"__name__": "__main__"})
+
+
+def released_programs():
+    """Those of release 0.2 that today's pages do not have. A copy without history has none."""
+
+    def git(*arguments):
+        return subprocess.run(["git", *arguments], cwd=ROOT, capture_output=True, text=True).stdout
+
+    current = {program_of(page.read_text()) for page in PAGES}
+    for name in git("ls-tree", "-r", "--name-only", RELEASE, "README.md", "docs").splitlines():
+        if name.endswith(".md"):
+            text = git("show", f"{RELEASE}:{name}")
+            text = re.sub(r"^```python\n# Not run:.*?^```", "", text, flags=re.M | re.DOTALL)
+            if (program := program_of(text)) and program not in current:
+                yield pytest.param(program, id=name)
 
 
 def prose_of(page):
@@ -32,15 +78,29 @@ def prose_of(page):
     [
         pytest.param(page, marks=[pytest.mark.slow] if STARTS_RAY.search(program) else [])
         for page in PAGES
-        if (program := program_of(page))
+        if (program := program_of(page.read_text()))
     ],
     ids=name_of,
 )
 def test_a_pages_blocks_run_as_one_program(page, tmp_path):
-    program = program_of(page)
-    start = "local_ray.start(num_cpus=4)" if STARTS_RAY.search(program) else ""
-    (tmp_path / "page.py").write_text(f"from examples import local_ray\n{start}\n{program}")
-    run_python(["page.py"], tmp_path)
+    run(program_of(page.read_text()), tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("program", list(released_programs()))
+def test_the_programs_of_the_last_release_still_run(program, tmp_path):
+    run(program, tmp_path)
+
+
+def test_the_servers_command_serves():
+    blocks = blocks_of((ROOT / "docs" / "reference" / "muzero.md").read_text())
+    ((_, *flags),) = commands_in("".join(code for kind, code in blocks if kind == "sh"), "serve")
+    with (
+        server_process(*flags, "--port=0") as (_, address),
+        rllib_mabuffers.RemoteGameReplay(address) as client,
+    ):
+        client.save_game(make_game())
+        assert client.num_games() == 1
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)

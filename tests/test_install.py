@@ -8,7 +8,7 @@ import pytest
 
 import rllib_mabuffers
 
-from .programs import ROOT, python_blocks, run_python
+from .programs import ROOT, blocks_of, run_python
 
 PROGRAM = """
 import sys, rllib_mabuffers
@@ -53,7 +53,9 @@ def test_the_readmes_first_program_runs_from_an_installed_wheel(tmp_path):
     assert files(site) == files(source)
     work.mkdir()
     shutil.copy(ROOT / "examples" / "local_ray.py", work)
-    first = python_blocks(ROOT / "README.md")[0]
+    first = next(
+        own for kind, own in blocks_of((ROOT / "README.md").read_text()) if kind == "python"
+    )
     last = "import rllib_mabuffers\nprint(rllib_mabuffers.__file__)\n"
     (work / "first.py").write_text(f"import local_ray\nlocal_ray.start()\n{first}{last}")
     *_, mean, imported = run_python(["first.py"], work, site).splitlines()
