@@ -64,7 +64,7 @@ class Run:
             )
             .debugging(seed=seed, log_level="ERROR")
             .training(
-                n_step=5,
+                n_step=10,
                 lr=[[0, 2e-3], [STEPS, 1e-4]],
                 td_error_loss_fn="mse",
                 train_batch_size=128,
