@@ -1,6 +1,6 @@
 """DQN on Pong, with room for a million steps.
 
-The env gives single frames, which the buffer compresses. RLlib's connectors stack them in fours.
+The env gives stacks of four frames. The buffer stores each frame once, and compresses it.
 """
 
 from examples import local_ray
@@ -9,18 +9,15 @@ import argparse
 
 import ale_py
 import gymnasium as gym
-from ray.rllib.connectors.env_to_module.frame_stacking import FrameStackingEnvToModule
-from ray.rllib.connectors.learner.frame_stacking import FrameStackingLearner
-from ray.rllib.env.wrappers.atari_wrappers import wrap_atari_for_new_api_stack
 
 from rllib_mabuffers import DQNConfig
 
 
 def make_env(game: str) -> gym.Env:
-    """Grey float32 frames of 64x64x1, and rewards of -1, 0 or 1."""
+    """Stacks of four grey frames of 84x84 bytes, and rewards of -1, 0 or 1."""
     gym.register_envs(ale_py)
-    env = wrap_atari_for_new_api_stack(gym.make(f"ALE/{game}-v5", frameskip=1))
-    return gym.wrappers.ClipReward(env, -1, 1)
+    env = gym.wrappers.AtariPreprocessing(gym.make(f"ALE/{game}-v5", frameskip=1))
+    return gym.wrappers.FrameStackObservation(gym.wrappers.ClipReward(env, -1, 1), 4)
 
 
 def main() -> None:
@@ -37,19 +34,16 @@ def main() -> None:
         "head_fcnet_hiddens": [512],
         "head_fcnet_activation": "relu",
     }
+    replay = {"capacity": 1_000_000, "frame_stack": 4, "compress": True, "alpha": 0.5}
     algo = (
         DQNConfig()
         .environment(make_env, env_config={"game": args.game})
-        .env_runners(
-            env_to_module_connector=lambda *_: FrameStackingEnvToModule(num_frames=4),
-            rollout_fragment_length=4,
-        )
+        .env_runners(rollout_fragment_length=4)
         .learners(num_gpus_per_learner=args.gpus)
         .rl_module(model_config=network)
         .reporting(min_sample_timesteps_per_iteration=min(args.steps, 5000))
         .training(
-            learner_connector=lambda *_: FrameStackingLearner(num_frames=4),
-            replay_buffer_config={"capacity": 1_000_000, "compress": True, "alpha": 0.5},
+            replay_buffer_config=replay,
             num_steps_sampled_before_learning_starts=args.warm_up,
             epsilon=[(0, 1.0), (100_000, 0.02)],
             lr=0.0001,
