@@ -42,9 +42,10 @@ def has_bytes(space: Any) -> bool:
 
 
 def needs_own_input(space: Any) -> bool:
-    """Whether RLlib's networks, which take only floats, could not read `space`."""
-    has_floats = isinstance(space, gym.spaces.Box) and np.issubdtype(space.dtype, np.floating)
-    return space is not None and not has_floats
+    """RLlib's networks take only vectors and images of floats."""
+    if not isinstance(space, gym.spaces.Box):
+        return space is not None
+    return not np.issubdtype(space.dtype, np.floating) or len(space.shape) not in (1, 3)
 
 
 def has_goals(space: Any) -> bool:

@@ -29,7 +29,7 @@ _MASKED_LOGIT = -1e9  # Its probability is exactly 0, and unlike -inf it gives n
 
 
 class GoalCatalog(OwnInput, SACCatalog):
-    """Builds the networks for any observation but an array of floats, such as one with goals."""
+    """Builds the networks for observations that RLlib's cannot take, such as a Dict with goals."""
 
 
 class SquashedGaussian(rllib.TorchSquashedGaussian):

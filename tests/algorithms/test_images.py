@@ -1,4 +1,4 @@
-"""Observations of bytes and other integers, which RLlib's networks cannot read."""
+"""Observations of bytes, other integers or two axes, which RLlib's networks cannot read."""
 
 import gymnasium as gym
 import numpy as np
@@ -40,6 +40,7 @@ class Shows(gym.Env):
         (of_bytes(8), {}, lambda seen: seen / 255),
         (of_bytes(3, 3, 2, high=1), FILTERS, lambda seen: seen),
         (spaces.Box(-9, 9, (3,), np.int64, seed=0), {}, lambda seen: seen),
+        (spaces.Box(-9, 9, (3, 2), seed=0), {}, lambda seen: seen.reshape(2, -1)),
     ],
 )
 def test_values_are_those_of_rllibs_networks_on_floats(space, model, as_floats):

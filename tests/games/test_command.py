@@ -3,8 +3,8 @@ from types import SimpleNamespace
 import pytest
 
 from rllib_mabuffers import GameReplay, cli
+from rllib_mabuffers.cli import serve_command
 from rllib_mabuffers.core import options
-from rllib_mabuffers.games import serve_command
 from rllib_mabuffers.games.grpc import server
 from tests.helpers import assert_same
 

@@ -2,15 +2,14 @@
 
 import argparse
 import os
-import re
 import sys
 import warnings
 from pathlib import Path
 from typing import Any
 
 from ..core import backend_of, options, snapshots
-from .grpc import endpoint
-from .replay import GameReplay
+from ..games.grpc import endpoint
+from ..games.replay import GameReplay
 
 TOKEN_VARIABLE = "RLLIB_MABUFFERS_TOKEN"
 
@@ -21,14 +20,6 @@ _REPLAY_OPTIONS = (
 )  # fmt: skip
 _LIMITS = ("max_message_bytes", "max_batch_size", "max_streams")
 _SNAPSHOT_SECONDS = 300
-
-
-class Parser(argparse.ArgumentParser):
-    """Takes -1e3 for a number. By itself argparse takes it for a flag."""
-
-    def __init__(self, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self._negative_number_matcher = re.compile(r"-(\.?\d|inf)", re.IGNORECASE)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -68,7 +59,7 @@ def run(args: argparse.Namespace) -> int:
     """Serve until told to stop, and return the exit status."""
     try:
         with endpoint.needing_grpc():
-            from .grpc.server import serve
+            from ..games.grpc.server import serve
         where = _endpoint(args)
         path, seconds = _saving(args)
         given = {name: getattr(args, name) for name in _REPLAY_OPTIONS}
