@@ -13,9 +13,9 @@ from .common.report import begin, print_table
 SEEDS = range(5)
 
 
-def curve(setup: str, seed: int, steps: int) -> np.ndarray:
+def curve(setup: str, seed: int, steps: int, n_step: int) -> np.ndarray:
     local_ray.start()
-    run = demo.Run(setup, seed)
+    run = demo.Run(setup, seed, n_step)
     while run.steps < steps:
         run.train()
     run.algo.stop()
@@ -23,9 +23,12 @@ def curve(setup: str, seed: int, steps: int) -> np.ndarray:
 
 
 def main() -> None:
-    steps = begin(__doc__, steps={"type": int, "default": 16_000}).steps
+    args = begin(
+        __doc__, steps={"type": int, "default": 16_000}, n_step={"type": int, "default": 3}
+    )
+    rest = args.steps, args.n_step
     # The setups take turns, so that a machine whose speed drifts treats them alike.
-    runs = in_two_processes(curve, [(own, seed, steps) for seed in SEEDS for own in demo.SETUPS])
+    runs = in_two_processes(curve, [(own, seed, *rest) for seed in SEEDS for own in demo.SETUPS])
     random = list(map(demo.random_return, SEEDS))
     rows = [["random play", *random, np.mean(random), None]]
     with plot(
@@ -33,7 +36,7 @@ def main() -> None:
     ) as figure:
         panels = figure.subplots(1, 2, sharey=True)
         for index, setup in enumerate(demo.SETUPS):
-            points = np.array([runs[setup, seed, steps] for seed in SEEDS])
+            points = np.array([runs[setup, seed, *rest] for seed in SEEDS])
             for column, axes in enumerate(panels):
                 draw_seeds(axes, points[..., column], points[..., 2], index, setup)
             rows.append([setup, *points[:, -1, 2], points[..., 2].mean(), points[:, -1, 1].mean()])

@@ -51,7 +51,7 @@ def cartpoles(setup: str, agents: int, capacity: int = 50_000) -> Any:
 class Run:
     """A training, and its `curve`: the env steps, CPU seconds and mean return of an agent."""
 
-    def __init__(self, setup: str, seed: int) -> None:
+    def __init__(self, setup: str, seed: int, n_step: int = 10) -> None:
         network = {"fcnet_hiddens": [64], "fcnet_activation": "relu", "head_fcnet_hiddens": [64]}
         self.algo = (
             cartpoles(setup, agents=2)
@@ -64,7 +64,7 @@ class Run:
             )
             .debugging(seed=seed, log_level="ERROR")
             .training(
-                n_step=10,
+                n_step=n_step,
                 lr=[[0, 2e-3], [STEPS, 1e-4]],
                 td_error_loss_fn="mse",
                 train_batch_size=128,
