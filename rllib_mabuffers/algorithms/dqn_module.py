@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 import torch
 import tree
@@ -48,6 +49,8 @@ class DQNModule(StaysInTrainingMode, DefaultDQNTorchRLModule):
     def __init__(self, *args: Any, catalog_class: Any = None, **kwargs: Any) -> None:
         self.finds_masks = catalog_class in (None, DQNCatalog, MaskedCatalog)
         if self.finds_masks:
+            if not isinstance(actions := kwargs.get("action_space"), gym.spaces.Discrete | None):
+                raise ValueError(f"DQN needs Discrete actions, not {actions}. SAC takes a Box")
             space = kwargs.get("observation_space")
             is_own = needs_own_input(space) or (space is not None and self._takes_any_observation)
             catalog_class = MaskedCatalog if is_own else DQNCatalog

@@ -105,11 +105,14 @@ class Diagnosis:
         }
 
     def _highest(self) -> list[dict[str, Any]]:
-        """The rows of highest priority, unless all priorities are equal."""
+        """The rows of highest priority, unless all priorities are equal.
+
+        A sequence's steps share a priority, and so do new rows. Of those, large rewards come first.
+        """
         if (priorities := self._group.row_priorities) is None or not np.ptp(priorities):
             return []
-        found = []
-        for row in (-priorities).argsort(kind="stable")[:_TOP_ROWS].tolist():
+        found, sizes = [], priorities if self._rewards is None else np.abs(self._rewards)
+        for row in np.lexsort([-sizes, -priorities])[:_TOP_ROWS].tolist():
             reward = np.nan if self._rewards is None else float(self._rewards[row])
             own = {
                 "priority": priorities.item(row),

@@ -75,8 +75,11 @@ def check_names(table: Data, naming: Naming, batch: Batch) -> None:
         )
     if is_a_buffers_own(table):
         return
-    if doubts := doubts or _by_values(table, unknown, missing, naming, batch):
+    if doubts:
         _refuse(doubts, naming)
+    if doubts := _by_values(table, unknown, missing, naming, batch):
+        could_be_either = "terminateds" in doubts and "truncateds" in missing
+        _refuse(doubts, naming, ", or use 'truncateds' if it marks time limits" * could_be_either)
     if "terminateds" in missing:
         for name in (n for n, own in unknown.items() if _fits(_INDIRECT, n) and _is_scalar(own)):
             raise ValueError(
@@ -129,11 +132,11 @@ def step_counter(table: Data, naming: Naming) -> str | None:
     return None
 
 
-def _refuse(doubts: Data, naming: Naming) -> None:
+def _refuse(doubts: Data, naming: Naming, or_else: str = "") -> None:
     problems = " and ".join(f"{found!r} could be {ours!r}" for ours, found in doubts.items())
     raise ValueError(
-        f"{problems}. If so, pass {naming.suggest(doubts)}. Otherwise put None there, which says "
-        "that the source has no such column"
+        f"{problems}. If so, pass {naming.suggest(doubts)}{or_else}. Otherwise put None there, "
+        "which says that the source has no such column"
     )
 
 

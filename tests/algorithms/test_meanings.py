@@ -326,3 +326,22 @@ def test_the_value_that_is_learned_is_that_of_the_action_taken(config):
     with trained(config, 3) as (algo, _):
         values = algo.get_module().compute_q_values({"obs": torch.ones(1, 1)})["qf_preds"]
     assert values[0].tolist() == pytest.approx([4, 5, 6], abs=0.3)
+
+
+def test_dqn_names_actions_that_it_cannot_take():
+    with pytest.raises(ValueError, match="DQN needs Discrete actions, not Box"):
+        brief(DQNConfig(), "Pendulum-v1").build_algo()
+
+
+def test_an_observation_that_sac_cannot_act_on_is_named():
+    class Breaks(Notes):
+        def step(self, action):
+            seen, *rest = super().step(action)
+            return seen * (np.nan if self.left == 3 else 1), *rest
+
+    config = brief(SACConfig(), Breaks).environment(env_config={"actions": spaces.Box(-1, 1, (1,))})
+    with (
+        pytest.raises(ValueError, match="after 3 steps of its episode is not finite"),
+        trained(config),
+    ):
+        pass

@@ -97,3 +97,11 @@ def test_agents_that_share_a_policy_are_named(tmp_path, capsys):
     text = capsys.readouterr().out
     assert "Rows of its 2 agents: a: 3, b: 1" in text
     assert "first at episode 0, agent b, step 0" in text
+
+
+def test_of_rows_with_one_priority_those_with_large_rewards_are_shown(tmp_path, capsys):
+    table = flat([9], terminated=[0]) | {"priority": [1.0] + [2.0] * 8}
+    table["rewards"][[0, 7]] = 900, -500
+    (replay := StepReplay(9, alpha=1)).add_dataset(table)
+    first = policy_in(replay, tmp_path, capsys)["highest_priorities"][0]
+    assert (first["step"], first["reward"]) == (7, -500)

@@ -317,3 +317,11 @@ def test_an_episodes_single_end_flag_is_its_last_steps():
 def test_text_that_spells_numbers_is_no_observation(text):
     with pytest.raises(ValueError, match="parse it into numbers"):
         imported(steps([0, 1], done=[0, 1]).assign(obs=[text, "?"]))
+
+
+def test_a_flag_whose_name_says_nothing_may_be_a_time_limit():
+    table = renamed(TABLE, terminals=None, timeouts="time_up")
+    with pytest.raises(ValueError, match="or use 'truncateds' if it marks time limits"):
+        imported(table)
+    steps = imported(table, columns={"truncateds": "time_up"}).to_pandas()
+    assert steps["truncateds"].tolist() == TABLE["timeouts"].tolist()

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 import torch
+import tree
 from ray.rllib.connectors.module_to_env import GetActions
 from ray.rllib.core.columns import Columns
 from ray.rllib.utils.metrics import WEIGHTS_SEQ_NO
@@ -43,7 +45,11 @@ class Actor:
             epsilon = scheduled(module.epsilon_schedule, t) if explore else 0.0
             out = {Columns.ACTIONS: list(small.actions(seen, epsilon))}
         else:
-            out = self._outputs(module, seen, trails, explore, t)
+            try:
+                out = self._outputs(module, seen, trails, explore, t)
+            except (RuntimeError, ValueError) as error:  # Torch's distributions refuse NaN.
+                _refuse_if_not_finite(trails, error)
+                raise
         actions, for_env = out.pop(Columns.ACTIONS), out.pop(Columns.ACTIONS_FOR_ENV, None)
         if not isinstance(action_space, gym.spaces.Discrete):
             scaled = list(map(self._scaled, actions, trails))
@@ -93,3 +99,14 @@ class Actor:
         # The env gets a copy, which it may change.
         own = nests.map_leaves(lambda leaf: leaf.copy(), action)
         return space_utils.clip_action(own, members) if self._config.clip_actions else own
+
+
+def _refuse_if_not_finite(trails: Sequence[Trail], cause: Exception) -> None:
+    for trail in trails:
+        leaves = map(np.asarray, tree.flatten(trail.observations[-1]))
+        if any(leaf.dtype.kind == "f" and not np.isfinite(leaf).all() for leaf in leaves):
+            whose = "" if trail.agent is None else f" of agent {trail.agent!r}"
+            raise ValueError(
+                f"the env's observation{whose} after {trail.t + len(trail.steps)} steps of its "
+                f"episode is not finite: {trail.observations[-1]}"
+            ) from cause
