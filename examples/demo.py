@@ -126,7 +126,7 @@ def random_return(seed: int, episodes: int = 500) -> float:
 
 
 def plot(runs: dict[str, Run], sizes: dict[str, float], random: float, path: Path) -> None:
-    figure = Figure(figsize=(11, 3.6), layout="constrained")
+    figure = Figure(figsize=(11, 3.8), layout="constrained")
     returns, speeds, memory = figure.subplots(1, 3, width_ratios=(2, 1, 1))
     for index, (setup, run) in enumerate(runs.items()):
         returns.plot(*np.transpose(run.curve)[1:], f"C{index}", linewidth=2, label=setup)
@@ -136,7 +136,7 @@ def plot(runs: dict[str, Run], sizes: dict[str, float], random: float, path: Pat
             axes.margins(y=0.1)
     returns.axhline(random, color="grey", linestyle="--", label="random play")
     returns.set(title="An agent's return on CartPole", xlabel="CPU seconds", ylim=(0, 520))
-    returns.legend(frameon=False)
+    figure.legend(loc="outside lower left", ncols=4, frameon=False)
     speeds.set(title="Env steps a CPU second")
     memory.set(title="Bytes of replay an env step")
     figure.savefig(path, dpi=110)
