@@ -65,6 +65,9 @@ def released_programs():
         if name.endswith(".md"):
             text = git("show", f"{RELEASE}:{name}")
             text = re.sub(r"^```python\n# Not run:.*?^```", "", text, flags=re.M | re.DOTALL)
+            text = re.sub(
+                r"^rllib-mabuffers \w+ path/to/.*", "", text, flags=re.M
+            )  # A placeholder.
             if (program := program_of(text)) and program not in current:
                 yield pytest.param(program, id=name)
 
