@@ -7,6 +7,7 @@ import torch
 from gymnasium import spaces
 
 from rllib_mabuffers import DQNConfig, SACConfig
+from rllib_mabuffers.compat.versions import RAY
 
 from ..batches.helpers import P
 from .helpers import MASK, brief, trained
@@ -62,7 +63,10 @@ def test_values_are_those_of_rllibs_networks_on_floats(space, model, as_floats):
     [
         (DQNConfig, of_bytes(4, 5, 6), spaces.Discrete(2), FILTERS),
         (DQNConfig, of_bytes(4, 5, 6), spaces.Discrete(2), FILTERS | {"use_lstm": True}),
-        (SACConfig, of_bytes(4, 5, 6), spaces.Discrete(2), FILTERS),
+        pytest.param(
+            *(SACConfig, of_bytes(4, 5, 6), spaces.Discrete(2), FILTERS),
+            marks=pytest.mark.skipif(RAY < (2, 61), reason="older RLlib's critics refuse images"),
+        ),
         (SACConfig, of_bytes(8), spaces.Box(-1, 1, (1,)), {}),
     ],
 )
