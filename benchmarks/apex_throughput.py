@@ -16,9 +16,7 @@ from pathlib import Path
 import ray  # Ray 2.8.1 brings its own psutil, so this comes first.
 
 from .common.apex import CARTPOLE, NUM_CPUS, steps
-from .common.measure import (
-    cpu_seconds,
-)
+from .common.measure import cpu_seconds
 from .common.report import Ratio, begin, print_table
 
 MARK = "rates: "

@@ -15,11 +15,7 @@ import pandas as pd
 
 from rllib_mabuffers import StepReplay
 
-from .common.measure import (
-    in_new_process,
-    in_turn,
-    resident,
-)
+from .common.measure import in_new_process, in_turn, resident
 from .common.report import Ratio, begin, print_table
 
 STEPS = 10**6

@@ -15,9 +15,7 @@ from ray.rllib.utils import replay_buffers as rllib
 
 import rllib_mabuffers
 
-from .common.measure import (
-    in_turn,
-)
+from .common.measure import in_turn
 from .common.report import Ratio, begin, print_table
 
 AGENTS, LENGTH = range(4), 100

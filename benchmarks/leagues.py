@@ -14,11 +14,7 @@ from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 
 from rllib_mabuffers import MultiAgentPrioritizedEpisodeReplayBuffer as Buffer
 
-from .common.measure import (
-    in_new_process,
-    in_turn,
-    resident,
-)
+from .common.measure import in_new_process, in_turn, resident
 from .common.report import Ratio, begin, print_table
 
 CAPACITY, LENGTH, TURNS = 20_000, 100, 200

@@ -4,9 +4,7 @@ from examples import demo, local_ray
 
 import numpy as np
 
-from .common.measure import (
-    in_two_processes,
-)
+from .common.measure import in_two_processes
 from .common.plots import draw_random_play, draw_seeds, plot
 from .common.report import begin, print_table
 

@@ -7,11 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .common.measure import (
-    bytes_per_step,
-    in_new_process,
-    in_turn,
-)
+from .common.measure import bytes_per_step, in_new_process, in_turn
 from .common.peers import PEERS, filled, make_rows
 from .common.plots import plot
 from .common.report import Ratio, begin, print_table

@@ -6,9 +6,7 @@ import numpy as np
 
 from rllib_mabuffers import EnsembleReplayBuffer, PathReplayBuffer
 
-from .common.measure import (
-    in_turn,
-)
+from .common.measure import in_turn
 from .common.report import Ratio, begin, print_table
 
 CAPACITY = 1_000_000

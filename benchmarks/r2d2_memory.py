@@ -14,9 +14,7 @@ from rllib_mabuffers import ApexDQNConfig
 from rllib_mabuffers.algorithms.apex_networks import ApexModule
 
 from .common.apex import steps
-from .common.measure import (
-    cpu_seconds,
-)
+from .common.measure import cpu_seconds
 from .common.plots import draw_random_play, plot
 from .common.report import begin, print_table
 from .common.returns import mean_return

@@ -6,9 +6,7 @@ import statistics
 import subprocess
 import sys
 
-from .common.measure import (
-    RUNS,
-)
+from .common.measure import RUNS
 from .common.report import cell, span
 
 FIGURE = re.compile(r"(-?[\d,.]+(?:e[+-]\d+)?)(x?)")

@@ -16,9 +16,7 @@ from ray.rllib.algorithms.algorithm import Algorithm
 
 from rllib_mabuffers import DQNConfig, SACConfig
 
-from .common.measure import (
-    in_two_processes,
-)
+from .common.measure import in_two_processes
 from .common.plots import draw_random_play, draw_seeds, plot
 from .common.report import begin, print_table
 from .common.returns import mean_return

@@ -14,11 +14,7 @@ from ray.rllib.utils import replay_buffers as rllib
 
 import rllib_mabuffers
 
-from .common.measure import (
-    bytes_per_step,
-    in_new_process,
-    in_turn,
-)
+from .common.measure import bytes_per_step, in_new_process, in_turn
 from .common.peers import filled, make_rows
 from .common.report import Ratio, begin, print_table
 

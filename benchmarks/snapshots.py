@@ -13,9 +13,7 @@ import numpy as np
 
 import rllib_mabuffers
 
-from .common.measure import (
-    resident,
-)
+from .common.measure import resident
 from .common.peers import filled
 from .common.report import Ratio, begin, print_table
 

@@ -12,9 +12,7 @@ import tree
 
 from rllib_mabuffers import DQNConfig
 
-from .common.measure import (
-    in_two_processes,
-)
+from .common.measure import in_two_processes
 from .common.plots import draw_seeds, plot
 from .common.report import begin, print_table
 

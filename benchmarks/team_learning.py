@@ -13,9 +13,7 @@ from mpe2 import simple_spread_v4
 
 from rllib_mabuffers import DQNConfig, QMIXConfig
 
-from .common.measure import (
-    in_two_processes,
-)
+from .common.measure import in_two_processes
 from .common.plots import draw_random_play, draw_seeds, plot
 from .common.report import begin, print_table, some_of
 

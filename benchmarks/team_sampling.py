@@ -10,10 +10,7 @@ import numpy as np
 
 from rllib_mabuffers import StepReplay
 
-from .common.measure import (
-    in_turn,
-    resident,
-)
+from .common.measure import in_turn, resident
 from .common.report import Ratio, begin, print_table
 
 AGENTS, OBS, STATE, ACTIONS = 5, 80, 120, 11

@@ -9,9 +9,7 @@ from ray.rllib.utils import replay_buffers
 
 import rllib_mabuffers
 
-from .common.measure import (
-    in_turn,
-)
+from .common.measure import in_turn
 from .common.report import Ratio, begin, print_table
 
 CAPACITY, BATCH = 5000, 256

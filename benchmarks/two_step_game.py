@@ -10,9 +10,7 @@ from ray.rllib.env.multi_agent_env import MultiAgentEnv
 
 from rllib_mabuffers import QMIXConfig
 
-from .common.measure import (
-    in_two_processes,
-)
+from .common.measure import in_two_processes
 from .common.report import begin, print_table
 
 MIXERS, SEEDS, STEPS = ("qmix", "vdn"), range(5), 10_000

@@ -7,9 +7,7 @@ import time
 import numpy as np
 
 from .common import trainers
-from .common.measure import (
-    in_two_processes,
-)
+from .common.measure import in_two_processes
 from .common.plots import draw_random_play, draw_seeds, plot
 from .common.report import begin, print_table
 from .common.returns import mean_return

@@ -16,6 +16,8 @@ from .programs import ROOT, blocks_of, run_python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 RELEASE = "c6e9af0"
+# That release has a block that needs a cluster, and a command with a placeholder for a path.
+NOT_RUNNABLE = re.compile(r"(?ms)^```python\n# Not run:.*?^```|^rllib-mabuffers \w+ path/to/[^\n]*")
 STARTS_RAY = re.compile(r"build_algo|Tuner\(|ShardedReplay\(")
 
 
@@ -63,11 +65,7 @@ def released_programs():
     current = {program_of(page.read_text()) for page in PAGES}
     for name in git("ls-tree", "-r", "--name-only", RELEASE, "README.md", "docs").splitlines():
         if name.endswith(".md"):
-            text = git("show", f"{RELEASE}:{name}")
-            text = re.sub(r"^```python\n# Not run:.*?^```", "", text, flags=re.M | re.DOTALL)
-            text = re.sub(
-                r"^rllib-mabuffers \w+ path/to/.*", "", text, flags=re.M
-            )  # A placeholder.
+            text = re.sub(NOT_RUNNABLE, "", git("show", f"{RELEASE}:{name}"))
             if (program := program_of(text)) and program not in current:
                 yield pytest.param(program, id=name)
 

@@ -101,21 +101,19 @@ class NetworkInput:
     """
 
     def __init__(self, space: Any, unseen: tuple[str, ...], model_config: Any) -> None:
-        self.flatten = Flattener(space, unseen, scales_bytes=not is_first_version(model_config))
-        first, *others = self.flatten.leaves
-        shape = self._shape = () if others or not isinstance(first, gym.spaces.Box) else first.shape
-        self._turns = self.flatten.scaled[0] and len(shape) == 3 and shape[0] < min(shape[1:])
-        if self._turns:
-            shape = (*shape[1:], shape[0])
-        if not _has_convolutions(shape, model_config.get("conv_filters")):
-            shape = self._shape = (self.flatten.width,)
-            self._turns = False
-        self.space = gym.spaces.Box(-np.inf, np.inf, shape)
+        self._flatten = Flattener(space, unseen, scales_bytes=not is_first_version(model_config))
+        first, *others = self._flatten.leaves
+        given = () if others or not isinstance(first, gym.spaces.Box) else first.shape
+        turns = self._flatten.scaled[0] and len(given) == 3 and given[0] < min(given[1:])
+        image = (*given[1:], given[0]) if turns else given
+        is_image = _has_convolutions(image, model_config.get("conv_filters"))
+        self._channels_first = given if is_image and turns else None
+        self.space = gym.spaces.Box(-np.inf, np.inf, image if is_image else (self._flatten.width,))
 
     def __call__(self, observations: Any) -> Any:
-        flat = self.flatten(observations)
-        values = flat.reshape(*flat.shape[:-1], *self._shape)
-        return values.swapaxes(-3, -2).swapaxes(-2, -1) if self._turns else values
+        flat = self._flatten(observations)
+        values = flat.reshape(*flat.shape[:-1], *(self._channels_first or self.space.shape))
+        return values.swapaxes(-3, -2).swapaxes(-2, -1) if self._channels_first else values
 
 
 class OwnInput(Catalog):
